@@ -1,0 +1,1 @@
+"""Benchmark files to `Benchmarks`, workloads to sizes, and the simulated example."""

@@ -1,0 +1,173 @@
+"""Parts to one table: which belong together, which kernels are the same, and what repeats give."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, Note
+from mlp_select.data.parts import UNNAMED, Part, check_extent
+from mlp_select.kernels import Kernel, distinct_names
+from mlp_select.problem import Problem
+from mlp_select.sizes import find_rows
+
+
+def group(parts: Sequence[Part]) -> dict[Problem, list[Part]]:
+    """The parts by problem type and GPU.
+
+    A part that leaves something unknown joins the one group that it agrees with. If it does not
+    even know its transposes, it must also share a kernel name with that group.
+    """
+    names = defaultdict(set)
+    for part in parts:
+        names[part.problem].update(kernel.name for kernel in part.kernels)
+    groups: dict[Problem, list[Problem]] = {}
+    for own in sorted(names, key=lambda x: (not x.family, x.fields.count(""), x)):
+        fitting = [
+            problem
+            for problem, members in groups.items()
+            if own.agrees_with(problem)
+            and (own.transposes or any(names[own] & names[member] for member in members))
+        ]
+        if len(fitting) == 1:
+            groups[fitting[0] | own] = [*groups.pop(fitting[0]), own]
+        else:
+            groups.setdefault(own, []).append(own)
+    return {x: [part for part in parts if part.problem in groups[x]] for x in sorted(groups)}
+
+
+class _Columns(NamedTuple):
+    kernels: tuple[Kernel, ...]
+    of_part: list[np.ndarray]
+
+
+def _twins(part: Part) -> set[str]:
+    """The identities that one file lists under several names. They stay as many kernels."""
+    names = {(kernel.identity, kernel.name) for kernel in part.kernels if kernel.identity}
+    return {identity for identity, uses in Counter(x for x, _ in names).items() if uses > 1}
+
+
+def _columns(parts: Sequence[Part], known: Iterable[Kernel]) -> _Columns:
+    """A kernel is its parameters. Without them it is its name, or the one solution of that name."""
+    listed = {id(kernel): kernel for part in parts for kernel in part.kernels}
+    namesakes: dict[str, dict[str, Kernel]] = defaultdict(dict)
+    for kernel in (*known, *listed.values()):
+        if kernel.identity:
+            namesakes[kernel.name].setdefault(kernel.identity, kernel)
+    twins = set().union(*map(_twins, parts))
+    column_of: dict[tuple[str, str], int] = {}
+    kernels: list[Kernel] = []
+
+    def column(kernel: Kernel) -> int:
+        if not kernel.identity and len(solutions := namesakes.get(kernel.name, {})) == 1:
+            (kernel,) = solutions.values()
+        by_name = not kernel.identity or kernel.identity in twins
+        key = (kernel.identity, kernel.name if by_name else "")
+        if (position := column_of.setdefault(key, len(kernels))) == len(kernels):
+            kernels.append(kernel)
+        elif kernel.name < kernels[position].name:  # whatever the order of the files
+            kernels[position] = kernel
+        return position
+
+    columns = {address: column(kernel) for address, kernel in listed.items()}
+    of_part = [np.array([columns[id(x)] for x in part.kernels], np.int64) for part in parts]
+    renamed = zip(kernels, distinct_names(kernels), strict=True)
+    return _Columns(tuple(x if x.name == y else replace(x, name=y) for x, y in renamed), of_part)
+
+
+def _combine(cells: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, int]:
+    """One value for each cell, and how many cells had repeats and had conflicts.
+
+    It is the median of the timings, or 0 if all were skips. A single -1 overrules them, since it
+    can mean a wrong result.
+    """
+    order = np.lexsort((values, cells))
+    cells, values = cells[order], values[order]
+    unique, start, total = np.unique(cells, return_index=True, return_counts=True)
+    timed = np.add.reduceat((values > 0).astype(np.int64), start)
+    end = start + total - 1  # the timings sort last
+    median = values[end - timed // 2] / 2 + values[end - np.maximum(timed - 1, 0) // 2] / 2
+    failed = values[start] == CANNOT_RUN
+    combined = np.where(failed, CANNOT_RUN, np.where(timed > 0, median, SKIPPED))
+    return unique, combined, int((timed > 1).sum()), int((failed & (timed > 0)).sum())
+
+
+def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> Benchmarks:
+    kernels, columns = _columns(parts, known)
+    row_of: dict[tuple[int, ...], int] = {}
+    rows = [
+        np.array([row_of.setdefault(tuple(x), len(row_of)) for x in part.sizes.tolist()], np.int64)
+        for part in parts
+    ]
+    check_extent(len(row_of), len(kernels))
+    speed = np.full((len(row_of), len(kernels)), np.nan, np.float32)
+    uses = np.bincount(np.concatenate(rows))
+    cells, values = [], []
+    for part, own_rows, own_columns in zip(parts, rows, columns, strict=True):
+        alone = (uses[own_rows] == 1) & (len(np.unique(own_columns)) == len(own_columns))
+        speed[np.ix_(own_rows[alone], own_columns)] = part.speed if alone.all() else part.speed[alone]
+        shared = part.speed[~alone]
+        i, j = np.nonzero(~np.isnan(shared))
+        cells.append(own_rows[~alone][i] * len(kernels) + own_columns[j])
+        values.append(shared[i, j])
+    repeats = conflicts = 0
+    if sum(map(len, cells)):
+        unique, combined, repeats, conflicts = _combine(*map(np.concatenate, (cells, values)))
+        speed.flat[unique] = combined
+    plain_names = {kernel.plain_name for kernel in kernels if kernel.identity}
+    namesakes = sum(bool(kernel.identity) for kernel in kernels) - len(plain_names)
+    notes = (
+        Note("", "repeats", repeats, "cells were measured more than once; the median is used"),
+        Note("", "conflict", conflicts, "cells have both a timing and a -1; the -1 counts"),
+        Note("", "repeated_name", namesakes, "kernels share a name with one of other parameters; "
+             "they are kept apart, as name#digest"),
+    )  # fmt: skip
+    sizes = np.array(list(row_of), np.int64).reshape(-1, 4)
+    notes = tuple(note for note in notes if note.number)
+    return Benchmarks(sizes, speed, kernels, problem=problem, kind=parts[0].kind, notes=notes)
+
+
+def _contested(logs: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+    """The logs' rows for sizes at which they tried several kernels, and their other rows."""
+    tried = defaultdict(set)
+    for part in logs:
+        for size, speed in zip(part.sizes.tolist(), part.speed, strict=True):
+            names = (part.kernels[i].name for i in np.flatnonzero(~np.isnan(speed)))
+            tried[tuple(size)].update(name for name in names if name != UNNAMED)
+    timings, baselines = [], []
+    for part in logs:
+        several = np.array([len(tried[tuple(size)]) > 1 for size in part.sizes.tolist()])
+        named = np.array([kernel.name != UNNAMED for kernel in part.kernels])
+        if several.any():
+            kept = named & ~np.isnan(part.speed[several]).all(axis=0)
+            kernels = tuple(x for x, keep in zip(part.kernels, kept, strict=True) if keep)
+            speed = part.speed[several][:, kept]
+            timings.append(Part(part.problem, part.sizes[several], speed, kernels))
+        if not several.all():
+            baselines.append(replace(part, sizes=part.sizes[~several], speed=part.speed[~several]))
+    return timings, baselines
+
+
+def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
+    """The best evidence that the parts hold: timings, or else winners, or else a baseline.
+
+    `known` are kernels with parameters, which lend them to kernels of the same name.
+    """
+    of_kind = {kind: [x for x in parts if x.kind == kind] for kind in ("timings", "winners", "baseline")}
+    contested, baselines = _contested(of_kind["baseline"])
+    timings = of_kind["timings"] + contested
+    if not (timings or of_kind["winners"]):
+        return _table(baselines, problem, known)
+    merged = _table(timings or of_kind["winners"], problem, known)
+    notes, baseline = list(merged.notes), None
+    if timings and (unused := sum(len(part.sizes) for part in of_kind["winners"])):
+        notes.append(Note("", "winners_unused", unused, "winner-only rows are left out, since there are timings"))
+    if baselines and timings:
+        logged = _table(baselines, problem, ())
+        rows = find_rows(merged.sizes, logged.sizes)
+        baseline = np.where((rows >= 0) & (logged.best[rows] > 0), logged.best[rows], np.nan)
+    if alone := sum(len(part.sizes) for part in baselines):
+        notes.append(Note("", "baseline", alone, "log rows timed one kernel for their size: a baseline, not training data"))
+    return replace(merged, notes=tuple(notes), baseline=baseline)

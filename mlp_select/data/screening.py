@@ -1,0 +1,97 @@
+"""What is taken out of a merged table, or pointed out in it, before anything learns from it."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks, Note
+from mlp_select.errors import shown, some
+from mlp_select.predicates import ANY_SIZE, can_run_table
+
+_SUSPECT_LEAD = 5  # times the speed of the other good kernels at the same size
+_IMPOSSIBLE_LEAD = 10  # times the speed of the other good kernels at any size
+_SIZES_TO_JUDGE_BY = 10
+_IMPOSSIBLE_GFLOPS = 1e8  # several times what any GPU reaches in any type
+_CHUNK = 4096
+
+
+def _noted(benchmarks: Benchmarks, kind: str, count: int, text: str) -> Benchmarks:
+    if not count:
+        return benchmarks
+    return replace(benchmarks, notes=(*benchmarks.notes, Note("", kind, int(count), text)))
+
+
+def with_kernels(benchmarks: Benchmarks, keep: np.ndarray) -> Benchmarks:
+    kernels = tuple(x for x, kept in zip(benchmarks.solutions, keep, strict=True) if kept)
+    return replace(benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels)
+
+
+def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
+    """Without the kernels that have one of these names, or match one with `*` or `?`."""
+    if not patterns:
+        return benchmarks
+    names = [(kernel.name, kernel.plain_name) for kernel in benchmarks.solutions]
+    known = {name for pair in names for name in pair}
+    excluded, unused = set(), []
+    for pattern in patterns:
+        wildcard = re.compile(fnmatch.translate(pattern.replace("[", "[[]")))
+        hits = {pattern} if pattern in known else set(filter(wildcard.match, known))
+        excluded |= hits
+        unused += [] if hits else [shown(pattern)]
+    keep = np.array([excluded.isdisjoint(pair) for pair in names], bool)
+    benchmarks = _noted(with_kernels(benchmarks, keep), "excluded", (~keep).sum(), "kernels are excluded")
+    return _noted(benchmarks, "not_excluded", len(unused), f"names to exclude match no kernel: {some(unused)}")
+
+
+def _peer_speed(speed: np.ndarray) -> np.ndarray:
+    """Each size's second-best timing or, among many, its third-best; NaN if there is none."""
+    timed = np.pad(np.where(speed > 0, speed, 0), ((0, 0), (2, 0)))
+    top = np.sort(np.partition(timed, -3, axis=1)[:, -3:], axis=1)
+    peer = np.where(np.count_nonzero(timed, axis=1) >= 8, top[:, 0], top[:, 1])
+    return np.where(peer > 0, peer, np.nan).astype(np.float64)
+
+
+def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
+    """Drop timings that the rest of the table rules out, and point out those it makes unlikely."""
+    speed = benchmarks.speed
+    peer = np.concatenate([_peer_speed(speed[i : i + _CHUNK]) for i in range(0, len(speed), _CHUNK)])
+    rows, columns = np.nonzero(speed > _SUSPECT_LEAD * peer[:, None])
+    judged = np.count_nonzero(peer > 0) >= _SIZES_TO_JUDGE_BY
+    impossible = speed[rows, columns] > (_IMPOSSIBLE_LEAD * np.nanmax(peer) if judged else np.inf)
+    dropped = np.isin(columns, columns[impossible])  # a kernel that does it once is not believed
+    if dropped.any():
+        speed = speed.copy()
+        speed[rows[dropped], columns[dropped]] = np.nan
+        benchmarks = replace(benchmarks, speed=speed)
+    for kind, mask, text in (
+        ("impossibly_fast", dropped, "timings are impossibly fast, so taken as not measured"),
+        ("suspiciously_fast", ~dropped, f"timings beat the other kernels by over {_SUSPECT_LEAD} "
+         "times; they are kept, so check the results or --exclude the kernel"),
+    ):  # fmt: skip
+        names = some(benchmarks.kernels[i] for i in np.unique(columns[mask]))
+        benchmarks = _noted(benchmarks, kind, mask.sum(), f"{text}: {names}")
+    beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
+    return _noted(benchmarks, "faster_than_any_gpu", beyond, "sizes are faster than any GPU; check the unit")
+
+
+def drop_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
+    if (ran := benchmarks.best > 0).all():
+        return benchmarks
+    text = "sizes have no timing from any kernel, so dropped"
+    return _noted(benchmarks.take(ran), "no_kernel_ran", (~ran).sum(), text)
+
+
+def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
+    """Lift the synchroniser limit from kernels that were timed past it: it varies by version."""
+    kernels, lifted = list(benchmarks.solutions), 0
+    for i, kernel in enumerate(kernels):
+        if most := kernel.rule.max_synchronised_tiles:
+            limit = ANY_SIZE._replace(tile=kernel.rule.tile, max_synchronised_tiles=most)
+            if not can_run_table([limit], benchmarks.sizes[benchmarks.speed[:, i] > 0]).all():
+                kernels[i] = replace(kernel, rule=kernel.rule._replace(max_synchronised_tiles=0))
+                lifted += 1
+    text = "kernels ran past the split-K synchroniser limit, so it is not applied to them"
+    return _noted(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted, text)

@@ -1,0 +1,175 @@
+"""A CSV as people save it: finding the header row, and reading its numbers."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mlp_select.errors import InputError, shown
+from mlp_select.files.text import read_lines
+from mlp_select.sizes import Size
+
+HEADER_LINES = 50  # the header must be among this many lines that hold anything
+_SEPARATORS = ",;\t|"
+_BLANK = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
+_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or 1.234
+_SPACES = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3})")
+
+
+def _number_pattern(mark: str, group: str) -> re.Pattern[str]:
+    whole = rf"(?:[1-9]\d{{0,2}}(?:\{group}\d{{3}})+|\d*)"
+    return re.compile(rf"[-+]?{whole}(?:\{mark}\d*)?(?:[eE][-+]?\d+)?")
+
+
+_WRITTEN_WITH = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    ended: bool  # by a line end
+
+
+def key(cell: str) -> str:
+    """A header cell without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", cell[:80]).lower()
+
+
+def split(lines: Iterator[str], separator: str) -> Iterator[Row]:
+    """The rows that hold anything."""
+    last = ""
+    reader = csv.reader(
+        (last := line for line in lines), delimiter=separator, skipinitialspace=True
+    )
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield Row(reader.line_num, cells, last.endswith("\n"))
+    except csv.Error as error:
+        raise InputError(f"line {reader.line_num}: not valid CSV: {error}") from None
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    header_line: int
+    keys: list[str]  # of the header's short cells
+
+    def rows(self) -> Iterator[Row]:
+        """The header, then the rest."""
+        lines = enumerate(read_lines(self.path), start=1)
+        return split((x if i >= self.header_line else "\n" for i, x in lines), self.separator)
+
+    @cached_property
+    def _decimal_mark(self) -> str | None:
+        """The mark of the first number in the file that can be read in only one way."""
+        for row in self.rows():
+            for cell in map(str.strip, row.cells):
+                if ("." in cell or "," in cell) and not _EITHER_MARK.fullmatch(cell):
+                    marks = [x for x, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(cell)]
+                    if len(marks) == 1 and len(cell) > 1:
+                        return marks[0]
+        return None
+
+    def _plain(self, cell: str) -> str:
+        """A number's text with a decimal point and no grouping."""
+        text = _SPACES.sub("", cell.strip()).replace("\u2212", "-")
+        if "," not in text and ("." not in text or self.separator == ","):
+            return text
+        usual = "," if self.separator == ";" else "."
+        mark = self._decimal_mark or usual
+        if not self._decimal_mark and usual not in text and _EITHER_MARK.fullmatch(text):
+            raise InputError(
+                f"{shown(cell)} could have a decimal mark or a thousands separator; "
+                "save the file without thousands separators"
+            )
+        if _WRITTEN_WITH[mark].fullmatch(text):
+            return text.replace("," if mark == "." else ".", "").replace(",", ".")
+        if any(pattern.fullmatch(text) for pattern in _WRITTEN_WITH.values()):
+            raise InputError(f"{shown(cell)} is not a number with the file's decimal mark '{mark}'")
+        return text
+
+    def number(self, cell: str) -> float | None:
+        """None for a cell that is blank."""
+        if cell.strip().lower() in _BLANK:
+            return None
+        text = self._plain(cell)
+        try:
+            return float(text.replace("(ind)", ""))
+        except ValueError:
+            raise InputError(f"expected a number, found {shown(cell)}") from None
+
+    def numbers(self, cells: Sequence[str], names: Sequence[str]) -> tuple[np.ndarray, int]:
+        """The cells of a row, with NaN for blanks, and how many were blank."""
+        if self.separator == ",":
+            try:
+                return np.array(cells, np.float64), 0
+            except ValueError:
+                pass
+        values: list[float | None] = []
+        try:
+            values.extend(map(self.number, cells))
+        except InputError as error:
+            raise InputError(f"column {shown(names[len(values)])}: {error}") from None
+        return np.array(values, np.float64), values.count(None)
+
+    def whole(self, cell: str) -> int:
+        return whole(cell if cell.isdigit() else self._plain(cell))
+
+    def size(self, cells: Sequence[str], columns: Sequence[int | None]) -> Size:
+        """(M, N, batch, K) from these columns. A batch that is absent or blank is 1."""
+        m, n, batch, k = ("" if i is None else cells[i] for i in columns)
+        return self.whole(m), self.whole(n), self.whole(batch.strip() or "1"), self.whole(k)
+
+
+def whole(text: str) -> int:
+    """A dimension or a count. `4096.0` is fine; `1.28E+05` has lost digits."""
+    if text.isascii() and text.isdigit() and len(text) < 40:
+        return int(text)
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        number = Decimal("nan")
+    if not number.is_finite() or number.adjusted() > 40 or number != number.to_integral_value():
+        raise InputError(f"expected a whole number, found {shown(text)}")
+    if number.as_tuple().exponent > 0 and "." in text:  # type: ignore[operator]
+        raise InputError(f"{shown(text)} may have been rounded; save whole numbers in full")
+    return int(number)
+
+
+def find_table(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """The first line, and the separator, that give a row of keys that `is_header` accepts."""
+    lines = enumerate(read_lines(path), start=1)
+    filled = ((i, line) for i, line in lines if line.strip(f" \n{_SEPARATORS}"))
+    for number, line in itertools.islice(filled, HEADER_LINES):
+        for separator in (x for x in _SEPARATORS if x in line):
+            keys = [key(cell) for cell in line.split(separator) if len(cell) < 80]
+            if is_header(keys):
+                return Table(path, separator, number, keys)
+    return None
+
+
+def fitted(row: Row, width: int) -> list[str] | None:
+    """The cells of a row under a header of `width` columns, or None if the row is cut short."""
+    if any(cell.strip() for cell in row.cells[width:]):
+        raise InputError(
+            f"{len(row.cells)} fields under a header of {width}; "
+            "is there a decimal comma or a separator without quotes?"
+        )
+    return row.cells if len(row.cells) >= width else None
+
+
+def header_cells(row: Row) -> list[str]:
+    """Stripped, and without the empty cells that end it."""
+    cells = [cell.strip() for cell in row.cells]
+    while not cells[-1]:
+        cells.pop()
+    return cells

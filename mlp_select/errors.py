@@ -1,0 +1,43 @@
+"""The errors that a user can cause. The command line prints them without a traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """A file, size or option cannot be used. The message gives the place and the cause."""
+
+
+class TrainingError(RuntimeError):
+    """Training diverged, so there is no network to return."""
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Start each line of an `InputError` raised in the block with `place`."""
+    try:
+        yield
+    except InputError as error:
+        lines = (f"{place}: {line}" for line in str(error).splitlines())
+        raise InputError("\n".join(lines)) from None
+
+
+def raise_faults(faults: Iterable[str]) -> None:
+    """Raise one `InputError` that lists every fault, if there is any."""
+    if message := "\n".join(faults):
+        raise InputError(message)
+
+
+def shown(value: object, width: int = 60) -> str:
+    """A value as a message quotes it: on one line, and cut short."""
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else f"a list of {len(value)}"
+    text = "nothing" if value is None else repr(value)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def some(items: Iterable[object], most: int = 3) -> str:
+    """The first few of `items`, and how many more there are."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

@@ -1,0 +1,75 @@
+"""Opening a file, plain or compressed, within the size limits."""
+
+import gzip
+import hashlib
+import io
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from mlp_select import limits
+from mlp_select.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {".xz": lzma.open, ".gz": gzip.open}
+_ENCODING = "utf-8-sig"
+
+
+def plain_path(path: Path) -> Path:
+    """The path without the ending of a compressor."""
+    return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
+
+
+def ending(path: Path) -> str:
+    return plain_path(path).suffix.lower()
+
+
+@contextmanager
+def _opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError("not a regular file")
+        limits.check(path.stat().st_size, limit, "bytes")
+        if decompress := _DECOMPRESSORS.get(path.suffix.lower()):
+            limit = min(limit, limits.DOCUMENT_BYTES)
+            with decompress(path) as stream:
+                size = stream.seek(limit + 1)  # seeking decompresses, but keeps nothing
+                limits.check(size, limit, "bytes once decompressed")
+                stream.seek(0)
+                yield stream
+        else:
+            with path.open("rb") as stream:
+                yield stream
+    except UnicodeDecodeError:
+        raise InputError("not UTF-8 text; save it with the UTF-8 encoding") from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with _opened(path, limits.DOCUMENT_BYTES) as stream:
+        return stream.read()
+
+
+def read_text(path: Path, *, limit: int = limits.DOCUMENT_BYTES, first: int = -1) -> str:
+    """The text of a file, or its `first` characters, with `\\n` for every line end."""
+    with _opened(path, limit) as stream, io.TextIOWrapper(stream, _ENCODING) as text:
+        return text.read(first)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a file, streamed. Only a last line that has no line end lacks the `\\n`."""
+    with _opened(path, limits.TABLE_BYTES) as stream, io.TextIOWrapper(stream, _ENCODING) as text:
+        while line := text.readline(limits.LINE_CHARACTERS + 1):
+            limits.check(len(line), limits.LINE_CHARACTERS, "characters in one line")
+            yield line
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

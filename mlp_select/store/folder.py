@@ -1,0 +1,125 @@
+"""The selector folder: `library.yaml` and `card.yaml`, and maybe `logic.yaml` and `report.html`."""
+
+import hashlib
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from mlp_select.errors import InputError, some, within
+from mlp_select.files.atomic import write_folder
+from mlp_select.files.text import PathLike, read_text
+from mlp_select.files.yaml_reader import parse_yaml, read_yaml
+from mlp_select.files.yaml_writer import dump_yaml
+from mlp_select.kernels import Kernel, match
+from mlp_select.processes import is_first_process
+from mlp_select.selector import Selector
+from mlp_select.store.card import Card, decode_card, encode_card, with_card
+from mlp_select.tensile.library import decode_node, encode_node
+from mlp_select.tensile.logic_reader import is_mlp_logic, mlp_logic_kernels
+from mlp_select.tensile.logic_writer import encode_logic, obstacles
+
+log = logging.getLogger(__name__)
+
+LIBRARY, CARD, LOGIC, REPORT = "library.yaml", "card.yaml", "logic.yaml", "report.html"
+_NAMES = (LIBRARY, CARD, LOGIC, REPORT)
+
+
+def is_selector_folder(path: Path) -> bool:
+    return (path / CARD).exists() or (path / LIBRARY).exists()
+
+
+def read_card(folder: Path) -> Card:
+    with within(folder / CARD):
+        return decode_card(read_yaml(folder / CARD))
+
+
+def _digest(library_text: str) -> str:
+    return hashlib.sha256(library_text.encode()).hexdigest()
+
+
+def matches_card(folder: Path) -> bool:
+    with within(folder / LIBRARY):
+        library = read_text(folder / LIBRARY)
+    return _digest(library) == read_card(folder).library_sha256
+
+
+def _with_parameters(kernels: tuple[Kernel, ...], logic: Path) -> tuple[Kernel, ...]:
+    """The picks do not need the logic file, so a damaged one costs only the parameters."""
+    try:
+        document = read_yaml(logic)
+        known = mlp_logic_kernels(document) if is_mlp_logic(document) else ()
+        if (positions := match(kernels, known)).min() < 0:
+            raise InputError(f"does not hold the kernels that {CARD} lists")
+    except InputError as error:
+        log.warning("%s: %s. It is ignored", logic, error)
+        return kernels
+    return tuple(
+        replace(kernel, parameters=known[i].parameters, source=known[i].source)
+        for kernel, i in zip(kernels, positions, strict=True)
+    )
+
+
+def load_folder(folder: Path) -> Selector:
+    if not is_selector_folder(folder):
+        raise InputError(f"{folder}: not a selector folder, since it has no {LIBRARY}")
+    card = read_card(folder)
+    with within(folder / LIBRARY):
+        text = read_text(folder / LIBRARY)
+        selector = decode_node(parse_yaml(text), known={x.index for x in card.solutions})
+        if _digest(text) != card.library_sha256:
+            raise InputError(
+                f"does not match the hash in {CARD}: it was changed after it was written, so the "
+                "card's names and scores may not hold. To use it anyway, give the file's own path"
+            )
+    with within(folder / CARD):
+        selector = with_card(selector, card)
+    if LOGIC in card.files and (folder / LOGIC).exists():
+        return selector.replace(solutions=_with_parameters(selector.solutions, folder / LOGIC))
+    return selector
+
+
+def replaceable_files(folder: Path, *, force: bool) -> set[str]:
+    """The files that a new selector replaces. Raises `InputError` if it may not be saved here."""
+    blocker = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    if not blocker.is_dir():
+        raise InputError(f"{blocker}: exists and is not a folder")
+    if not folder.exists():
+        return set()
+    if Path.cwd().is_relative_to(folder.resolve()) or folder.resolve().is_mount():
+        raise InputError(
+            f"{folder}: a mount point or the working directory cannot be replaced in one step; "
+            "name a folder inside it"
+        )
+    if not force and any(folder.iterdir()):
+        raise InputError(f"{folder}: exists already; pass --force to replace the selector in it")
+    try:
+        ours = set(read_card(folder).files) & set(_NAMES)
+    except InputError:
+        ours = set()
+    if foreign := [name for name in _NAMES if name not in ours and (folder / name).exists()]:
+        raise InputError(
+            f"{folder}: holds {some(foreign, 4)}, which no readable card lists as written by "
+            "mlp-select; move that away, or name another folder"
+        )
+    return ours
+
+
+def save(
+    selector: Selector, folder: PathLike, *, force: bool = False, report: str | None = None
+) -> None:
+    """Write a selector folder, whole or not at all.
+
+    It gets a `logic.yaml` if the kernels' parameters allow one, and `report` as `report.html`.
+    `force` replaces a selector that is there, and keeps every other file. In a job of several
+    processes, only the first one writes.
+    """
+    if not is_first_process():
+        return
+    replaces = replaceable_files(Path(folder), force=force)
+    files = {LIBRARY: dump_yaml(encode_node(selector))}
+    if not obstacles(selector.solutions):
+        files[LOGIC] = encode_logic(selector)
+    if report is not None:
+        files[REPORT] = report.encode()
+    files[CARD] = encode_card(selector, _digest(files[LIBRARY].decode()), sorted([*files, CARD]))
+    write_folder(Path(folder), files, replaces=replaces)

@@ -1,0 +1,173 @@
+"""Size predicates, from a solution's parameters or from a runtime file's predicate tree.
+
+Parameters are first turned into the predicates that Tensile's build would derive from them, so
+both kinds of file share one interpretation. Operands are taken to be packed, and beta not 0.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from mlp_select.errors import InputError, shown
+from mlp_select.predicates import ANY_SIZE, Rule
+from mlp_select.sizes import INT32_MAX
+from mlp_select.tensile.types import Operands
+
+M, N, BATCH, K = range(4)
+WORKSPACE_BYTES = 128 << 20
+_ADDRESSABLE_BYTES = 2**32
+_GRID_TILES = 2**24
+_SYNCHRONISER_SLOTS = 409_600
+
+Predicate = tuple[str, Any]  # Tensile's name for it, and its value
+
+_MULTIPLES = {"Free0SizeMultiple": M, "Free1SizeMultiple": N, "BoundSizeMultiple": K}
+_MINIMA = {"LeadingFree0SizesGreaterOrEqual": M, "LeadingFree1SizesGreaterOrEqual": N}
+_BY_INDEX = ("SizeEqual", "SizeMultiple", "SizeGreaterThan", "SizeLessThan")
+
+
+def _number(parameters: Mapping[str, Any], key: str, default: Any = 0) -> Any:
+    value = parameters.get(key, default)
+    if not isinstance(value, int | float) or not abs(value) <= INT32_MAX:
+        raise InputError(f"{key} must be a number, found {shown(value)}")
+    return value
+
+
+def _split_k_predicates(
+    p: Mapping[str, Any], types: Operands, tile: list[int]
+) -> Iterator[Predicate]:
+    split, stream_k = _number(p, "GlobalSplitU", 1), _number(p, "StreamK")
+    algorithm = p.get("GlobalSplitUAlgorithm")
+    if not stream_k and not (algorithm == "SingleBuffer" and types.compute == types.out):
+        yield "GlobalSplitUCheckMinK", [32, split]
+    support = p.get("InternalSupportParams") or {}
+    if not stream_k and split != -1 and support.get("KernArgsVersion") != 0:
+        yield "WorkgroupNumberCheck", [*tile, split]
+    if algorithm == "MultipleBufferSingleKernel":
+        per_store = _number(p, "NumElementsPerBatchStore")
+        stores = _number(p, "NumElementsPerThread") // per_store if per_store else 1
+        waves = math.ceil(_number(p, "NumThreads", 64) / _number(p, "WavefrontSize", 64))
+        wave_tile = math.prod(map(int, p.get("MIWaveTile", ())))
+        yield "SynchronizerSizeCheck", [*tile, wave_tile, stores, waves, split]
+    yield "WorkspaceCheck", split
+
+
+def _derived_predicates(p: Mapping[str, Any], types: Operands) -> Iterator[Predicate]:
+    tile = [_number(p, "MacroTile0", 1), _number(p, "MacroTile1", 1)]
+    loads = {}
+    for i, (operand, along_tile) in enumerate((("A", not types.transpose_a), ("B", types.transpose_b))):
+        older_key = _number(p, f"GlobalLoadVectorWidth{operand}", 1)
+        width = _number(p, f"GlobalReadVectorWidth{operand}", older_key) if along_tile else 1
+        multiple = _number(p, f"AssertFree{i}ElementMultiple", 1)
+        yield f"LeadingFree{i}SizesGreaterOrEqual", width
+        yield f"Free{i}SizeMultiple", multiple
+        loads[f"DUorMT{i}"] = _number(p, "DepthU", 1) if along_tile else tile[i]
+        loads[f"ShiftPtrElem{operand}"] = width if multiple < width else 0
+    yield "BoundSizeMultiple", _number(p, "AssertSummationElementMultiple", 1)
+    if p.get("BufferLoad"):
+        yield "BufferLoadOffsetLimitCheck", loads
+    if p.get("BufferLoad") or p.get("BufferStore"):  # C and D have the same limit
+        yield "BufferStoreOffsetLimitCheck", tile[1]
+    for name in ("AIGreaterThanEqual", "AILessThanEqual"):
+        yield name, _number(p, f"Assert{name}")
+    for name in _BY_INDEX:
+        yield from ((name, pair) for pair in (p.get(f"Assert{name}") or {}).items())
+    yield from _split_k_predicates(p, types, tile)
+
+
+def _longest_stride(element_bytes: float, rows: int, pad: int = 0) -> int:
+    """The largest x with `(x * rows + pad) * element_bytes < 2^32`."""
+    return (math.ceil(_ADDRESSABLE_BYTES / element_bytes) - 1 - pad) // rows
+
+
+def _bounds(name: str, value: Any, types: Operands) -> Iterator[tuple[str, int, int]]:
+    """What a predicate asks of single dimensions, as (field of `Rule`, dimension, number)."""
+    if name in _MULTIPLES:
+        yield "multiple", _MULTIPLES[name], value
+    elif name in _MINIMA:
+        yield "low", _MINIMA[name], value
+    elif name in _BY_INDEX and value[1] != -1:
+        dimension, number = value
+        if name == "SizeMultiple":
+            yield "multiple", dimension, number
+        if name in ("SizeEqual", "SizeGreaterThan"):
+            yield "low", dimension, number + (name != "SizeEqual")
+        if name in ("SizeEqual", "SizeLessThan"):
+            yield "high", dimension, number - (name != "SizeEqual")
+    elif name == "GlobalSplitUCheckMinK":
+        per_split, split = value if isinstance(value, list) else (value, None)
+        yield "low", K, per_split if split is None else per_split * split * (split > 1)
+    elif name == "BufferLoadOffsetLimitCheck":
+        a = _longest_stride(types.a.bytes, value["DUorMT0"], value["ShiftPtrElemA"])
+        b = _longest_stride(types.b.bytes, value["DUorMT1"], value["ShiftPtrElemB"])
+        yield "high", K if types.transpose_a else M, a
+        yield "high", N if types.transpose_b else K, b
+    elif name in ("BufferStoreOffsetLimitCheck", "BufferLoadOffsetLimitCheck_Beta"):
+        yield "high", M, _longest_stride(types.out.bytes, value)
+    elif name == "FalsePred":
+        yield "high", M, 0
+
+
+def _positive(number: float) -> int:
+    return min(max(int(number), 1), INT32_MAX)
+
+
+def _rule(predicates: Iterable[Predicate], types: Operands) -> Rule:
+    rule = ANY_SIZE
+    for name, value in predicates:
+        for field, dimension, number in _bounds(name, value, types):
+            numbers = list(getattr(rule, field))
+            if field == "high":
+                numbers[dimension] = max(min(numbers[dimension], int(number)), 0)
+            else:
+                tighter = max if field == "low" else math.lcm
+                numbers[dimension] = _positive(tighter(numbers[dimension], _positive(number)))
+            rule = rule._replace(**{field: tuple(numbers)})
+        if name == "WorkgroupNumberCheck" and value[2] != -1:
+            tile = (_positive(value[0]), _positive(value[1]))
+            rule = rule._replace(tile=tile, max_tiles=_positive(_GRID_TILES // max(value[2], 1)))
+        elif name == "SynchronizerSizeCheck" and value[5] > 1 and math.prod(value[2:5]) > 0:
+            most = _positive(_SYNCHRONISER_SLOTS // math.prod(map(int, value[2:5])))
+            tile = (_positive(value[0]), _positive(value[1]))
+            rule = rule._replace(tile=tile, max_synchronised_tiles=most)
+        elif name == "WorkspaceCheck" and value > 1:
+            most = _positive(WORKSPACE_BYTES // (value * types.compute.bytes))
+            rule = rule._replace(max_outputs=most)
+        elif name in ("AIGreaterThanEqual", "AILessThanEqual") and value > 0:
+            least, most = rule.intensity
+            rule = rule._replace(
+                intensity=(float(value), most) if "Greater" in name else (least, float(value)),
+                element_bytes=tuple(float(x.bytes) for x in (types.a, types.b, types.out)),
+            )
+    return rule
+
+
+def _checked_rule(predicates: Iterable[Predicate], types: Operands) -> Rule:
+    try:
+        return _rule(predicates, types)
+    except InputError:
+        raise
+    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
+        raise InputError(f"a size condition is malformed: {error}") from None
+
+
+def rule_from_parameters(parameters: Mapping[str, Any], types: Operands) -> Rule:
+    return _checked_rule(_derived_predicates(parameters, types), types)
+
+
+def _conjuncts(node: Any) -> Iterator[Predicate]:
+    if node["type"] == "And":
+        for child in node["value"]:
+            yield from _conjuncts(child)
+    elif node["type"] in _BY_INDEX:
+        yield node["type"], (node["index"], node["value"])
+    elif node["type"] != "WorkspaceCheck":  # its stored size may or may not include the split
+        yield node["type"], node.get("value")
+
+
+def rule_from_runtime(solution: Mapping[str, Any], types: Operands) -> Rule:
+    def predicates() -> Iterator[Predicate]:
+        yield from _conjuncts(solution.get("problemPredicate", {"type": "TruePred"}))
+        yield "WorkspaceCheck", solution.get("sizeMapping", {}).get("globalSplitU", 1)
+
+    return _checked_rule(predicates(), types)

@@ -1,0 +1,198 @@
+"""Built runtime files, in MessagePack or YAML: finding their networks, and replacing one."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgpack
+
+from mlp_select import limits
+from mlp_select.errors import InputError, raise_faults, shown, some, within
+from mlp_select.kernels import Kernel
+from mlp_select.problem import Problem, choose, listing
+from mlp_select.selector import Selector
+from mlp_select.tensile.library import decode_network, encode_node, logit_order
+from mlp_select.tensile.rules import rule_from_runtime
+from mlp_select.tensile.types import Operands, element_type, name_prefix
+from mlp_select.tensile.validation import LIBRARY_TYPE, node_faults
+
+log = logging.getLogger(__name__)
+
+# Parameters that a build copies into `sizeMapping` unchanged.
+_SIZE_MAPPING = {
+    "DepthU": "depthU",
+    "GlobalSplitU": "globalSplitU",
+    "GlobalReadVectorWidthA": "grvwA",
+    "GlobalReadVectorWidthB": "grvwB",
+    "MatrixInstruction": "matrixInstruction",
+    "StaggerUMapping": "staggerUMapping",
+    "StreamK": "streamK",
+    "WorkGroup": "workGroup",
+    "WorkGroupMapping": "workGroupMapping",
+}
+
+
+class _Found(NamedTuple):
+    node: dict[str, Any]
+    selector: Selector
+    solutions: list[dict[str, Any]]  # in logit order
+
+
+def unpack(content: bytes) -> Any:
+    values = 0
+
+    def counted(collection: Any) -> Any:
+        nonlocal values
+        values += len(collection) + 1
+        limits.check(values, limits.PACKED_VALUES, "values")
+        return collection
+
+    try:
+        document = msgpack.unpackb(
+            content,
+            max_array_len=limits.WEIGHTS,
+            max_map_len=limits.WEIGHTS,
+            strict_map_key=False,
+            list_hook=counted,
+            object_hook=counted,
+        )
+    except (ValueError, TypeError) as error:
+        raise InputError(f"not valid MessagePack: {error or 'malformed or too deep'}") from None
+    for _ in _mappings(document, "", limits.NESTING):
+        pass  # the walk refuses deep nesting and binary values
+    return document
+
+
+def pack(document: Any) -> bytes:
+    return msgpack.packb(document)
+
+
+def _mappings(node: Any, path: str, depth: int) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Every mapping at or below `node`, with its key path."""
+    limits.check(limits.NESTING - depth, limits.NESTING, "levels of nesting")
+    if isinstance(node, dict):
+        yield path, node
+    elif not isinstance(node, list):
+        raise InputError(f"{path or 'the file'} must be plain data, found {shown(node)}")
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if not isinstance(child, float | int | str | None):
+            step = f".{key}" if isinstance(node, dict) else f"[{key}]"
+            yield from _mappings(child, path + step, depth - 1)
+
+
+def is_runtime(document: Any) -> bool:
+    return isinstance(document, dict) and "library" in document and "solutions" in document
+
+
+def _operands(solution: dict[str, Any]) -> Operands:
+    given = solution.get("problemType")
+    get = given.get if isinstance(given, dict) else {}.get
+    a, b, out, compute = (element_type(get(f"{x}Type")) for x in ("a", "b", "d", "compute"))
+    return Operands(bool(get("transA")), bool(get("transB")), a, b, out, compute)
+
+
+def _problem(solution: dict[str, Any]) -> Problem:
+    tests = _mappings([solution.get("hardwarePredicate")], "", limits.NESTING)
+    device = {str(test.get("type")): test.get("value") for _, test in tests}
+    typed = _operands(solution).problem if "problemType" in solution else Problem()
+    return typed | Problem(
+        family=name_prefix(str(solution.get("name"))),
+        gpu=str(device.get("Processor", "")),
+        cu_count=str(device.get("CUCount", "")),
+    )
+
+
+def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _Found:
+    position_of = {
+        solution["index"]: position
+        for position, solution in enumerate(solutions)
+        if isinstance(solution, dict) and type(solution.get("index")) is int
+    }
+    raise_faults(node_faults(node, path=f"{path}.", known=position_of, built=True))
+    positions = [position_of[index] for index in node["table"]]
+    order = logit_order(
+        [solutions[i].get("libraryLogicIndex") for i in positions],
+        [f"solutions[{i}].libraryLogicIndex" for i in positions],
+    )
+    kernels = []
+    for position in (positions[i] for i in order):
+        solution = solutions[position]
+        with within(f"solutions[{position}].problemPredicate"):
+            rule = rule_from_runtime(solution, _operands(solution))
+        name = solution.get("name") or f"solution {solution['index']}"
+        kernels.append(Kernel(str(name), rule=rule))
+    used = [solutions[positions[i]] for i in order]
+    table = tuple(solution["index"] for solution in used)
+    network = decode_network(node["mlp"])
+    return _Found(node, Selector(network, tuple(kernels), table, problem=_problem(used[0])), used)
+
+
+def _networks(document: dict[str, Any]) -> list[_Found]:
+    if not isinstance(solutions := document["solutions"], list):
+        raise InputError(f"solutions must be a list, found {shown(solutions)}")
+    nodes = list(_mappings(document["library"], "library", limits.NESTING))
+    found = [_decode(x, path, solutions) for path, x in nodes if x.get("type") == LIBRARY_TYPE]
+    if not found:
+        lazy = [str(x.get("value")) for _, x in nodes if x.get("type") == "Placeholder"]
+        names = some(name for name in lazy if "ExperimentalMLP" in name)
+        hint = f"; with lazy loading it is in a file of its own: {names}" if names else ""
+        raise InputError(f"library holds no node of type {LIBRARY_TYPE}{hint}")
+    return found
+
+
+def decode_runtime(document: dict[str, Any], problem_type: str | None, gpu: str | None) -> Selector:
+    selectors = [found.selector for found in _networks(document)]
+    if len(selectors) > 1:
+        chosen = choose((selector.problem for selector in selectors), problem_type, gpu)
+        selectors = [selector for selector in selectors if selector.problem in chosen]
+        if len(selectors) > 1:
+            raise InputError(f"holds {len(selectors)} networks; choose one:\n{listing(chosen)}")
+    return selectors[0]
+
+
+def _name_scheme(name: str) -> list[str]:
+    return re.findall(r"_([A-Z]+)", name)
+
+
+def _is_same_kernel(kernel: Kernel, solution: dict[str, Any]) -> bool:
+    """By name or, since a build may name solutions by a scheme of its own, by launch parameters."""
+    name = str(solution.get("name"))
+    if name in (kernel.name, kernel.plain_name):
+        return True
+    built, given = solution.get("sizeMapping"), kernel.parameters
+    if given is None or not isinstance(built, dict):
+        return False
+    pairs = [(given[x], built[y]) for x, y in _SIZE_MAPPING.items() if x in given and y in built]
+    pairs.append(([given.get("MacroTile0"), given.get("MacroTile1"), 1], built.get("macroTile")))
+    return _name_scheme(name) != _name_scheme(kernel.name) and all(x == y for x, y in pairs)
+
+
+def _difference(selector: Selector, found: _Found) -> str | None:
+    ours, theirs = selector.solutions, found.selector.kernels
+    if not replace(selector.problem, family="").agrees_with(found.selector.problem):
+        return f"the selector is for {selector.problem}, the file for {found.selector.problem}"
+    if len(ours) != len(theirs):
+        return f"the selector has {len(ours)} kernels, the file {len(theirs)}"
+    for i, (kernel, solution) in enumerate(zip(ours, found.solutions, strict=True)):
+        if not _is_same_kernel(kernel, solution):
+            return f"kernel {i} is {kernel.name} in the selector, but {theirs[i]} in the file"
+    return None
+
+
+def replace_network(document: dict[str, Any], selector: Selector) -> None:
+    """Put the selector's network into the one node of `document` that has the same kernels."""
+    networks = _networks(document)
+    differences = [_difference(selector, found) for found in networks]
+    if differences.count(None) > 1:
+        raise InputError("several networks have these kernels; use the files of a lazy build")
+    if None not in differences:
+        raise InputError(
+            f"the kernels differ: {some(differences, 1)}. Retrain with --init on this file and "
+            "--keep-kernels, or export a logic file and rebuild"
+        )
+    found = networks[differences.index(None)]
+    if tuple(kernel.plain_name for kernel in selector.solutions) != found.selector.kernels:
+        log.warning("the build renamed the kernels; they were matched by their launch parameters")
+    found.node["mlp"] = encode_node(selector)["mlp"]

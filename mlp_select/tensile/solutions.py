@@ -1,0 +1,138 @@
+"""Kernels from Tensile's solution mappings, and the solutions file of a benchmark."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from mlp_select import limits
+from mlp_select.errors import InputError, shown, within
+from mlp_select.files.yaml_reader import Aliases, parse_yaml
+from mlp_select.kernels import Kernel, Source
+from mlp_select.problem import Problem
+from mlp_select.tensile.rules import rule_from_parameters
+from mlp_select.tensile.types import Operands, name_prefix, operands, problem_of_prefix
+
+# Keys that say where a solution stands, what it is called or what code generation found. Cards
+# store identities, so neither this list nor the digest may change.
+_NOT_IDENTITY = frozenset(
+    {"SolutionIndex", "SolutionNameMin", "KernelNameMin", "BaseName", "ProblemType", "CUCount"}
+    | {"CUOccupancy", "MathClocksUnrolledLoop"}
+)
+_CLASSIC_KEYS = ("AssertMinApproxSize", "AssertStrideAEqual", "PersistentKernel")
+_ENTRY_START = re.compile(r"\n  (?=[^\s#-])")
+
+
+def identity(parameters: Mapping[str, Any]) -> str:
+    """A digest of the parameters. Tensile writes the same flag as `true` or `1`, so both are 1."""
+    kept = {key: value for key, value in parameters.items() if key not in _NOT_IDENTITY}
+    try:
+        text = json.dumps(kept, sort_keys=True).replace(": true", ": 1").replace(": false", ": 0")
+    except TypeError:
+        raise InputError("the keys of a solution must be text") from None
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def architecture(parameters: Mapping[str, Any]) -> str:
+    """`ISA: [9, 0, 10]` is gfx90a. Empty if the solution names none."""
+    match parameters.get("ISA"):
+        case [int(major), int(minor), int(step)] if major > 0:
+            return f"gfx{major}{minor}{step:x}"
+    return ""
+
+
+def is_classic(parameters: Mapping[str, Any]) -> bool:
+    """Whether classic Tensile, not TensileLite, wrote this solution."""
+    return any(key in parameters for key in _CLASSIC_KEYS)
+
+
+def kernel_of(parameters: Any, source: Source) -> Kernel:
+    """A kernel that its parameters do not name is named after its identity."""
+    if not isinstance(parameters, dict):
+        raise InputError(f"a solution must be a mapping, found {shown(parameters)}")
+    digest = identity(parameters)
+    name = parameters.get("SolutionNameMin") or parameters.get("CustomKernelName")
+    rule = rule_from_parameters(parameters, operands(parameters.get("ProblemType")))
+    if not source.architecture:
+        source = replace(source, architecture=architecture(parameters))
+    return Kernel(str(name or f"solution-{digest[:8]}"), digest, rule, parameters, source)
+
+
+def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Kernel, ...]:
+    limits.check(len(solutions), limits.KERNELS, "kernels")
+    kernels = []
+    for position, parameters in enumerate(solutions):
+        with within(f"{path}[{position}]"):
+            kernels.append(kernel_of(parameters, source))
+    return tuple(kernels)
+
+
+@lru_cache(maxsize=256)
+def _union(types: Operands, named: Problem, device: Problem) -> Problem:
+    return types.problem | named | device
+
+
+def problem_of(kernel: Kernel) -> Problem:
+    """The problem type and GPU, from the parameters where known and else from the name."""
+    named = problem_of_prefix(name_prefix(kernel.name))
+    if kernel.parameters is None:
+        return named
+    device = Problem(gpu=kernel.source.architecture, cu_count=str(kernel.source.cu_count or ""))
+    return _union(operands(kernel.parameters["ProblemType"]), named, device)
+
+
+def _items_by_entry(text: str) -> list[Any]:
+    """A block list of mappings, where each distinct `key: value` text is parsed only once.
+
+    Solutions repeat nearly all their lines, so this is many times faster than parsing the file
+    whole, and the solutions share their values.
+    """
+    before, *pieces = f"\n{text}".split("\n- ")
+    if parse_yaml(before) is not None or "\n---" in text or "\n..." in text.rstrip(".\n"):
+        raise InputError("not one block list")
+    parsed: dict[str, Any] = {}
+    aliases, items = Aliases(), []
+    for piece in pieces:
+        entries = _ENTRY_START.split(piece)
+        new = [entry for entry in entries if entry not in parsed]
+        mapping = parse_yaml("  " + "\n  ".join(new), aliases) if new else {}
+        if not isinstance(mapping, dict) or len(mapping) != len(new):
+            raise InputError("not one entry to a line")
+        parsed.update(zip(new, mapping.items(), strict=True))
+        items.append(dict(map(parsed.__getitem__, entries)))
+        if len(items[-1]) < len(entries):
+            raise InputError("a key is repeated")
+        for entry in new:
+            if "*" in entry or "&" in entry:  # its meaning depends on its place
+                del parsed[entry]
+    return items
+
+
+def parse_list(text: str) -> Any:
+    """`parse_yaml`, with a fast path for the layout in which Tensile writes solutions files."""
+    if "\n  ProblemType:" in text:
+        # Another layout or a fault is left to the whole parse, which reports the right line.
+        with suppress(InputError):
+            return _items_by_entry(text)
+    return parse_yaml(text)
+
+
+def is_solutions_file(document: Any) -> bool:
+    return isinstance(document, list) and any(
+        isinstance(item, dict) and "ProblemType" in item for item in document
+    )
+
+
+def version_in(items: Sequence[Any]) -> str:
+    first = items[0] if isinstance(items[0], dict) else {}
+    return str(first.get("MinimumRequiredVersion") or "")
+
+
+def solutions_file_kernels(document: list[Any]) -> tuple[Kernel, ...]:
+    """The solutions follow two to four header items."""
+    solutions = [item for item in document if isinstance(item, dict) and "ProblemType" in item]
+    return kernels_of(solutions, Source(version=version_in(document)), "solution")
