@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mlp_select.evaluation.comparison import compare as compare
     from mlp_select.evaluation.evaluating import cross_validate as cross_validate
     from mlp_select.evaluation.evaluating import evaluate as evaluate
+    from mlp_select.evaluation.report import render_report as render_report
     from mlp_select.evaluation.suggestion import suggest as suggest
     from mlp_select.metadata import Metadata as Metadata
     from mlp_select.model import MLPNet as MLPNet
@@ -50,6 +51,7 @@ _MODULES = {
     "load_config": "training.config",
     "read_benchmarks": "data.reading",
     "read_workload": "data.workload",
+    "render_report": "evaluation.report",
     "save": "store.folder",
     "simulate": "data.simulation",
     "suggest": "evaluation.suggestion",

@@ -19,7 +19,7 @@ def within(place: object) -> Iterator[None]:
         yield
     except InputError as error:
         lines = (f"{place}: {line}" for line in str(error).splitlines())
-        raise InputError("\n".join(lines)) from None
+        raise type(error)("\n".join(lines)) from None
 
 
 def raise_faults(faults: Iterable[str]) -> None:

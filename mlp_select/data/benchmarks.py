@@ -26,6 +26,10 @@ class Note(NamedTuple):
     number: int
     text: str
 
+    def __str__(self) -> str:
+        count = "" if self.kind.endswith("_file") else f"{self.number:,} "
+        return f"{self.file}: {count}{self.text}" if self.file else f"{count}{self.text}"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Benchmarks:

@@ -186,7 +186,7 @@ def read_benchmarks(
     )
     notes = tuple(note for x in (*files, *tables) for note in x.notes)
     if not tables or not len(tables[0].sizes):
-        reasons = "".join(f"\n  {describe(note)}" for note in notes[:10])
+        reasons = "".join(f"\n  {note}" for note in notes[:10])
         raise InputError(f"{', '.join(map(str, _as_list(paths)))}: no measurements found{reasons}")
     used = [file for file in files if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.parts)]
     hashes = {str(file.path): sha256(file.path) for file in used}
@@ -194,8 +194,3 @@ def read_benchmarks(
     if workload is None:
         return benchmarks
     return weighted_by(benchmarks, read_workload(workload), str(workload))
-
-
-def describe(note: Note) -> str:
-    count = "" if note.kind.endswith("_file") else f"{note.number:,} "
-    return f"{note.file}: {count}{note.text}" if note.file else f"{count}{note.text}"

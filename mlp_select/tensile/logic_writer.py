@@ -56,18 +56,19 @@ def build_target(kernels: Sequence[Kernel]) -> Source:
     )
 
 
-def retarget(selector: Selector, **given: Any) -> Selector:
-    """The selector with the fields of `Source` that the user gave, where they are not None."""
+def retarget(kernels: Sequence[Kernel], **given: Any) -> tuple[Kernel, ...]:
+    """The kernels with the fields of `Source` that the user gave, where they are not None."""
     given = {field: value for field, value in given.items() if value is not None}
     if (cu_count := given.get("cu_count", 1)) < 1:
         raise InputError(f"--cu-count must be at least 1, found {cu_count}")
     if not re.fullmatch(r"gfx[0-9a-f]{3,4}", wanted := given.get("architecture", "gfx000")):
         raise InputError(f"--architecture must look like gfx942, found {shown(wanted)}")
-    found = build_target(selector.solutions).architecture
+    found = build_target(kernels).architecture
     if found and given.get("architecture", found) != found:
         raise InputError(f"--architecture is {wanted}, but the solutions are for {found}")
-    kernels = (replace(x, source=replace(x.source, **given)) for x in selector.solutions)
-    return selector.replace(solutions=tuple(kernels))
+    if not _VERSION.fullmatch(version := given.get("version", "0.0.0")):
+        raise InputError(f"--tensile-version must look like 4.33.0, found {shown(version)}")
+    return tuple(replace(x, source=replace(x.source, **given)) if given else x for x in kernels)
 
 
 def obstacles(kernels: Sequence[Kernel]) -> list[str]:

@@ -1,0 +1,22 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: example test lint
+
+example: $(VENV)/.installed
+	$(BIN)/mlp-select train simulated -o out/example --force
+	$(BIN)/mlp-select select out/example 4096x1024x8192 48x64x8192
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -n 2 --doctest-modules mlp_select tests
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev,bench]"
+	touch $@

@@ -1,0 +1,73 @@
+"""What the benchmark scripts share: the data, the peer forest and timing."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from sklearn.ensemble import ExtraTreesRegressor
+
+import mlp_select as ms
+
+TABLES = {
+    "a100-mixed": "autoheuristic-a100/a100-mixed.csv",
+    "a100-timm": "autoheuristic-a100/a100-timm.csv",
+    "gfx906-NN": "tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv",
+    "gfx906-NT": "tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv",
+    "gfx906-TN": "tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv",
+    "mi250x-round1": "tensilelite-mi250x-hhs/*/Round1_*.csv",
+    "gfx90a-logic": "hipblaslt-logic/gfx90a",
+}
+MI350X_ARCHIVE = "tensilelite-mi350x-bf16/tn-bulk.tar.xz"
+
+
+def shared_data() -> Path:
+    if "MLP_SELECT_SHARED" not in os.environ:
+        sys.exit("set MLP_SELECT_SHARED to the folder that holds data/")
+    return Path(os.environ["MLP_SELECT_SHARED"]) / "data"
+
+
+def read_table(name: str) -> ms.Benchmarks:
+    return ms.read_benchmarks(shared_data() / TABLES[name])
+
+
+def efficiency(benchmarks: ms.Benchmarks) -> np.ndarray:
+    return np.fmax(benchmarks.speed, 0) / benchmarks.best[:, None].astype(float)
+
+
+def forest_inputs(sizes: np.ndarray) -> np.ndarray:
+    """From the clamped size, so the forest sees no more than the network does."""
+    clamped = np.minimum(sizes[:, [0, 1, 3]], 16384)
+    m, n, k = np.log2(clamped).T
+    aligned = np.log2(np.minimum(clamped & -clamped, 256))
+    return np.column_stack([m, n, k, m - n, m - k, n - k, m + n, m + k, n + k, m + n + k, aligned])
+
+
+def fit_forest(benchmarks: ms.Benchmarks) -> ExtraTreesRegressor:
+    """The peer: 200 extremely randomised trees that predict every kernel's efficiency."""
+    forest = ExtraTreesRegressor(200, random_state=0)
+    return forest.fit(forest_inputs(benchmarks.sizes), efficiency(benchmarks))
+
+
+def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The jobs take turns, so that a slow spell of the machine hits them all."""
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(titles)
+    print_row(["---"] * len(titles))
+
+
+def print_row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

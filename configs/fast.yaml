@@ -1,0 +1,5 @@
+# A quick look at new data. docs/quality.md gives what it costs in pick quality.
+max_macs: 15000
+samples: 15000
+trees: 24
+steps: 1200

@@ -1,0 +1,2 @@
+# For a tight dispatch path.
+max_macs: 7000

@@ -1,0 +1,3 @@
+from mlp_select.cli import main
+
+main()

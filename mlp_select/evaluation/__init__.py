@@ -1,0 +1,1 @@
+"""How good picks are: scores, baselines, comparisons, explanations and the report."""

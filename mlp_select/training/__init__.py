@@ -1,0 +1,1 @@
+"""From `Benchmarks` to a `Selector`. `fitting.fit` reads top to bottom."""

@@ -1,0 +1,94 @@
+"""The settings of a fit, and presets of them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from mlp_select import limits
+from mlp_select.errors import InputError, shown, within
+from mlp_select.files.schema import faults_of
+from mlp_select.files.text import PathLike
+from mlp_select.files.yaml_reader import read_yaml
+
+_Width = Annotated[int, Field(ge=1, le=4096)]
+
+
+class Config(BaseModel):
+    """Architecture and training. It is immutable, and docs/training.md explains each key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # The network. None lets `max_macs` decide.
+    blocks: tuple[tuple[_Width, _Width], ...] | None = Field(None, max_length=limits.BLOCKS - 2)
+    encoder: bool | None = None
+    max_macs: int | None = Field(None, ge=12, le=limits.WEIGHTS // 2)
+
+    # The kernels.
+    max_kernels: int | None = Field(None, ge=1)
+    keep_kernels: bool = False
+    require_parameters: bool = True
+
+    # The teacher.
+    samples: int = Field(60_000, ge=0, le=2_000_000)
+    trees: int = Field(90, ge=1, le=2000)
+
+    # The optimiser and the loss.
+    steps: int | None = Field(None, ge=1, le=10_000_000)
+    batch_size: int = Field(256, ge=1, le=65_536)
+    learning_rate: float = Field(0.01, gt=0)
+    weight_decay: float = Field(0.2, ge=0)
+    temperature: float = Field(0.02, gt=0)
+    regret_weight: float = Field(20.0, ge=0)
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    # The score that `train` reports.
+    holdout: float = Field(0.2, ge=0, lt=1)
+    folds: int | None = Field(None, ge=2, le=100)
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise faults_of(Config, error) from None
+
+    @field_validator("blocks", mode="before")
+    @classmethod
+    def _blocks_from_text(cls, value: Any) -> Any:
+        """`64x64,64x32` or `none`, as typed in a flag; and one number for a square block."""
+        if isinstance(value, str):
+            value = [] if value.strip().lower() in ("", "none") else re.split(r"[,\s]+", value.strip())
+        if not isinstance(value, list | tuple):
+            return value
+        pairs = (str(x).lower().split("x") if isinstance(x, str | int) else x for x in value)
+        return [pair * 2 if isinstance(pair, list) and len(pair) == 1 else pair for pair in pairs]
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flag_for_a_number(cls, value: Any, info: Any) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[info.field_name].annotation):
+            raise ValueError("must be a number")
+        return value
+
+    def replace(self, **changes: Any) -> "Config":
+        return Config(**{**self.model_dump(), **changes})
+
+
+def presets() -> dict[str, Path]:
+    """An installed package carries the checkout's configs/ folder inside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(source: PathLike) -> Config:
+    """A config from a YAML file, or a preset by name."""
+    path = Path(source) if Path(source).is_file() else presets().get(str(source))
+    if path is None:
+        raise InputError(f"{source}: neither a file nor a preset ({', '.join(presets())})")
+    with within(path):
+        settings = read_yaml(path, limit=limits.CONFIG_BYTES)
+        if not isinstance(settings, dict | None):
+            raise InputError(f"a config must be a mapping of settings, found {shown(settings)}")
+        return Config(**{str(key): value for key, value in (settings or {}).items()})

@@ -1,0 +1,72 @@
+"""Which kernels a library keeps, and which two the runtime falls back to."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks
+from mlp_select.predicates import can_run_table
+from mlp_select.training.targets import columns_of, row_weights
+
+_LEAST_MEAN_GAIN = 1e-4  # a kernel must add this much mean efficiency,
+_LEAST_SIZE_GAIN = 0.05  # or this much at one size
+_MOST_CELLS = 20_000_000  # a larger table is thinned to this many
+
+
+def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What each kernel would score as the pick `[rows, columns]`, and the rows' weights."""
+    rows = np.arange(0, len(benchmarks.sizes), 1 + len(benchmarks.sizes) * len(columns) // _MOST_CELLS)
+    speed, weights = columns_of(benchmarks, columns, rows), row_weights(benchmarks)[rows]
+    runs = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes[rows])
+    efficiency = np.where(runs & (speed > 0), speed / benchmarks.best[rows, None], np.float32(0))
+    return efficiency, (weights / weights.sum()).astype(np.float32)
+
+
+def is_general(benchmarks: Benchmarks) -> np.ndarray:
+    """For each kernel: its rule accepts every size, and it is never -1."""
+    by_rule = np.array([kernel.rule.is_general for kernel in benchmarks.solutions])
+    return by_rule & (np.fmin.reduce(benchmarks.speed, axis=0) > CANNOT_RUN)
+
+
+def fallbacks(efficiency: np.ndarray, weights: np.ndarray, general: np.ndarray) -> list[int]:
+    """The two best general kernels; for want of them, the best of the others.
+
+    The runtime falls back to whichever of the first two scored lower, so each must be good alone.
+    """
+    return np.lexsort((-(weights @ efficiency), ~general))[:2].tolist()
+
+
+def _gains(efficiency: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
+    reached = efficiency[:, chosen].max(axis=1, keepdims=True, initial=0)
+    return np.maximum(efficiency - reached, 0)
+
+
+def greedy(efficiency: np.ndarray, weights: np.ndarray, start: Sequence[int], most: int) -> list[int]:
+    """`start`, then whichever kernel adds the most, until there are `most` or none adds much."""
+    chosen = list(start[:most])
+    gains = _gains(efficiency, chosen)
+    while len(chosen) < most:
+        best = int((mean := weights @ gains).argmax())
+        if mean[best] < _LEAST_MEAN_GAIN:
+            best = int((largest := gains.max(axis=0)).argmax())
+            if largest[best] < _LEAST_SIZE_GAIN:
+                break
+        chosen.append(best)
+        rows = np.flatnonzero(gains[:, best])
+        gains[rows] = np.maximum(gains[rows] - gains[rows, best][:, None], 0)
+    return chosen
+
+
+def best_subset(
+    efficiency: np.ndarray, weights: np.ndarray, required: Sequence[int], most: int
+) -> list[int]:
+    """`greedy`, then swaps of one kernel for another while they help."""
+    chosen = greedy(efficiency, weights, required, most)
+    improved = len(chosen) == most <= 32  # with more kernels, a swap gains next to nothing
+    while improved:
+        improved = False
+        for slot in range(len(required), len(chosen)):
+            mean = weights @ _gains(efficiency, chosen[:slot] + chosen[slot + 1 :])
+            if mean.max() > mean[chosen[slot]] + 1e-6:
+                chosen[slot], improved = int(mean.argmax()), True
+    return chosen
