@@ -38,7 +38,9 @@ def five_fold(
 ) -> tuple[dict[str, np.ndarray], int, float]:
     """Each picker's efficiency at every size, the largest network, and the seconds of a fit."""
     rows = len(benchmarks.sizes)
-    fold = (np.arange(rows) if split is None else np.random.default_rng(split).permutation(rows)) % 5
+    fold = (
+        np.arange(rows) if split is None else np.random.default_rng(split).permutation(rows)
+    ) % 5
     scores: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(rows))
     macs, seconds = 0, 0.0
     for left_out in (fold == i for i in range(5)):
@@ -68,13 +70,23 @@ def report(name: str, benchmarks: ms.Benchmarks, config: ms.Config, split: int |
         error = lead.std(ddof=1) / len(lead) ** 0.5
         figures = values.mean(), np.quantile(values, 0.1), int((values == 0).sum())
         compared = "" if picker == SELECTOR else f"{lead.mean():+.4f} ± {error:.4f}"
-        print_row([TITLES.get(picker, picker), f"{figures[0]:.4f}", f"{figures[1]:.4f}", figures[2], compared])
+        print_row(
+            [
+                TITLES.get(picker, picker),
+                f"{figures[0]:.4f}",
+                f"{figures[1]:.4f}",
+                figures[2],
+                compared,
+            ]
+        )
         if lead.mean() < -2 * error:
             missed.append(f"{name}: behind {picker}")
         if picker == SELECTOR and name in TARGETS:
             mean, p10, unmeasured = TARGETS[name]
             if figures[0] < mean or figures[1] < p10 or figures[2] > unmeasured or macs > MOST_MACS:
-                missed.append(f"{name}: short of {mean} / {p10} / {unmeasured} in {MOST_MACS} multiply-adds")
+                missed.append(
+                    f"{name}: short of {mean} / {p10} / {unmeasured} in {MOST_MACS} multiply-adds"
+                )
     print(f"\nat most {macs:,} multiply-adds; {seconds:.0f} s a fit")
     return missed
 
@@ -82,14 +94,19 @@ def report(name: str, benchmarks: ms.Benchmarks, config: ms.Config, split: int |
 def read(name: str) -> ms.Benchmarks:
     if name != "mi350x":
         return read_table(name)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(shared_data() / MI350X_ARCHIVE) as archive:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tarfile.open(shared_data() / MI350X_ARCHIVE) as archive,
+    ):
         archive.extractall(folder, filter="data")
         return ms.read_benchmarks(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", default=list(TARGETS), choices=[*TABLES, "mi350x", "all"])
+    parser.add_argument(
+        "--tables", nargs="+", default=list(TARGETS), choices=[*TABLES, "mi350x", "all"]
+    )
     parser.add_argument("--config", default="default", help="a YAML file or a preset")
     parser.add_argument("--split", type=int, help="the seed of a fresh split")
     args = parser.parse_args()

@@ -5,7 +5,9 @@ not grow with rows times kernels, and the number of compiles is bounded. Large b
 over the local devices.
 """
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -18,7 +20,7 @@ from mlp_select.sizes import as_int32, as_sizes, check_shape
 
 RowFunction = Callable[[Any, jax.Array], jax.Array]  # (arrays, sizes [rows, 4]) -> [rows, ...]
 
-_LENGTHS = (16, 128, 1024, 8192, 65536)  # rows for each device in one call
+_LENGTHS = (16, 128, 1024, 4096, 32768)  # rows for each device in one call
 _ROWS = "rows"
 
 
@@ -63,10 +65,20 @@ def _start(function: RowFunction, arrays: Any, sizes: np.ndarray) -> jax.Array:
 
 
 def _on_host(function: RowFunction, arrays: Any, sizes: np.ndarray) -> np.ndarray:
+    def run(part: np.ndarray) -> np.ndarray:
+        return np.asarray(_start(function, arrays, part))[: len(part)]
+
     chunk = _LENGTHS[-1] * jax.local_device_count()
-    parts = [sizes[start : start + chunk] for start in range(0, max(len(sizes), 1), chunk)]
-    started = [_start(function, arrays, part) for part in parts]
-    return np.concatenate([np.asarray(x)[: len(y)] for x, y in zip(started, parts, strict=True)])
+    first = run(sizes[:chunk])  # it compiles, and raises under a trace, before any thread starts
+    if len(sizes) <= chunk:
+        return first
+    # XLA cannot spread products this small over the cores, but it runs whole chunks side by side.
+    # Several devices are busy with one chunk already.
+    with ThreadPoolExecutor(os.cpu_count() if jax.local_device_count() == 1 else 1) as pool:
+        rest = pool.map(
+            run, (sizes[start : start + chunk] for start in range(chunk, len(sizes), chunk))
+        )
+        return np.concatenate([first, *rest])
 
 
 def over_sizes(function: RowFunction, arrays: Any, sizes: Any) -> jax.Array:

@@ -23,15 +23,32 @@ app = typer.Typer(
 
 _DATA_HELP = "Benchmark files, folders or globs; or `simulated`, or `simulated:SIZESxKERNELS`."
 Data = Annotated[list[str], Argument(help=_DATA_HELP)]
-SelectorPath = Annotated[Path, Argument(help="A selector folder, or a library, logic or runtime file.")]
-Unit = Annotated[str | None, Option(help="For a long CSV whose header has none: s, ms, us, ns, mflops, gflops or tflops.")]
-ProblemType = Annotated[str | None, Option(help="Which problem type, if there are several, such as 'TN bf16'.")]
+SelectorPath = Annotated[
+    Path, Argument(help="A selector folder, or a library, logic or runtime file.")
+]
+Unit = Annotated[
+    str | None,
+    Option(help="For a long CSV whose header has none: s, ms, us, ns, mflops, gflops or tflops."),
+]
+ProblemType = Annotated[
+    str | None, Option(help="Which problem type, if there are several, such as 'TN bf16'.")
+]
 Gpu = Annotated[str | None, Option(help="Which GPU, if there are several, such as gfx942.")]
-Exclude = Annotated[list[str] | None, Option(help="A kernel to leave out, a pattern, or a file of them. Repeatable.")]
-Solutions = Annotated[list[str] | None, Option(help="A file or folder with kernels' parameters. Repeatable.")]
+Exclude = Annotated[
+    list[str] | None,
+    Option(help="A kernel to leave out, a pattern, or a file of them. Repeatable."),
+]
+Solutions = Annotated[
+    list[str] | None, Option(help="A file or folder with kernels' parameters. Repeatable.")
+]
 Workload = Annotated[Path | None, Option(help="A call log, profile, TunableOp CSV or size list.")]
 Architecture = Annotated[str | None, Option(help="Such as gfx942, if the solutions name none.")]
-CuCount = Annotated[int | None, Option(help="Serve only devices with this many compute units. Without it, an ordinary library for a device's exact count answers first.")]
+CuCount = Annotated[
+    int | None,
+    Option(
+        help="Serve only devices with this many compute units. Without it, an ordinary library for a device's exact count answers first."
+    ),
+]
 TensileVersion = Annotated[str | None, Option(help="As x.y.z, if the solutions give none.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -45,7 +62,9 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     pass
 
@@ -58,22 +77,45 @@ def _given(**options: Any) -> dict[str, Any]:
 def train(
     data: Data,
     output: Annotated[Path, Option("--output", "-o", help="The selector folder to write.")],
-    config: Annotated[str | None, Option("--config", "-c", help="A YAML file, or a preset: default, fast, small or large.")] = None,
-    blocks: Annotated[str | None, Option(help="Exactly these blocks, as HIDDENxOUT,...; or none.")] = None,
-    encoder: Annotated[bool | None, Option(help="Start with the fixed encoder blocks. On unless --blocks is given.")] = None,
-    max_macs: Annotated[int | None, Option(help="Multiply-adds for each pick. [default: 30000]")] = None,
+    config: Annotated[
+        str | None,
+        Option("--config", "-c", help="A YAML file, or a preset: default, fast, small or large."),
+    ] = None,
+    blocks: Annotated[
+        str | None, Option(help="Exactly these blocks, as HIDDENxOUT,...; or none.")
+    ] = None,
+    encoder: Annotated[
+        bool | None,
+        Option(help="Start with the fixed encoder blocks. On unless --blocks is given."),
+    ] = None,
+    max_macs: Annotated[
+        int | None, Option(help="Multiply-adds for each pick. [default: 30000]")
+    ] = None,
     max_kernels: Annotated[int | None, Option(help="Keep at most this many kernels.")] = None,
-    keep_kernels: Annotated[bool | None, Option(help="Drop no kernel; with --init, keep its kernels and their order.")] = None,
-    require_parameters: Annotated[bool | None, Option(help="If only some kernels have parameters, use only those. On by default.")] = None,
+    keep_kernels: Annotated[
+        bool | None, Option(help="Drop no kernel; with --init, keep its kernels and their order.")
+    ] = None,
+    require_parameters: Annotated[
+        bool | None,
+        Option(help="If only some kernels have parameters, use only those. On by default."),
+    ] = None,
     steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
     batch_size: Annotated[int | None, Option(help="Sizes in each step.")] = None,
     learning_rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    samples: Annotated[int | None, Option(help="Unmeasured sizes that the teacher labels; 0 for none.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Unmeasured sizes that the teacher labels; 0 for none.")
+    ] = None,
     seed: Annotated[int | None, Option(help="The same seed gives the same bytes.")] = None,
-    holdout: Annotated[float | None, Option(help="The share of sizes to score on; 0 for none. [default: 0.2]")] = None,
-    folds: Annotated[int | None, Option(help="Cross-validate instead, with this many folds.")] = None,
+    holdout: Annotated[
+        float | None, Option(help="The share of sizes to score on; 0 for none. [default: 0.2]")
+    ] = None,
+    folds: Annotated[
+        int | None, Option(help="Cross-validate instead, with this many folds.")
+    ] = None,
     init: Annotated[Path | None, Option(help="A selector to fine-tune.")] = None,
-    meta: Annotated[list[str] | None, Option(help="A card entry, NAME=VALUE or NAME:TYPE=VALUE. Repeatable.")] = None,
+    meta: Annotated[
+        list[str] | None, Option(help="A card entry, NAME=VALUE or NAME:TYPE=VALUE. Repeatable.")
+    ] = None,
     unit: Unit = None,
     problem_type: ProblemType = None,
     gpu: Gpu = None,
@@ -95,7 +137,14 @@ def train(
         batch_size=batch_size, learning_rate=learning_rate, samples=samples, seed=seed,
         holdout=holdout, folds=folds,
     )  # fmt: skip
-    reading = _given(unit=unit, problem_type=problem_type, gpu=gpu, exclude=exclude, solutions=solutions, workload=workload)
+    reading = _given(
+        unit=unit,
+        problem_type=problem_type,
+        gpu=gpu,
+        exclude=exclude,
+        solutions=solutions,
+        workload=workload,
+    )
     target = _given(architecture=architecture, cu_count=cu_count, version=tensile_version)
     run(data, output, config, settings, reading, target, init, meta or [], force=force, json=json)
 
@@ -103,9 +152,15 @@ def train(
 @app.command()
 def select(
     selector: SelectorPath,
-    sizes: Annotated[list[str], Argument(help="MxNxK, MxNxBATCHxK, m=..,n=..,k=.., or files of sizes.")],
-    top: Annotated[int | None, Option(min=1, help="Also rank this many kernels that can run each size.")] = None,
-    explain: Annotated[bool, Option("--explain", help="Show runners-up, margin and nearest measured sizes.")] = False,
+    sizes: Annotated[
+        list[str], Argument(help="MxNxK, MxNxBATCHxK, m=..,n=..,k=.., or files of sizes.")
+    ],
+    top: Annotated[
+        int | None, Option(min=1, help="Also rank this many kernels that can run each size.")
+    ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Show runners-up, margin and nearest measured sizes.")
+    ] = False,
     problem_type: ProblemType = None,
     gpu: Gpu = None,
     csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
@@ -121,9 +176,21 @@ def select(
 def evaluate(
     selector: SelectorPath,
     data: Data,
-    folds: Annotated[int | None, Option(min=2, help="Cross-validate the selector's config instead, with this many folds.")] = None,
-    against: Annotated[Path | None, Option(help="An older selector, or a GridBased logic file.")] = None,
-    max_slowdown: Annotated[float | None, Option(min=0, max=1, help="With --against, exit with 1 if any size loses more than this share of its speed.")] = None,
+    folds: Annotated[
+        int | None,
+        Option(min=2, help="Cross-validate the selector's config instead, with this many folds."),
+    ] = None,
+    against: Annotated[
+        Path | None, Option(help="An older selector, or a GridBased logic file.")
+    ] = None,
+    max_slowdown: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="With --against, exit with 1 if any size loses more than this share of its speed.",
+        ),
+    ] = None,
     report: Annotated[Path | None, Option(help="Also write an HTML report.")] = None,
     unit: Unit = None,
     problem_type: ProblemType = None,
@@ -137,8 +204,17 @@ def evaluate(
     """Score a selector against measurements and baselines."""
     from mlp_select.commands.evaluate import run
 
-    reading = _given(unit=unit, problem_type=problem_type, gpu=gpu, exclude=exclude, solutions=solutions, workload=workload)
-    if not run(selector, data, reading, folds, against, max_slowdown, report, force=force, json=json):
+    reading = _given(
+        unit=unit,
+        problem_type=problem_type,
+        gpu=gpu,
+        exclude=exclude,
+        solutions=solutions,
+        workload=workload,
+    )
+    if not run(
+        selector, data, reading, folds, against, max_slowdown, report, force=force, json=json
+    ):
         raise typer.Exit(1)
 
 
@@ -146,7 +222,9 @@ def evaluate(
 def export(
     selector: SelectorPath,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")],
-    into: Annotated[Path | None, Option(help="A built runtime file to copy, with only its network replaced.")] = None,
+    into: Annotated[
+        Path | None, Option(help="A built runtime file to copy, with only its network replaced.")
+    ] = None,
     solutions: Solutions = None,
     architecture: Architecture = None,
     cu_count: CuCount = None,
@@ -157,7 +235,12 @@ def export(
     """Write a logic file, or a built runtime file with a new network."""
     from mlp_select.commands.export import run
 
-    options = _given(solutions=solutions, architecture=architecture, cu_count=cu_count, tensile_version=tensile_version)
+    options = _given(
+        solutions=solutions,
+        architecture=architecture,
+        cu_count=cu_count,
+        tensile_version=tensile_version,
+    )
     run(selector, output, into, options, force=force, json=json)
 
 
@@ -174,7 +257,11 @@ def inspect(
     """Validate and describe a selector or benchmark files."""
     from mlp_select.commands.inspect import run
 
-    run(files, _given(unit=unit, problem_type=problem_type, gpu=gpu, exclude=exclude, solutions=solutions), json=json)
+    run(
+        files,
+        _given(unit=unit, problem_type=problem_type, gpu=gpu, exclude=exclude, solutions=solutions),
+        json=json,
+    )
 
 
 @app.command()
@@ -203,7 +290,9 @@ def main() -> None:
     except (InputError, TrainingError) as error:
         message = str(error)
     except OSError as error:
-        message = ": ".join(map(os.fspath, filter(None, (error.filename, error.strerror or str(error)))))
+        message = ": ".join(
+            map(os.fspath, filter(None, (error.filename, error.strerror or str(error))))
+        )
     except MemoryError:
         message = "out of memory"
     print(f"error: {message}", file=sys.stderr)

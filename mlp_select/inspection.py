@@ -52,7 +52,9 @@ def _cells(speeds: Sequence[np.ndarray]) -> dict[str, int]:
         "cannot_run": lambda x: x == CANNOT_RUN,
         "untried": np.isnan,
     }
-    return {name: sum(int(np.count_nonzero(test(x))) for x in speeds) for name, test in tests.items()}
+    return {
+        name: sum(int(np.count_nonzero(test(x))) for x in speeds) for name, test in tests.items()
+    }
 
 
 def _summarise_table(table: Benchmarks) -> Summary:
@@ -115,12 +117,18 @@ def _holds_selector(path: Path) -> bool:
         return is_selector_folder(path)
     with within(path):
         return ending(path) in MSGPACK_ENDINGS or (
-            ending(path) in YAML_ENDINGS and bool(_TOP_LEVEL_KEY.search(read_text(path, first=65536)))
+            ending(path) in YAML_ENDINGS
+            and bool(_TOP_LEVEL_KEY.search(read_text(path, first=65536)))
         )
 
 
 def summarise(
-    paths: Sequence[str], *, unit: str | None = None, problem_type: str | None = None, gpu: str | None = None, **options: Any
+    paths: Sequence[str],
+    *,
+    unit: str | None = None,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+    **options: Any,
 ) -> Summary:
     """`options` are the rest of those of `tables_of`."""
     if len(paths) == 1 and _holds_selector(Path(paths[0])):

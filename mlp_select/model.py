@@ -1,6 +1,7 @@
 """A Flax NNX mirror of Tensile's StandardScaler, DenseLayer, ResBlock and MLPNet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,11 @@ from mlp_select.features import FEATURES, features
 from mlp_select.network import Array, Block, Layer, Network, apply_block, apply_layer, standardise
 
 
+def _along_last_axis(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Flax has the units last, and `network.py` first. XLA cancels the moves between layers."""
+    return jnp.moveaxis(function(jnp.moveaxis(x, -1, 0)), 0, -1)
+
+
 class StandardScaler(nnx.Module):
     """`(x - mean) / scale`. Neither is an `nnx.Param`, so optimisers leave them alone."""
 
@@ -20,7 +26,7 @@ class StandardScaler(nnx.Module):
         self.scale = nnx.Variable(jnp.asarray(scale))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return standardise(self.mean[...], self.scale[...], x)
+        return _along_last_axis(partial(standardise, self.mean[...], self.scale[...]), x)
 
 
 class DenseLayer(nnx.Module):
@@ -34,7 +40,7 @@ class DenseLayer(nnx.Module):
         return Layer(self.kernel[...], self.bias[...])
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return apply_layer(self.weights(), x)
+        return _along_last_axis(partial(apply_layer, self.weights()), x)
 
 
 class ResBlock(nnx.Module):
@@ -49,7 +55,7 @@ class ResBlock(nnx.Module):
         return Block(self.linear1.weights(), self.linear2.weights(), self.res.weights())
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return apply_block(self.weights(), x)
+        return _along_last_axis(partial(apply_block, self.weights()), x)
 
 
 class MLPNet(nnx.Module):

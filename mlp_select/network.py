@@ -2,10 +2,13 @@
 
 Inference uses these directly, because importing Flax also imports optax. `model.py` wraps the
 same functions in NNX modules.
+
+Between layers an array is `[units, ...]`. The layers are narrow and the sizes many, so with the
+sizes along the last axis a CPU's vector lanes are full, whatever the widths.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,18 +61,18 @@ def count_macs(inputs: int, widths: Sequence[tuple[int, int]], outputs: int) -> 
     return total + inputs * outputs
 
 
-def _per_row(vector: Array, x: jax.Array) -> Any:
-    return jnp.broadcast_to(vector, x.shape)
+def _spread(vector: Array, x: jax.Array) -> jax.Array:
+    return jax.lax.broadcast_in_dim(vector, x.shape, (0,))
 
 
 def standardise(mean: Array, scale: Array, x: jax.Array) -> jax.Array:
-    return (x - _per_row(mean, x)) / _per_row(scale, x)
+    return (x - _spread(mean, x)) / _spread(scale, x)
 
 
 def apply_layer(layer: Layer, x: jax.Array) -> jax.Array:
     # The default precision of GPUs and TPUs is low enough to change picks.
-    product = jnp.matmul(x, layer.kernel, precision="highest")
-    return product + _per_row(layer.bias, product)
+    product = jnp.tensordot(layer.kernel.T, x, axes=1, precision="highest")
+    return product + _spread(layer.bias, product)
 
 
 def apply_block(block: Block, x: jax.Array) -> jax.Array:
@@ -77,14 +80,23 @@ def apply_block(block: Block, x: jax.Array) -> jax.Array:
     return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x))
 
 
-def embed(network: Network, sizes: ArrayLike) -> jax.Array:
-    """What the final layer sees: `[..., 4] -> [..., width]`."""
-    x = standardise(network.mean, network.scale, features(sizes))
+def _through_blocks(network: Network, sizes: ArrayLike) -> jax.Array:
+    x = standardise(network.mean, network.scale, features(sizes, axis=0))
     for block in network.blocks:
         x = apply_block(block, x)
     return x
 
 
+def embed(network: Network, sizes: ArrayLike) -> jax.Array:
+    """What the final layer sees: `[..., 4] -> [..., width]`."""
+    return jnp.moveaxis(_through_blocks(network, sizes), 0, -1)
+
+
+def scores(network: Network, sizes: ArrayLike) -> jax.Array:
+    """`[..., (M, N, batch, K)] -> [kernels, ...]`."""
+    return apply_layer(network.dense, _through_blocks(network, sizes))
+
+
 def forward(network: Network, sizes: ArrayLike) -> jax.Array:
     """`[..., (M, N, batch, K)] -> [..., kernels]`."""
-    return apply_layer(network.dense, embed(network, sizes))
+    return jnp.moveaxis(scores(network, sizes), 0, -1)

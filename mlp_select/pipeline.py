@@ -69,9 +69,15 @@ def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
         )
 
 
-def _selector_warnings(selector: Selector, benchmarks: Benchmarks, estimate: Evaluation | None) -> Iterator[str]:
-    in_data = np.append(pruning.is_general(benchmarks), True)[match(selector.solutions, benchmarks.solutions)]
-    general = (in_data & [x.rule.is_general for x in selector.solutions])[np.argsort(selector.table)]
+def _selector_warnings(
+    selector: Selector, benchmarks: Benchmarks, estimate: Evaluation | None
+) -> Iterator[str]:
+    in_data = np.append(pruning.is_general(benchmarks), True)[
+        match(selector.solutions, benchmarks.solutions)
+    ]
+    general = (in_data & [x.rule.is_general for x in selector.solutions])[
+        np.argsort(selector.table)
+    ]
     if not general.any():
         yield (
             "there is no general kernel, one that runs every size. Where no kernel accepts a size, "
@@ -102,7 +108,9 @@ def train(
     folds = _folds(benchmarks, config)
 
     def fit_stage(data: Benchmarks, number: int) -> Selector:
-        return fit(data, config, init=init, loss=loss, progress=stage(progress, number, len(folds) + 1))
+        return fit(
+            data, config, init=init, loss=loss, progress=stage(progress, number, len(folds) + 1)
+        )
 
     estimate = held_out(benchmarks, folds, fit_stage, init) if folds else None
     selector = fit_stage(benchmarks, len(folds))
@@ -111,6 +119,9 @@ def train(
         "held_out": estimate and estimate.to_dict(),
         "measured": {**measured.to_dict(), "ceiling": ceiling},
     }
-    warnings = (*_data_warnings(benchmarks, config), *_selector_warnings(selector, benchmarks, estimate))
+    warnings = (
+        *_data_warnings(benchmarks, config),
+        *_selector_warnings(selector, benchmarks, estimate),
+    )
     selector = selector.replace(provenance=replace(selector.provenance, scores=scores))
     return Trained(selector, estimate, measured, ceiling, warnings)

@@ -1,4 +1,4 @@
-"""From logits to kernels, the way Tensile's runtime does it."""
+"""From logits to kernels, the way Tensile's runtime does it. Logits are `[kernels, rows]`."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def _walk(logits: jax.Array, order: Array, accepts: Callable[[jax.Array], jax.Ar
     def next_position(state: State) -> State:
         position, leader, lead, result = state
         own = order[position]
-        score = logits[:, own]
+        score = logits[own]
         entry = jnp.where(score > lead, leader, own)
         result = jnp.where((result == NONE) & accepts(entry), entry, result)
         return position + 1, jnp.where(score > lead, own, leader), jnp.maximum(score, lead), result
@@ -43,12 +43,15 @@ def _walk(logits: jax.Array, order: Array, accepts: Callable[[jax.Array], jax.Ar
 
     top = _top(logits)
     first = jnp.zeros_like(top) + order[0]
-    start = (jnp.int32(1), first, logits[:, order[0]], jnp.where(accepts(top), top, NONE))
+    start = (jnp.int32(1), first, logits[order[0]], jnp.where(accepts(top), top, NONE))
     return jax.lax.while_loop(unfinished, next_position, start)[3]
 
 
 def _top(logits: jax.Array) -> jax.Array:
-    return jnp.argmax(logits, axis=1).astype(jnp.int32)
+    """`argmax` as two plain reductions, which XLA vectorises on a CPU."""
+    positions = jax.lax.broadcasted_iota(jnp.float32, logits.shape, 0)
+    is_top = logits == logits.max(axis=0, keepdims=True)
+    return jnp.where(is_top, positions, len(logits) - 1).min(axis=0).astype(jnp.int32)
 
 
 def walk_one(logits: Sequence[float], order: Sequence[int], accepts: Callable[[int], bool]) -> int:
@@ -81,6 +84,7 @@ def pick(logits: jax.Array, solutions: Solutions, sizes: jax.Array) -> jax.Array
 
 def top_k(logits: jax.Array, solutions: Solutions, sizes: jax.Array, k: int) -> jax.Array:
     """The `k` best-scored solutions that can run each size, padded with -1."""
+    logits = logits.T
     if solutions.rules is not None:
         rules = jax.tree.map(lambda x: jnp.asarray(x)[None], solutions.rules)
         runs = can_run(rules, tuple(sizes.astype(jnp.int32).T[:, :, None]))

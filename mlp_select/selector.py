@@ -15,7 +15,7 @@ from mlp_select.batching import RowFunction, over_sizes
 from mlp_select.errors import InputError, shown
 from mlp_select.kernels import Kernel
 from mlp_select.metadata import Metadata
-from mlp_select.network import Network, forward
+from mlp_select.network import Network, forward, scores
 from mlp_select.predicates import ANY_SIZE, stack
 from mlp_select.problem import Problem
 from mlp_select.provenance import Provenance
@@ -27,14 +27,14 @@ _Arrays = tuple[Network, ranking.Solutions]
 
 def _pick(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
     network, solutions = arrays
-    return ranking.pick(forward(network, sizes), solutions, sizes)
+    return ranking.pick(scores(network, sizes), solutions, sizes)
 
 
 @cache
 def _top_k(k: int) -> RowFunction:
     def top_k(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
         network, solutions = arrays
-        return ranking.top_k(forward(network, sizes), solutions, sizes, k)
+        return ranking.top_k(scores(network, sizes), solutions, sizes, k)
 
     return top_k
 

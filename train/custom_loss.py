@@ -27,4 +27,6 @@ def floor_loss(logits: jax.Array, efficiency: jax.Array, progress: jax.Array) ->
 trained = ms.train(ms.read_benchmarks(args.data), ms.load_config(args.config), loss=floor_loss)
 trained.save(args.output, force=args.force)
 if trained.held_out is not None:
-    print(f"held-out sizes below the floor: {(trained.held_out.efficiency < args.floor).mean():.1%}")
+    print(
+        f"held-out sizes below the floor: {(trained.held_out.efficiency < args.floor).mean():.1%}"
+    )

@@ -48,11 +48,19 @@ def _print_comparison(comparison: Comparison, old: Path) -> None:
         f"at {comparison.unknown} the old pick was never measured."
     )
     rows = [
-        (label(x["size"]), f"{x['slowdown']:.1%}", x["status"].replace("_", " "), x["old"], x["new"])
+        (
+            label(x["size"]),
+            f"{x['slowdown']:.1%}",
+            x["status"].replace("_", " "),
+            x["old"],
+            x["new"],
+        )
         for x in comparison.slower[:_SLOWER_SIZES]
     ]
     if rows:
-        output.print_table(("MxNxBATCHxK", "slower by", "new pick", "old", "new"), rows, left=(0, 3, 4))
+        output.print_table(
+            ("MxNxBATCHxK", "slower by", "new pick", "old", "new"), rows, left=(0, 3, 4)
+        )
     if len(comparison.slower) > _SLOWER_SIZES:
         print("--json lists them all.")
 
@@ -93,13 +101,20 @@ def run(
 
     if json:
         trained_on = evaluation.benchmarks.sizes[evaluation.trained_on].tolist()
-        details = {"worst_sizes": evaluation.worst_sizes(_WORST_SIZES), "trained_on_sizes": trained_on}
-        output.print_json({**evaluation.to_dict(), **details, "against": comparison and asdict(comparison)})
+        details = {
+            "worst_sizes": evaluation.worst_sizes(_WORST_SIZES),
+            "trained_on_sizes": trained_on,
+        }
+        output.print_json(
+            {**evaluation.to_dict(), **details, "against": comparison and asdict(comparison)}
+        )
     else:
         _print(evaluation)
         if comparison and against:
             _print_comparison(comparison, against)
     if comparison and max_slowdown is not None and comparison.worst_slowdown > max_slowdown:
-        log.warning("a size got %.1f%% slower, past --max-slowdown", 100 * comparison.worst_slowdown)
+        log.warning(
+            "a size got %.1f%% slower, past --max-slowdown", 100 * comparison.worst_slowdown
+        )
         return False
     return True

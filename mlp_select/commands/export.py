@@ -10,14 +10,26 @@ from mlp_select.store.exporting import export_logic, export_runtime
 from mlp_select.store.loading import load
 
 
-def run(path: Path, file: Path, into: Path | None, options: Mapping[str, Any], *, force: bool, json: bool) -> None:
+def run(
+    path: Path,
+    file: Path,
+    into: Path | None,
+    options: Mapping[str, Any],
+    *,
+    force: bool,
+    json: bool,
+) -> None:
     if into and options:
-        raise InputError(f"--into changes only the network, so --{min(options).replace('_', '-')} does not apply")
+        raise InputError(
+            f"--into changes only the network, so --{min(options).replace('_', '-')} does not apply"
+        )
     selector = load(path)
     if into:
         export_runtime(selector, file, into=into, force=force)
         advice = f"Put it in the place of {into.name} in a copy of the library folder, point\n"
-        advice += "HIPBLASLT_TENSILE_LIBPATH there, and run with TENSILE_SOLUTION_SELECTION_METHOD=1."
+        advice += (
+            "HIPBLASLT_TENSILE_LIBPATH there, and run with TENSILE_SOLUTION_SELECTION_METHOD=1."
+        )
     else:
         export_logic(selector, file, force=force, **options)
         advice = output.HOW_TO_ENABLE.format(path=file)

@@ -27,7 +27,9 @@ def _print_selector(summary: Summary) -> None:
             print(f"Held-out efficiency: mean {mean:.3f}, P10 {p10:.3f}.")
         case {"held_out": {"scores": {"selector": {"agreement": float(agreement)}}}}:
             print(f"Held-out agreement with the winner: {agreement:.3f}.")
-    print(f"{summary['kernels']} kernels, {summary['kernels_with_size_conditions']} with known size conditions:")
+    print(
+        f"{summary['kernels']} kernels, {summary['kernels_with_size_conditions']} with known size conditions:"
+    )
     for position, name in enumerate(summary["kernel_names"]):
         print(f"  {position}  {name}")
     print("Metadata:" if summary["metadata"] else "No metadata.")
@@ -44,7 +46,9 @@ def _print_benchmarks(summary: Summary) -> None:
         header = ("file", "format", "sizes", "kernels", "valid", "skipped", "cannot run")
         output.print_table(header, rows, left=(0, 1))
     for x in summary["tables"]:
-        cells = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in x["cells"].items())
+        cells = ", ".join(
+            f"{count:,} {name.replace('_', ' ')}" for name, count in x["cells"].items()
+        )
         print(
             f"\nProblem type '{x['problem_type']}' on GPU '{x['gpu']}': "
             f"{'simulated ' * x['simulated']}{_MEANINGS[x['data']]}\n"
@@ -56,7 +60,9 @@ def _print_benchmarks(summary: Summary) -> None:
 
 
 def _print_workload(summary: Summary) -> None:
-    print(f"A workload of {summary['sizes']:,} sizes and {summary['calls']:,} calls, with no timings.")
+    print(
+        f"A workload of {summary['sizes']:,} sizes and {summary['calls']:,} calls, with no timings."
+    )
     output.print_table(("problem type", "sizes"), summary["problem_types"].items())
 
 
@@ -65,7 +71,11 @@ def run(paths: Sequence[str], options: Mapping[str, Any], *, json: bool) -> None
     summary = summarise(paths, **options) if simulated is None else summarise_tables([simulated])
     if json:
         return output.print_json(summary)
-    printers = {"selector": _print_selector, "benchmarks": _print_benchmarks, "workload": _print_workload}
+    printers = {
+        "selector": _print_selector,
+        "benchmarks": _print_benchmarks,
+        "workload": _print_workload,
+    }
     printers[summary["kind"]](summary)
     if notes := summary.get("notes"):
         print("\nDropped or doubtful:", *(f"  {Note(**note)}" for note in notes), sep="\n")

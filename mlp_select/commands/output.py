@@ -26,7 +26,9 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)
+) -> None:
     """Never wrapped or cut, so that a kernel's name can be copied."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, title in enumerate(header):

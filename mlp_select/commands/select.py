@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 _EXPLAINED = 4
 
 
-def _sizes(arguments: Sequence[str], problem: Problem, problem_type: str | None) -> Iterator[np.ndarray]:
+def _sizes(
+    arguments: Sequence[str], problem: Problem, problem_type: str | None
+) -> Iterator[np.ndarray]:
     if all(re.fullmatch(r"(\w+=)?\d+,?", argument) for argument in arguments):
         arguments = [" ".join(arguments)]  # one size, typed with spaces
     for argument in arguments:
@@ -32,7 +34,12 @@ def _sizes(arguments: Sequence[str], problem: Problem, problem_type: str | None)
             workload = read_workload(argument, problem_type=problem_type)
             output.warn_about(workload.notes)
             if others := int((~workload.fits(problem)).sum()):
-                log.warning("%s: %d sizes are not of the selector's %s; see --problem-type", argument, others, problem)
+                log.warning(
+                    "%s: %d sizes are not of the selector's %s; see --problem-type",
+                    argument,
+                    others,
+                    problem,
+                )
             yield workload.sizes
         else:
             try:

@@ -12,7 +12,15 @@ from mlp_select.store.loading import load
 log = logging.getLogger(__name__)
 
 
-def run(path: Path, count: int, file: Path | None, problem_type: str | None, gpu: str | None, *, json: bool) -> None:
+def run(
+    path: Path,
+    count: int,
+    file: Path | None,
+    problem_type: str | None,
+    gpu: str | None,
+    *,
+    json: bool,
+) -> None:
     selector = load(path, problem_type=problem_type, gpu=gpu)
     if file is None:
         sizes = suggest(selector, count)
@@ -23,8 +31,12 @@ def run(path: Path, count: int, file: Path | None, problem_type: str | None, gpu
         if not fits.any():
             raise InputError(f"{file}: no call is of the selector's {selector.problem}")
         if not fits.all():
-            log.warning("%s: %d sizes are of another problem type, so left out", file, (~fits).sum())
-        sizes = suggest(selector, count, candidates=workload.sizes[fits], calls=workload.calls[fits])
+            log.warning(
+                "%s: %d sizes are of another problem type, so left out", file, (~fits).sum()
+            )
+        sizes = suggest(
+            selector, count, candidates=workload.sizes[fits], calls=workload.calls[fits]
+        )
     if len(sizes) < count:
         log.warning("there are only %d unmeasured sizes to suggest", len(sizes))
     if json:

@@ -49,7 +49,11 @@ def _print(trained: Trained, folder: Path) -> None:
         output.print_scores(score_tables(trained.held_out))
     selector, measured = trained.selector, trained.measured
     score = measured.scores[SELECTOR]
-    figures = f"agreement {score.agreement:.3f}" if score.mean is None else f"mean {score.mean:.3f}, worst {score.worst:.3f}"
+    figures = (
+        f"agreement {score.agreement:.3f}"
+        if score.mean is None
+        else f"mean {score.mean:.3f}, worst {score.worst:.3f}"
+    )
     print(
         f"The shipped model, on all {len(measured.trained_on):,} measured sizes, which it was "
         f"trained on: {figures}.\nTensile's clamp puts the ceiling at {trained.ceiling:.3f}.\n"

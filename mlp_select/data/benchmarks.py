@@ -87,7 +87,9 @@ class Benchmarks:
         )
 
     def __repr__(self) -> str:
-        return f"Benchmarks({len(self.sizes)} sizes x {len(self.solutions)} kernels, {self.problem})"
+        return (
+            f"Benchmarks({len(self.sizes)} sizes x {len(self.solutions)} kernels, {self.problem})"
+        )
 
 
 def require_comparable(benchmarks: Benchmarks) -> None:

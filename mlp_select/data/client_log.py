@@ -58,7 +58,9 @@ def _cells(path: Path, tally: Tally) -> Iterator[Cell]:
                 problem, cells = found[1], next(split(iter([line]), ",")).cells
                 if found[2] and line.endswith("\n"):
                     skipped.setdefault(problem, []).append(found[2])
-                elif len(cells) < len(header) or not (line.endswith("\n") or header[-1] != "gflops"):
+                elif len(cells) < len(header) or not (
+                    line.endswith("\n") or header[-1] != "gflops"
+                ):
                     tally.add("cut_row", number)
                 else:
                     row = dict(zip(header, cells, strict=False))
@@ -68,7 +70,9 @@ def _cells(path: Path, tally: Tally) -> Iterator[Cell]:
                         speed = log_number(row["gflops"]) if good else CANNOT_RUN
                         yield cell(size, row["solution"].strip(), speed)
                 if problem in size_of:
-                    yield from (cell(size_of[problem], x, SKIPPED) for x in skipped.pop(problem, []))
+                    yield from (
+                        cell(size_of[problem], x, SKIPPED) for x in skipped.pop(problem, [])
+                    )
 
 
 def read_client_log(path: Path, tally: Tally) -> list[Part]:

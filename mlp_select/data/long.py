@@ -66,7 +66,9 @@ def is_header_row(cells: Sequence[str]) -> bool:
 
 def _words(cell: str) -> list[str]:
     text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[MUN]S$)", " ", cell).casefold().replace("\u03bc", "u")
-    return re.findall(r"[a-z]+", re.sub(r"([mgt]) ?flops?([/_ ]|[_ ]per[_ ])s(ec)?\b", r"\1flops", text))
+    return re.findall(
+        r"[a-z]+", re.sub(r"([mgt]) ?flops?([/_ ]|[_ ]per[_ ])s(ec)?\b", r"\1flops", text)
+    )
 
 
 def _value_column(header: Sequence[str], unit: str | None) -> tuple[int, str]:
@@ -74,7 +76,9 @@ def _value_column(header: Sequence[str], unit: str | None) -> tuple[int, str]:
     units: dict[int, str | None] = {}
     for i, words in enumerate(map(_words, header)):
         stated = next((_UNIT_WORDS[word] for word in words if word in _UNIT_WORDS), None)
-        kinds = _SECONDS if _TIME_WORDS & set(words) else _GFLOPS if _RATE_WORDS & set(words) else {}
+        kinds = (
+            _SECONDS if _TIME_WORDS & set(words) else _GFLOPS if _RATE_WORDS & set(words) else {}
+        )
         if stated or kinds or words in (["value"], ["result"]):
             units[i] = stated or (unit if unit in (kinds or UNITS) else None)
     if not units:
@@ -120,7 +124,11 @@ def _gflops(value: float, unit: str, size: Sequence[int]) -> float:
     if not 0 < value < np.inf:
         return value
     m, n, batch, k = size
-    return value * _GFLOPS[unit] if unit in _GFLOPS else 2e-9 * m * n * batch * k / _SECONDS[unit] / value
+    return (
+        value * _GFLOPS[unit]
+        if unit in _GFLOPS
+        else 2e-9 * m * n * batch * k / _SECONDS[unit] / value
+    )
 
 
 def _cells(table: Table, unit: str | None, tally: Tally) -> Iterator[Cell]:

@@ -107,7 +107,9 @@ def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> 
     cells, values = [], []
     for part, own_rows, own_columns in zip(parts, rows, columns, strict=True):
         alone = (uses[own_rows] == 1) & (len(np.unique(own_columns)) == len(own_columns))
-        speed[np.ix_(own_rows[alone], own_columns)] = part.speed if alone.all() else part.speed[alone]
+        speed[np.ix_(own_rows[alone], own_columns)] = (
+            part.speed if alone.all() else part.speed[alone]
+        )
         shared = part.speed[~alone]
         i, j = np.nonzero(~np.isnan(shared))
         cells.append(own_rows[~alone][i] * len(kernels) + own_columns[j])
@@ -155,7 +157,9 @@ def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> B
 
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
-    of_kind = {kind: [x for x in parts if x.kind == kind] for kind in ("timings", "winners", "baseline")}
+    of_kind = {
+        kind: [x for x in parts if x.kind == kind] for kind in ("timings", "winners", "baseline")
+    }
     contested, baselines = _contested(of_kind["baseline"])
     timings = of_kind["timings"] + contested
     if not (timings or of_kind["winners"]):
@@ -163,11 +167,25 @@ def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> B
     merged = _table(timings or of_kind["winners"], problem, known)
     notes, baseline = list(merged.notes), None
     if timings and (unused := sum(len(part.sizes) for part in of_kind["winners"])):
-        notes.append(Note("", "winners_unused", unused, "winner-only rows are left out, since there are timings"))
+        notes.append(
+            Note(
+                "",
+                "winners_unused",
+                unused,
+                "winner-only rows are left out, since there are timings",
+            )
+        )
     if baselines and timings:
         logged = _table(baselines, problem, ())
         rows = find_rows(merged.sizes, logged.sizes)
         baseline = np.where((rows >= 0) & (logged.best[rows] > 0), logged.best[rows], np.nan)
     if alone := sum(len(part.sizes) for part in baselines):
-        notes.append(Note("", "baseline", alone, "log rows timed one kernel for their size: a baseline, not training data"))
+        notes.append(
+            Note(
+                "",
+                "baseline",
+                alone,
+                "log rows timed one kernel for their size: a baseline, not training data",
+            )
+        )
     return replace(merged, notes=tuple(notes), baseline=baseline)

@@ -64,7 +64,9 @@ def _shared(contents: Contents, seen: dict[Any, Kernel]) -> Contents:
     """The files of a campaign repeat their solutions, so keep one copy of each."""
 
     def share(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
-        return tuple(seen.setdefault((x.name, x.identity, x.source, problem_of(x)), x) for x in kernels)
+        return tuple(
+            seen.setdefault((x.name, x.identity, x.source, problem_of(x)), x) for x in kernels
+        )
 
     if not contents.solutions:
         return contents
@@ -182,13 +184,22 @@ def read_benchmarks(
     """
     files = read_files(paths, unit=unit)
     tables = tables_of(
-        files, problem_type=problem_type, gpu=gpu, exclude=exclude, solutions=solutions, only_one=True
+        files,
+        problem_type=problem_type,
+        gpu=gpu,
+        exclude=exclude,
+        solutions=solutions,
+        only_one=True,
     )
     notes = tuple(note for x in (*files, *tables) for note in x.notes)
     if not tables or not len(tables[0].sizes):
         reasons = "".join(f"\n  {note}" for note in notes[:10])
         raise InputError(f"{', '.join(map(str, _as_list(paths)))}: no measurements found{reasons}")
-    used = [file for file in files if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.parts)]
+    used = [
+        file
+        for file in files
+        if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.parts)
+    ]
     hashes = {str(file.path): sha256(file.path) for file in used}
     benchmarks = replace(tables[0], notes=notes, files=hashes)
     if workload is None:

@@ -42,8 +42,12 @@ def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
         excluded |= hits
         unused += [] if hits else [shown(pattern)]
     keep = np.array([excluded.isdisjoint(pair) for pair in names], bool)
-    benchmarks = _noted(with_kernels(benchmarks, keep), "excluded", (~keep).sum(), "kernels are excluded")
-    return _noted(benchmarks, "not_excluded", len(unused), f"names to exclude match no kernel: {some(unused)}")
+    benchmarks = _noted(
+        with_kernels(benchmarks, keep), "excluded", (~keep).sum(), "kernels are excluded"
+    )
+    return _noted(
+        benchmarks, "not_excluded", len(unused), f"names to exclude match no kernel: {some(unused)}"
+    )
 
 
 def _peer_speed(speed: np.ndarray) -> np.ndarray:
@@ -57,7 +61,9 @@ def _peer_speed(speed: np.ndarray) -> np.ndarray:
 def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
     """Drop timings that the rest of the table rules out, and point out those it makes unlikely."""
     speed = benchmarks.speed
-    peer = np.concatenate([_peer_speed(speed[i : i + _CHUNK]) for i in range(0, len(speed), _CHUNK)])
+    peer = np.concatenate(
+        [_peer_speed(speed[i : i + _CHUNK]) for i in range(0, len(speed), _CHUNK)]
+    )
     rows, columns = np.nonzero(speed > _SUSPECT_LEAD * peer[:, None])
     judged = np.count_nonzero(peer > 0) >= _SIZES_TO_JUDGE_BY
     impossible = speed[rows, columns] > (_IMPOSSIBLE_LEAD * np.nanmax(peer) if judged else np.inf)
@@ -74,7 +80,9 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
         names = some(benchmarks.kernels[i] for i in np.unique(columns[mask]))
         benchmarks = _noted(benchmarks, kind, mask.sum(), f"{text}: {names}")
     beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
-    return _noted(benchmarks, "faster_than_any_gpu", beyond, "sizes are faster than any GPU; check the unit")
+    return _noted(
+        benchmarks, "faster_than_any_gpu", beyond, "sizes are faster than any GPU; check the unit"
+    )
 
 
 def drop_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:

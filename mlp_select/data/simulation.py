@@ -65,7 +65,9 @@ def _gflops(sizes: np.ndarray, x: _Kernels) -> np.ndarray:
     return np.where(runs, flops(sizes)[:, None] / seconds / 1e9, CANNOT_RUN)
 
 
-def simulate(sizes: int = 1000, kernels: int = 48, *, seed: int = 0, noise: float = 0.02) -> Benchmarks:
+def simulate(
+    sizes: int = 1000, kernels: int = 48, *, seed: int = 0, noise: float = 0.02
+) -> Benchmarks:
     """A table of any extent from a tile-and-wave model, with noise and size restrictions.
 
     `noise` is the standard deviation of a timing's logarithm.

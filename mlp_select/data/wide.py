@@ -31,7 +31,9 @@ def size_columns(keys: Sequence[str]) -> list[int | None]:
     """The columns of (M, N, batch, K). With three sizes, the problem is unbatched."""
     indices = sorted(x for x in keys if re.fullmatch("size[i-z]", x))
     if indices not in (["sizei", "sizej", "sizek"], ["sizei", "sizej", "sizek", "sizel"]):
-        raise InputError(f"a GEMM has the columns SizeI to SizeK or SizeL, found {len(indices)} sizes")
+        raise InputError(
+            f"a GEMM has the columns SizeI to SizeK or SizeL, found {len(indices)} sizes"
+        )
     m, n, *batch, k = map(keys.index, indices)
     return [m, n, batch[0] if batch else None, k]
 

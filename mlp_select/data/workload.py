@@ -25,7 +25,9 @@ CALL_LINE = re.compile(r"hipblaslt-bench\s.*-m\s|^\s*- *\{.*function: *matmul", 
 _FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:[\s=]+(?!--?[A-Za-z])(\S+))?")
 _PAIR = re.compile(r"(?<!\w)(\w+): *([^,}\s]*)")
 _EXACT = re.compile(r"-\s*Exact:\s*\[(.*)\]", re.IGNORECASE)
-_STARTS_AS_SIZE = re.compile(r'[\s"(\[,;]*[-+]?[\d.]+[\s",;x\u00d7*|]+-?\d|[mnk] *[=:]', re.IGNORECASE)
+_STARTS_AS_SIZE = re.compile(
+    r'[\s"(\[,;]*[-+]?[\d.]+[\s",;x\u00d7*|]+-?\d|[mnk] *[=:]', re.IGNORECASE
+)
 _COUNT_KEYS = ("calls", "callcount", "count", "weight")
 _SIZE_FORMS = "M,N,K or M,N,batch,K"
 
@@ -110,7 +112,7 @@ def _listed_calls(path: Path) -> Iterator[tuple[int, Call]]:
         if exact := _EXACT.match(text):
             text = ",".join(exact[1].split(",")[:4])
         is_title = not started and not _STARTS_AS_SIZE.match(text)
-        if text.strip(",;|\t\" ") and not is_title:
+        if text.strip(',;|\t" ') and not is_title:
             started = True
             with within(f"line {number}"):
                 yield number, Call(Problem(), parse_size(text))
@@ -158,7 +160,13 @@ def weighted_by(benchmarks: Benchmarks, workload: Workload, file: str) -> Benchm
         )
     left_out = (
         ("other_problem_calls", ~fits, "calls are of another problem type, and weight nothing"),
-        ("unmeasured_calls", fits & (rows < 0), "calls are of unmeasured sizes, and weight nothing"),
+        (
+            "unmeasured_calls",
+            fits & (rows < 0),
+            "calls are of unmeasured sizes, and weight nothing",
+        ),
     )
-    notes = [Note(file, x, int(workload.calls[y].sum()), text) for x, y, text in left_out if y.any()]
+    notes = [
+        Note(file, x, int(workload.calls[y].sum()), text) for x, y, text in left_out if y.any()
+    ]
     return replace(benchmarks, calls=calls, notes=(*benchmarks.notes, *workload.notes, *notes))

@@ -41,7 +41,9 @@ class Comparison:
 def _grid_outcomes(document: list[Any], benchmarks: Benchmarks) -> Outcomes:
     table = winner_table(document)
     if table.kind not in ("GridBased", "") or not table.sizes:
-        raise InputError(f"only a GridBased table answers for every size, and this is {table.kind or 'empty'}")
+        raise InputError(
+            f"only a GridBased table answers for every size, and this is {table.kind or 'empty'}"
+        )
     part = winners_part(table, Tally())
     require_shared_kernels(part.kernels, benchmarks, "this logic file")
     grid = Benchmarks(part.sizes, part.speed, part.kernels)

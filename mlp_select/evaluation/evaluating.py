@@ -25,7 +25,9 @@ _BASELINE_FOLDS = 5
 
 def random_folds(benchmarks: Benchmarks, folds: int, seed: int) -> list[np.ndarray]:
     """The rows of each fold. They depend on the sizes, not on the order of the rows."""
-    rows = np.lexsort(benchmarks.sizes.T)[np.random.default_rng(seed).permutation(len(benchmarks.sizes))]
+    rows = np.lexsort(benchmarks.sizes.T)[
+        np.random.default_rng(seed).permutation(len(benchmarks.sizes))
+    ]
     return [np.sort(rows[fold::folds]) for fold in range(min(folds, len(rows)))]
 
 
@@ -61,7 +63,9 @@ def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = Tr
     """
     require_comparable(benchmarks)
     if not replace(selector.problem, family="", cu_count="").agrees_with(benchmarks.problem):
-        raise InputError(f"the selector is for {selector.problem}, the data for {benchmarks.problem}")
+        raise InputError(
+            f"the selector is for {selector.problem}, the data for {benchmarks.problem}"
+        )
     require_shared_kernels(selector.solutions, benchmarks, "the selector")
     outcomes = {SELECTOR: selector_outcomes(selector, benchmarks)}
     if baselines and len(benchmarks.sizes) > 1:
@@ -71,7 +75,9 @@ def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = Tr
     return _evaluation(benchmarks, outcomes, selector, "as the selector stands")
 
 
-def stage(progress: Callable[[float], None] | None, number: int, stages: int) -> Callable[[float], None] | None:
+def stage(
+    progress: Callable[[float], None] | None, number: int, stages: int
+) -> Callable[[float], None] | None:
     """`progress` for one of several fits."""
     return None if progress is None else lambda share: progress((number + share) / stages)
 
@@ -89,13 +95,24 @@ def held_out(
     parts = []
     for number, rows in enumerate(folds):
         train, test = _split(benchmarks, rows)
-        parts.append({SELECTOR: selector_outcomes(fit(train, number), test), **baseline_outcomes(train, test)})
+        parts.append(
+            {
+                SELECTOR: selector_outcomes(fit(train, number), test),
+                **baseline_outcomes(train, test),
+            }
+        )
     method = f"{len(folds)}-fold cross-validation" if len(folds) > 1 else "held out from training"
     scored = benchmarks.take(np.sort(np.concatenate(folds)))
     return _evaluation(scored, _in_row_order(parts, folds), init, method)
 
 
-def cross_validate(benchmarks: Benchmarks, config: Config | None = None, *, folds: int = 5, progress: Callable[[float], None] | None = None) -> Evaluation:
+def cross_validate(
+    benchmarks: Benchmarks,
+    config: Config | None = None,
+    *,
+    folds: int = 5,
+    progress: Callable[[float], None] | None = None,
+) -> Evaluation:
     """Score the recipe: every size is picked for by a selector that was trained without it."""
     from mlp_select.training.fitting import fit  # `evaluate` alone should not load the trainer
 
@@ -103,4 +120,8 @@ def cross_validate(benchmarks: Benchmarks, config: Config | None = None, *, fold
     if folds < 2 or len(benchmarks.sizes) < 2:
         raise InputError("cross-validation needs at least two folds and two sizes")
     rows = random_folds(benchmarks, folds, (config or Config()).seed)
-    return held_out(benchmarks, rows, lambda train, i: fit(train, config, progress=stage(progress, i, len(rows))))
+    return held_out(
+        benchmarks,
+        rows,
+        lambda train, i: fit(train, config, progress=stage(progress, i, len(rows))),
+    )

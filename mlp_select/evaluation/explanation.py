@@ -15,14 +15,18 @@ _NEAREST = 3
 
 def _range_warnings(size: np.ndarray, measured: np.ndarray) -> Iterator[str]:
     if len(measured):
-        for name, x, low, high in zip(DIMENSIONS, size, measured.min(0), measured.max(0), strict=True):
+        for name, x, low, high in zip(
+            DIMENSIONS, size, measured.min(0), measured.max(0), strict=True
+        ):
             if not low <= x <= high:
                 yield f"{name} = {x} is outside the measured range, {low} to {high}"
     if (seen := clamp(size[None])[0]).tolist() != size.tolist():
         yield f"past Tensile's clamp: the network sees {'x'.join(map(str, seen))}"
 
 
-def _explanation(selector: Selector, size: np.ndarray, logits: np.ndarray, ranked: np.ndarray) -> dict[str, Any]:
+def _explanation(
+    selector: Selector, size: np.ndarray, logits: np.ndarray, ranked: np.ndarray
+) -> dict[str, Any]:
     measured = selector.provenance.sizes
     octaves = np.linalg.norm(np.log2(measured) - np.log2(size), axis=1)
     nearest = np.argsort(octaves, kind="stable")[:_NEAREST]
@@ -37,7 +41,9 @@ def _explanation(selector: Selector, size: np.ndarray, logits: np.ndarray, ranke
     }
 
 
-def describe_picks(selector: Selector, sizes: np.ndarray, top: int, *, explain: bool) -> list[dict[str, Any]]:
+def describe_picks(
+    selector: Selector, sizes: np.ndarray, top: int, *, explain: bool
+) -> list[dict[str, Any]]:
     """For each size the kernel that the runtime launches, and the best `top` that can run it."""
     picks = logit_positions(selector, selector.pick(sizes)).tolist()
     rankings = logit_positions(selector, selector.top_k(sizes, top))

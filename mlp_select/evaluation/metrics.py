@@ -38,11 +38,15 @@ def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float
     """As `np.quantile` would give if each value were repeated by its weight."""
     ends = np.cumsum(weights)
     position = share * (ends[-1] - 1)
-    below, above = ascending[np.searchsorted(ends, [np.floor(position), np.ceil(position)], "right")]
+    below, above = ascending[
+        np.searchsorted(ends, [np.floor(position), np.ceil(position)], "right")
+    ]
     return below + (above - below) * (position % 1)
 
 
-def _figures(efficiency: np.ndarray, best_time: np.ndarray, weights: np.ndarray) -> dict[str, float]:
+def _figures(
+    efficiency: np.ndarray, best_time: np.ndarray, weights: np.ndarray
+) -> dict[str, float]:
     """`efficiency` is sorted."""
     figures = {
         "agreement": np.average(efficiency >= 1, weights=weights),
@@ -68,7 +72,11 @@ def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score
         figures = {"agreement": figures["agreement"]}
     rng, count = np.random.default_rng(0), len(rows)
     resampled = [
-        _figures(efficiency, best_time, weights * np.bincount(rng.integers(count, size=count), minlength=count))
+        _figures(
+            efficiency,
+            best_time,
+            weights * np.bincount(rng.integers(count, size=count), minlength=count),
+        )
         for _ in range(int(np.clip(_MOST_RESAMPLED_ROWS // count, 40, _RESAMPLES)))
     ]
     intervals = {}
@@ -85,7 +93,9 @@ def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score
 
 def clamp_ceiling(benchmarks: Benchmarks) -> float:
     """The best mean efficiency of any network: sizes that the clamp makes equal share one pick."""
-    _, group, members = np.unique(clamp(benchmarks.sizes), axis=0, return_inverse=True, return_counts=True)
+    _, group, members = np.unique(
+        clamp(benchmarks.sizes), axis=0, return_inverse=True, return_counts=True
+    )
     total = float((members == 1).sum())
     for rows in np.split(np.argsort(group), np.cumsum(members)[:-1]):
         if len(rows) > 1:

@@ -55,7 +55,10 @@ def _size_axes(sizes: np.ndarray) -> tuple[Axes, np.ndarray, np.ndarray, np.ndar
     """Axes of the two dimensions that vary most, and the rows to draw on them."""
     axes = _axes()
     across, up = sorted(np.argsort(-np.log2(sizes).std(axis=0), kind="stable")[:2])
-    for dimension, axis, line in ((across, axes.xaxis, axes.axvline), (up, axes.yaxis, axes.axhline)):
+    for dimension, axis, line in (
+        (across, axes.xaxis, axes.axvline),
+        (up, axes.yaxis, axes.axhline),
+    ):
         axis.set_label_text(DIMENSIONS[dimension])
         axis.set_major_locator(MaxNLocator(7, integer=True))
         axis.set_major_formatter(FuncFormatter(lambda exponent, _: f"{2**exponent:.0f}"))
@@ -71,7 +74,10 @@ def most_picked(evaluation: Evaluation) -> list[tuple[str, int]]:
 
 def pick_map(evaluation: Evaluation) -> str:
     axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes)
-    picked, names = evaluation.outcomes[SELECTOR].kernel, [name for name, _ in most_picked(evaluation)]
+    picked, names = (
+        evaluation.outcomes[SELECTOR].kernel,
+        [name for name, _ in most_picked(evaluation)],
+    )
     for number, (name, colour) in enumerate(zip(names, _COLOURS, strict=False), start=1):
         own = rows[picked[rows] == name]
         axes.scatter(x[own], y[own], s=16, color=colour, linewidths=0, label=str(number))
@@ -87,7 +93,9 @@ def loss_map(evaluation: Evaluation) -> str:
     rows = np.union1d(rows, np.argsort(-lost)[:100])  # thinning must not hide the worst
     rows = rows[np.argsort(lost[rows], kind="stable")]
     timed = evaluation.benchmarks.kind == "timings"
-    colours = mpl.colors.LinearSegmentedColormap.from_list("lost", ["#c9d3dd", "#f0a030", "#b3001b"])
+    colours = mpl.colors.LinearSegmentedColormap.from_list(
+        "lost", ["#c9d3dd", "#f0a030", "#b3001b"]
+    )
     points = axes.scatter(x[rows], y[rows], c=lost[rows], s=16, cmap=colours, linewidths=0)
     points.set_clim(0, 25 if timed else 100)
     if timed:
@@ -98,7 +106,9 @@ def loss_map(evaluation: Evaluation) -> str:
 
 def kernel_curve(benchmarks: Benchmarks, kept: int) -> str:
     efficiency, weights = pruning.efficiency_table(benchmarks, np.arange(len(benchmarks.solutions)))
-    chosen = pruning.greedy(efficiency, weights, [int((weights @ efficiency).argmax())], max(kept, 32))
+    chosen = pruning.greedy(
+        efficiency, weights, [int((weights @ efficiency).argmax())], max(kept, 32)
+    )
     reach = weights @ np.maximum.accumulate(efficiency[:, chosen], axis=1)
     axes = _axes()
     axes.plot(np.arange(1, len(reach) + 1), reach, color=_COLOURS[0], marker="o", markersize=3)

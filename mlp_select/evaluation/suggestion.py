@@ -22,7 +22,9 @@ def _invented(measured: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     sizes = sampling.near(measured, np.ones(len(measured)), 2 * _MOST_CANDIDATES, rng)
     around = rng.random(len(sizes)) < 5 / len(measured)
     factor = 2.0 ** rng.integers(-2, 2, sizes.shape) * [1, 1, 0, 1] + [0, 0, 1, 0]
-    return np.where(around[:, None], np.ceil(sizes * factor).clip(max=2**62).astype(np.int64), sizes)
+    return np.where(
+        around[:, None], np.ceil(sizes * factor).clip(max=2**62).astype(np.int64), sizes
+    )
 
 
 def suggest(

@@ -89,7 +89,9 @@ def decode_card(document: Any) -> Card:
         raise InputError(f"format_version {version} is from a later release; upgrade mlp-select")
     card = validate(Card, document)
     if len(card.kernels) != len(card.solutions):
-        raise InputError(f"kernels has {len(card.kernels)} entries, solutions {len(card.solutions)}")
+        raise InputError(
+            f"kernels has {len(card.kernels)} entries, solutions {len(card.solutions)}"
+        )
     return card
 
 

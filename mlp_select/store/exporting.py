@@ -58,7 +58,9 @@ def export_logic(
         raise InputError(f"{path}: the build finds a logic file only if its name ends in .yaml")
     if solutions:
         selector = _with_solutions(selector, read_solutions(solutions))
-    kernels = retarget(selector.solutions, architecture=architecture, cu_count=cu_count, version=tensile_version)
+    kernels = retarget(
+        selector.solutions, architecture=architecture, cu_count=cu_count, version=tensile_version
+    )
     content = encode_logic(selector.replace(solutions=kernels))
     if is_first_process():
         write_file(path, content, force=force)

@@ -45,7 +45,9 @@ def is_list_logic(document: Any) -> bool:
 def winner_table(document: list[Any]) -> WinnerTable:
     """From a logic file in the list layout."""
     if len(document) < 8:
-        raise InputError(f"a logic file has at least 8 items, found {len(document)}; is it cut off?")
+        raise InputError(
+            f"a logic file has at least 8 items, found {len(document)}; is it cut off?"
+        )
     _, schedule, device, device_names, problem_type, solutions, _, rows = document[:8]
     cu_count = None
     if isinstance(device, dict):
@@ -55,9 +57,9 @@ def winner_table(document: list[Any]) -> WinnerTable:
     table = WinnerTable(str(document[11] or "") if len(document) > 11 else "", kernels, [], [], [])
     for position, row in enumerate(rows if isinstance(rows, list) else []):
         match row:
-            case [[int(), int(), int(), *_] as key, [int(winner), *values]] if (
-                0 <= winner < len(kernels) and all(isinstance(x, int) for x in key)
-            ):
+            case [[int(), int(), int(), *_] as key, [int(winner), *values]] if 0 <= winner < len(
+                kernels
+            ) and all(isinstance(x, int) for x in key):
                 unbatched = len(key) in (3, 7)
                 table.sizes.append([*key[:2], 1, key[2]] if unbatched else key[:4])
                 table.winners.append(winner)
@@ -104,7 +106,9 @@ def decode_logic(document: dict[str, Any]) -> Selector:
         raise InputError(f"LibraryType must be {LIBRARY_TYPE}, found {shown(kind)}")
     kernels = mlp_logic_kernels(document)
     match library := document.get("Library"):
-        case {"table": [int(start), int(count)]} if start >= 0 and 0 < count <= len(kernels) - start:
+        case {"table": [int(start), int(count)]} if (
+            start >= 0 and 0 < count <= len(kernels) - start
+        ):
             positions = list(range(start, start + count))
         case _:
             raise InputError(

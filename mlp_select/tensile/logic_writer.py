@@ -106,9 +106,13 @@ def cautions(kernels: Sequence[Kernel]) -> list[str]:
             "tune with TensileLite to get a logic file that it builds"
         )
     if len({kernel.source.version for kernel in kernels}) > 1:
-        found.append(f"the solutions come from several Tensile versions; build with {target.version}")
+        found.append(
+            f"the solutions come from several Tensile versions; build with {target.version}"
+        )
     if any(x["ProblemType"] != solutions[0]["ProblemType"] for x in solutions):
-        found.append("the solutions' ProblemType mappings differ in detail; all get the first one's")
+        found.append(
+            "the solutions' ProblemType mappings differ in detail; all get the first one's"
+        )
     if target.cu_count is None:
         found.append(
             f"without --cu-count the network serves every {target.architecture} device, but an "

@@ -55,7 +55,9 @@ def _split_k_predicates(
 def _derived_predicates(p: Mapping[str, Any], types: Operands) -> Iterator[Predicate]:
     tile = [_number(p, "MacroTile0", 1), _number(p, "MacroTile1", 1)]
     loads = {}
-    for i, (operand, along_tile) in enumerate((("A", not types.transpose_a), ("B", types.transpose_b))):
+    for i, (operand, along_tile) in enumerate(
+        (("A", not types.transpose_a), ("B", types.transpose_b))
+    ):
         older_key = _number(p, f"GlobalLoadVectorWidth{operand}", 1)
         width = _number(p, f"GlobalReadVectorWidth{operand}", older_key) if along_tile else 1
         multiple = _number(p, f"AssertFree{i}ElementMultiple", 1)

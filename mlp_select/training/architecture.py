@@ -43,7 +43,9 @@ def _widest(encoder: Widths, kernels: int, macs: int) -> Widths:
     return next(fitting, [])
 
 
-def _plan(options: list[tuple[Block, ...]], kernels: int, config: Config) -> tuple[tuple[Block, ...], Widths]:
+def _plan(
+    options: list[tuple[Block, ...]], kernels: int, config: Config
+) -> tuple[tuple[Block, ...], Widths]:
     macs = budget(config)
     use_encoder = config.blocks is None if config.encoder is None else config.encoder
     for encoder in options if use_encoder else [()]:

@@ -58,7 +58,9 @@ class Config(BaseModel):
     def _blocks_from_text(cls, value: Any) -> Any:
         """`64x64,64x32` or `none`, as typed in a flag; and one number for a square block."""
         if isinstance(value, str):
-            value = [] if value.strip().lower() in ("", "none") else re.split(r"[,\s]+", value.strip())
+            value = (
+                [] if value.strip().lower() in ("", "none") else re.split(r"[,\s]+", value.strip())
+            )
         if not isinstance(value, list | tuple):
             return value
         pairs = (str(x).lower().split("x") if isinstance(x, str | int) else x for x in value)
@@ -67,7 +69,9 @@ class Config(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_flag_for_a_number(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, bool) and "bool" not in str(cls.model_fields[info.field_name].annotation):
+        if isinstance(value, bool) and "bool" not in str(
+            cls.model_fields[info.field_name].annotation
+        ):
             raise ValueError("must be a number")
         return value
 

@@ -41,7 +41,9 @@ def provenance_entries(benchmarks: Benchmarks, config: Config, init: Selector | 
     paths = {Path(file).absolute(): digest for file, digest in benchmarks.files.items()}
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
     entries |= {f"sha256.{path.relative_to(root).as_posix()}": paths[path] for path in paths}
-    inherited = {x: entry for x, entry in (init.metadata if init else {}).items() if x not in entries}
+    inherited = {
+        x: entry for x, entry in (init.metadata if init else {}).items() if x not in entries
+    }
     return Metadata({**entries, **inherited})
 
 
@@ -50,11 +52,17 @@ def _without_idle(
 ) -> tuple[tuple[Kernel, ...], Labelled]:
     """Drop the kernels that are the best at none of the sizes."""
     kept = np.union1d(np.arange(min(pinned, len(kernels))), labelled.efficiency.argmax(axis=1))
-    return tuple(kernels[i] for i in kept), labelled._replace(efficiency=labelled.efficiency[:, kept])
+    return tuple(kernels[i] for i in kept), labelled._replace(
+        efficiency=labelled.efficiency[:, kept]
+    )
 
 
 def _start(
-    benchmarks: Benchmarks, kernels: tuple[Kernel, ...], labelled: Labelled, config: Config, init: Selector | None
+    benchmarks: Benchmarks,
+    kernels: tuple[Kernel, ...],
+    labelled: Labelled,
+    config: Config,
+    init: Selector | None,
 ) -> tuple[Network, Network]:
     """The fixed part and the head. A new head starts out picking the best single kernel."""
     if init is None:

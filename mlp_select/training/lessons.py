@@ -28,7 +28,9 @@ def _joined(*parts: Labelled) -> Labelled:
     return Labelled(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _samples(targets: Targets, restricted: bool, count: int, rng: np.random.Generator) -> np.ndarray:
+def _samples(
+    targets: Targets, restricted: bool, count: int, rng: np.random.Generator
+) -> np.ndarray:
     """A dimension that never varies in the data stays as it is, unless a size rule can see it."""
     sizes = sampling.near(targets.sizes, targets.weights, count, rng)
     varying = (np.ptp(targets.sizes, axis=0) > 0) | restricted
@@ -37,7 +39,9 @@ def _samples(targets: Targets, restricted: bool, count: int, rng: np.random.Gene
     return sizes
 
 
-def _distilled(targets: Targets, restricted: bool, config: Config, rng: np.random.Generator) -> Labelled:
+def _distilled(
+    targets: Targets, restricted: bool, config: Config, rng: np.random.Generator
+) -> Labelled:
     """The measurements, with the teacher filling their gaps and labelling the samples."""
     rows = len(targets.sizes)
     drawn = np.concatenate([targets.sizes, _samples(targets, restricted, config.samples, rng)])
@@ -58,7 +62,11 @@ def _distilled(targets: Targets, restricted: bool, config: Config, rng: np.rando
 
 
 def _rehearsal(
-    old: Selector, kernels: Sequence[Kernel], measured: np.ndarray, config: Config, rng: np.random.Generator
+    old: Selector,
+    kernels: Sequence[Kernel],
+    measured: np.ndarray,
+    config: Config,
+    rng: np.random.Generator,
 ) -> Labelled:
     """The old network's own ranking, at sizes about which the new measurements say nothing."""
     count, seen = max(config.samples // 3, 1000), old.provenance.sizes
@@ -69,7 +77,9 @@ def _rehearsal(
     sizes = sizes[sampling.distance(sizes, measured) > _REHEARSAL_OCTAVES]
     positions = match(kernels, old.solutions)
     logits = np.asarray(old.logits(sizes))[:, positions]
-    logits = np.where(can_run_table([x.rule for x in kernels], sizes) & (positions >= 0), logits, -1e9)
+    logits = np.where(
+        can_run_table([x.rule for x in kernels], sizes) & (positions >= 0), logits, -1e9
+    )
     efficiency = 1 + config.temperature * (logits - logits.max(axis=1, keepdims=True))
     weights = np.full(len(sizes), _REHEARSAL_SHARE / (1 - _REHEARSAL_SHARE) / count)
     return Labelled(sizes, efficiency.clip(min=0).astype(np.float32), weights)

@@ -37,13 +37,24 @@ def _optimiser(config: Config, steps: int) -> optax.GradientTransformation:
 
 @partial(jax.jit, static_argnames=("graph", "config", "steps", "loss"))
 def _scan(
-    state: Any, scaler: Any, batches: Any, *, graph: Any, config: Config, steps: int, loss: Loss | None
+    state: Any,
+    scaler: Any,
+    batches: Any,
+    *,
+    graph: Any,
+    config: Config,
+    steps: int,
+    loss: Loss | None,
 ) -> tuple[Any, tuple[jax.Array, jax.Array]]:
     """Take a step for each batch. Gives each step's loss and lost efficiency."""
     optimiser = _optimiser(config, steps)
-    loss = loss or partial(lost_speed, temperature=config.temperature, regret_weight=config.regret_weight)
+    loss = loss or partial(
+        lost_speed, temperature=config.temperature, regret_weight=config.regret_weight
+    )
 
-    def objective(params: Any, inputs: jax.Array, efficiency: jax.Array, progress: jax.Array) -> Any:
+    def objective(
+        params: Any, inputs: jax.Array, efficiency: jax.Array, progress: jax.Array
+    ) -> Any:
         logits = nnx.merge(graph, params, scaler, copy=True).from_features(inputs)
         picked = jnp.where(logits == logits.max(axis=1, keepdims=True), efficiency, 0).max(axis=1)
         return loss(logits, efficiency, progress).mean(), (efficiency.max(axis=1) - picked).mean()
@@ -101,7 +112,9 @@ def descend(
         curve.append(round(float(lost.mean()), 6))
         progress(min(start + _SCAN_STEPS, steps) / steps)
     trained = jax.device_get(nnx.merge(graph, *jax.device_get((state[0], scaler))).weights())
-    if not (losses <= ceiling).all() or not all(np.isfinite(x).all() for x in jax.tree.leaves(trained)):
+    if not (losses <= ceiling).all() or not all(
+        np.isfinite(x).all() for x in jax.tree.leaves(trained)
+    ):
         raise TrainingError(
             f"training diverged by step {min(start + _SCAN_STEPS, steps)}: the loss went to "
             f"{losses.max():.3g}; lower the learning rate, now {config.learning_rate:g}"

@@ -15,7 +15,9 @@ _MOST_CELLS = 20_000_000  # a larger table is thinned to this many
 
 def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What each kernel would score as the pick `[rows, columns]`, and the rows' weights."""
-    rows = np.arange(0, len(benchmarks.sizes), 1 + len(benchmarks.sizes) * len(columns) // _MOST_CELLS)
+    rows = np.arange(
+        0, len(benchmarks.sizes), 1 + len(benchmarks.sizes) * len(columns) // _MOST_CELLS
+    )
     speed, weights = columns_of(benchmarks, columns, rows), row_weights(benchmarks)[rows]
     runs = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes[rows])
     efficiency = np.where(runs & (speed > 0), speed / benchmarks.best[rows, None], np.float32(0))
@@ -41,7 +43,9 @@ def _gains(efficiency: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
     return np.maximum(efficiency - reached, 0)
 
 
-def greedy(efficiency: np.ndarray, weights: np.ndarray, start: Sequence[int], most: int) -> list[int]:
+def greedy(
+    efficiency: np.ndarray, weights: np.ndarray, start: Sequence[int], most: int
+) -> list[int]:
     """`start`, then whichever kernel adds the most, until there are `most` or none adds much."""
     chosen = list(start[:most])
     gains = _gains(efficiency, chosen)

@@ -16,7 +16,9 @@ def alignment(sizes: np.ndarray) -> np.ndarray:
     return np.minimum(sizes & -sizes, 256)
 
 
-def near(sizes: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def near(
+    sizes: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
     """Each starts as a measured size, and swaps half of its dimensions for its neighbours'.
 
     A few dimensions are then nudged. That keeps their alignment and stays in the measured range.
@@ -29,7 +31,9 @@ def near(sizes: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Gene
     other = np.where(rng.random(shape) < _FAR_SWAPS, rng.integers(len(sizes), size=shape), other)
     drawn = np.take_along_axis(sizes, np.where(rng.random(shape) < 0.5, other, own), axis=0)
     step = alignment(drawn)
-    nudged = np.round(drawn * 2 ** rng.normal(0, _NUDGE_OCTAVES, shape) / step).clip(1, 2**53) * step
+    nudged = (
+        np.round(drawn * 2 ** rng.normal(0, _NUDGE_OCTAVES, shape) / step).clip(1, 2**53) * step
+    )
     nudged = nudged.clip(sizes.min(axis=0), sizes.max(axis=0).clip(max=2**62)).astype(np.int64)
     return np.where(rng.random(shape) < _NUDGES, nudged, drawn)
 

@@ -34,7 +34,9 @@ def _plain(sizes: np.ndarray) -> np.ndarray:
 
 def _with_products(sizes: np.ndarray) -> np.ndarray:
     m, n, batch, k = (plain := _plain(sizes)).T[:4]
-    return np.column_stack([plain, m - n, m - k, n - k, m + n + batch, m + k, n + k, m + n + k + batch])
+    return np.column_stack(
+        [plain, m - n, m - k, n - k, m + n + batch, m + k, n + k, m + n + k + batch]
+    )
 
 
 def _with_shared_alignment(sizes: np.ndarray) -> np.ndarray:
@@ -53,7 +55,12 @@ _FAILURE_FORESTS = ((ExtraTreesRegressor, _plain), (RandomForestRegressor, _plai
 
 
 def _forest_average(
-    kinds: Sequence[Any], sizes: np.ndarray, split_on: np.ndarray, values: np.ndarray, trees: int, rng: np.random.Generator
+    kinds: Sequence[Any],
+    sizes: np.ndarray,
+    split_on: np.ndarray,
+    values: np.ndarray,
+    trees: int,
+    rng: np.random.Generator,
 ) -> Average:
     """The mean of `values` over the sizes that share a leaf, in forests grown on `split_on`."""
     if split_on.shape[1] > _MOST_OUTPUTS:
@@ -94,7 +101,9 @@ def _predictor(targets: Targets, trees: int, rng: np.random.Generator) -> Callab
     risk = None
     if failed.any():
         verdicts = np.hstack([failed, failed | known]).astype(np.float32)
-        risk = _forest_average(_FAILURE_FORESTS, sizes, failed.astype(np.float32), verdicts, trees // 2, rng)
+        risk = _forest_average(
+            _FAILURE_FORESTS, sizes, failed.astype(np.float32), verdicts, trees // 2, rng
+        )
 
     def predict(queries: np.ndarray, shrinkages: list[float]) -> np.ndarray:
         total, seen, untried = np.hsplit(speed(queries), 3)
@@ -123,7 +132,9 @@ def _shrinkage(targets: Targets, trees: int, rng: np.random.Generator) -> float:
     scores = np.zeros((len(_SHRINKAGES), rows))
     for left_out in (np.flatnonzero(fold == i) for i in range(_INNER_FOLDS)):
         predict = _predictor(targets.take(np.setdiff1d(np.arange(rows), left_out)), trees, rng)
-        picks = (predict(targets.sizes[left_out], _SHRINKAGES) * targets.allowed[left_out]).argmax(axis=2)
+        picks = (predict(targets.sizes[left_out], _SHRINKAGES) * targets.allowed[left_out]).argmax(
+            axis=2
+        )
         scores[:, left_out] = targets.efficiency[left_out[None], picks]
     behind = scores[scores.mean(axis=1).argmax()] - scores
     close = behind.mean(axis=1) <= 0.5 * behind.std(axis=1) / rows**0.5

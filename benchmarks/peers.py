@@ -1,0 +1,76 @@
+"""The same network in NumPy and in ONNX Runtime, written as a careful user would."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnxruntime
+from onnx import TensorProto, helper, numpy_helper
+
+from mlp_select.network import Layer, Network
+
+Picker = Callable[[np.ndarray], np.ndarray]
+
+
+def _features(sizes: np.ndarray) -> np.ndarray:
+    clamped = np.minimum(sizes.T, np.array([[16384], [16384], [32], [16384]]))
+    m, n, b, k = clamped.astype(np.float32)
+    rm, rn, rb, rk = (clamped & 255).astype(np.float32)
+    g, r = m * n * k / 1e9, (m * n + m * k + k * n) / 1e6
+    return np.stack([m, n, k, b, np.log(m * n), rm, rn, rk, rb, g, r, g / r], axis=1)
+
+
+def _logits(network: Network, features: np.ndarray) -> np.ndarray:
+    x = (features - network.mean) / network.scale
+    for linear1, linear2, res in network.blocks:
+        hidden = np.maximum(x @ linear1.kernel + linear1.bias, 0)
+        x = np.maximum(hidden @ linear2.kernel + linear2.bias + x @ res.kernel + res.bias, 0)
+    return np.asarray(x @ network.dense.kernel + network.dense.bias)
+
+
+def numpy_one(network: Network, m: int, n: int, k: int) -> int:
+    m, n, k = min(m, 16384), min(n, 16384), min(k, 16384)
+    g, r = m * n * k / 1e9, (m * n + m * k + k * n) / 1e6
+    features = [m, n, k, 1, math.log(m * n), m % 256, n % 256, k % 256, 1, g, r, g / r]
+    return int(_logits(network, np.array(features, np.float32)).argmax())
+
+
+def in_chunks(pick: Picker, rows: int) -> Picker:
+    return lambda sizes: np.concatenate(
+        [pick(sizes[i : i + rows]) for i in range(0, len(sizes), rows)]
+    )
+
+
+def numpy_picker(network: Network) -> Picker:
+    return lambda sizes: _logits(network, _features(sizes)).argmax(axis=1)
+
+
+def onnx_picker(network: Network) -> Picker:
+    nodes, constants = [], []
+
+    def node(operator: str, *inputs: object, **attributes: int) -> str:
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                constants.append(numpy_helper.from_array(np.asarray(value), f"c{len(constants)}"))
+            names.append(value if isinstance(value, str) else constants[-1].name)
+        nodes.append(helper.make_node(operator, names, [f"n{len(nodes)}"], **attributes))  # type: ignore[arg-type]
+        return nodes[-1].output[0]
+
+    def dense(layer: Layer, x: str) -> str:
+        return node("Gemm", x, layer.kernel, layer.bias)
+
+    x = node("Div", node("Sub", "features", network.mean), network.scale)
+    for linear1, linear2, res in network.blocks:
+        x = node(
+            "Relu", node("Add", dense(linear2, node("Relu", dense(linear1, x))), dense(res, x))
+        )
+    picks = node("ArgMax", dense(network.dense, x), axis=1, keepdims=0)
+    inputs = [helper.make_tensor_value_info("features", TensorProto.FLOAT, [None, 12])]
+    outputs = [helper.make_tensor_value_info(picks, TensorProto.INT64, [None])]
+    graph = helper.make_graph(nodes, "selector", inputs, outputs, constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    return lambda sizes: session.run(None, {"features": _features(sizes)})[0]
