@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from mlp_select.network import Layer, Network
 
@@ -46,7 +46,8 @@ def numpy_picker(network: Network) -> Picker:
 
 
 def onnx_picker(network: Network) -> Picker:
-    nodes, constants = [], []
+    nodes: list[NodeProto] = []
+    constants: list[TensorProto] = []
 
     def node(operator: str, *inputs: object, **attributes: int) -> str:
         names = []

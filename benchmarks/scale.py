@@ -1,4 +1,4 @@
-"""Time and peak memory of `mlp-select train` on simulated tables, the second ten times the first."""
+"""Time and peak memory of `mlp-select train` on a simulated table and on a tenth of it."""
 
 import argparse
 import json

@@ -8,6 +8,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -154,7 +155,7 @@ def reading() -> None:
     ):
         archive.extractall(folder, filter="data")
         files = [path for path in Path(folder).rglob("*.csv") if path.stat().st_size]
-        jobs = {
+        jobs: dict[str, Callable[[], object]] = {
             "ours": partial(ms.read_benchmarks, folder),
             "pandas": lambda: [pd.read_csv(x).shape for x in files],
         }

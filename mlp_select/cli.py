@@ -46,7 +46,8 @@ Architecture = Annotated[str | None, Option(help="Such as gfx942, if the solutio
 CuCount = Annotated[
     int | None,
     Option(
-        help="Serve only devices with this many compute units. Without it, an ordinary library for a device's exact count answers first."
+        help="Serve only devices with this many compute units. Without it, an ordinary "
+        "library for a device's exact count answers first."
     ),
 ]
 TensileVersion = Annotated[str | None, Option(help="As x.y.z, if the solutions give none.")]

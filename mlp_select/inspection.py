@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
 from mlp_select.data.formats import YAML_ENDINGS, NotBenchmarks
 from mlp_select.data.parts import UNNAMED
-from mlp_select.data.reading import File, read_files, tables_of
+from mlp_select.data.reading import File, all_notes, read_files, tables_of
 from mlp_select.data.workload import Workload, read_workload
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.metrics import share_past_clamp
@@ -46,7 +46,7 @@ def summarise_selector(selector: Selector) -> Summary:
 
 
 def _cells(speeds: Sequence[np.ndarray]) -> dict[str, int]:
-    tests = {
+    tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {
         "valid": lambda x: x > 0,
         "skipped": lambda x: x == SKIPPED,
         "cannot_run": lambda x: x == CANNOT_RUN,
@@ -96,7 +96,7 @@ def summarise_tables(tables: Sequence[Benchmarks], files: Sequence[File] = ()) -
         "kernels": len(names) if tables else sum(len(file.contents.solutions) for file in files),
         "tables": list(map(_summarise_table, tables)),
         "files": list(map(_summarise_file, files)),
-        "notes": [note._asdict() for x in (*files, *tables) for note in x.notes],
+        "notes": [note._asdict() for note in all_notes(files, tables)],
     }
 
 

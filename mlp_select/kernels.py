@@ -35,7 +35,7 @@ class Kernel:
     @property
     def plain_name(self) -> str:
         """The name without the suffix that tells namesakes apart."""
-        return re.sub(r"#[0-9a-f]+$", "", self.name)
+        return re.sub(r"#[0-9a-f]+$", "", self.name) if "#" in self.name else self.name
 
 
 def distinct_names(kernels: Sequence[Kernel]) -> list[str]:

@@ -50,7 +50,7 @@ def _folds(benchmarks: Benchmarks, config: Config) -> list[np.ndarray]:
 def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
     if (rows := len(benchmarks.sizes)) < FEW_SIZES:
         yield (
-            f"only {rows} sizes were measured: with under {FEW_SIZES} there is little to learn from, "
+            f"only {rows} sizes: with under {FEW_SIZES} there is little to learn from, "
             "and the scores are rough. `mlp-select suggest` names sizes to add"
         )
     if benchmarks.kind == "winners":
@@ -62,10 +62,11 @@ def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
         efficiency, weights = pruning.efficiency_table(benchmarks, kept)
         reach = efficiency.max(axis=1)
         yield (
-            f"only {len(kept):,} of {len(timed):,} timed kernels have parameters, and only those are "
-            f"used. That caps mean efficiency at {weights @ reach:.3f}, a cost of "
-            f"{1 - weights @ reach:.1%}, and leaves {(reach == 0).sum()} sizes with no timed kernel. "
-            "Add the rest with --solutions, or pass --no-require-parameters and get no logic.yaml"
+            f"only {len(kept):,} of {len(timed):,} timed kernels have parameters, and only "
+            f"those are used. That caps mean efficiency at {weights @ reach:.3f}, "
+            f"a cost of {1 - weights @ reach:.1%}, and leaves {(reach == 0).sum()} sizes with no "
+            "timed kernel. Add the rest with --solutions, or pass --no-require-parameters and do "
+            "without logic.yaml"
         )
 
 

@@ -7,7 +7,6 @@ from functools import cache, cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mlp_select import ranking
@@ -121,9 +120,7 @@ class Selector:
         stacked = stack(rules) if set(rules) != {ANY_SIZE} else None
         table, order = np.array(self.table, np.int32), np.array(self._order, np.int32)
         with jax.ensure_compile_time_eval():  # a caller's trace must not get into the cache
-            return jax.tree.map(
-                jnp.asarray, (self.network, ranking.Solutions(table, order, stacked))
-            )
+            return jax.device_put((self.network, ranking.Solutions(table, order, stacked)))
 
     @cached_property
     def _single(self) -> SinglePicker:

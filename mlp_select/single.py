@@ -1,6 +1,7 @@
 """One pick in NumPy. For a single size, a call into JAX costs more than the whole network."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class SinglePicker:
     def __init__(self, network: Network, rules: Sequence[Rule], order: Sequence[int]) -> None:
         self._mean = np.append(network.mean, np.float32(0))
         self._scale = np.append(network.scale, np.float32(1))
-        self._blocks = []
+        self._blocks: list[tuple[Any, ...]] = []
         for linear1, linear2, res in network.blocks:
             first, second = _affine(*linear1), _affine(*linear2)
             second[-1] = 0  # the 1 comes through `res`
@@ -40,7 +41,7 @@ class SinglePicker:
         self._rules, self._order = rules, order
 
     def position(self, size: Size) -> int | None:
-        """The logit that the runtime picks, -1 if none passes, and None if it is too close to call."""
+        """The logit that the runtime picks: -1 if none passes, None if too close to call."""
         x = np.array((*features_of_one(*size), 1.0), np.float32)
         x -= self._mean
         x /= self._scale

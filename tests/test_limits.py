@@ -50,7 +50,8 @@ CASES = {
         lambda x: x.write_bytes(gzip.compress(bytes(1 << 24)) * 999),
         "decompressed",
     ),
-    "deep.yaml": ("load", text(lambda: "[" * 1_000_000), "levels of nesting"),
+    "deep.yaml": ("load", text(lambda: "[" * 1_000_000), "nesting"),
+    "deeper_than_64.yaml": ("load", text(lambda: "[" * 65 + "]" * 65), "levels of nesting"),
     "deep_aliases.yaml": (
         "load",
         text(lambda: "- &a0 [1]\n" + "".join(f"- &a{i + 1} [*a{i}]\n" for i in range(999))),

@@ -23,7 +23,10 @@ GemmTunableOp_Half_TN,tn_128_64_32_B_2_ld_1_1_1,Gemm_Rocblas_-9,0.5
 GemmTunableOp_Half_TN,tn_16_16_16,Default,0.1
 GemmTunableOp_Half_TN,tn_16_16_16,Default,0.2
 """
-CALL = "hipblaslt-bench -m {} -n {} --batch_count {}  -k {} --bias_vector --alpha -1 --transA {t} --transB N --a_type f16_r --b_type f16_r --d_type f16_r\n"
+CALL = (
+    "hipblaslt-bench -m {} -n {} --batch_count {}  -k {} --bias_vector --alpha -1 "
+    "--transA {t} --transB N --a_type f16_r --b_type f16_r --d_type f16_r\n"
+)
 
 
 def bench(size, speed, name):
@@ -100,13 +103,15 @@ def test_tunableop_is_winners_and_a_workload(tmp_path):
     "text",
     [
         CALL.format(*A, t="N") * 3 + "noise\n" + CALL.format(*B, t="N"),
-        "- { function: matmul, M: 128, N: 64, K: 32, : , : , transA: N, batch_count: 2, call_count: 3 }\n"
+        "- { function: matmul, M: 128, N: 64, K: 32, : , : , batch_count: 2, call_count: 3 }\n"
         "- { function: matmul, M: 16, N: 16, K: 16, call_count: 1 }\n",
         "\ufeffSizes of May\r\nK;M;N;Batch;Calls\r\n\r\n32;128,0;64;2;3\r\n16;16;16;;1\r\n",
-        "My sizes\n# M N batch K\n128 64 2 32\n128x64x2x32\n\n- Exact: [128, 64, 2, 32, 1, 1, 1, 1]\n16, 16.0, 16",
+        "My sizes\n# from the profile\n128 64 2 32\n128x64x2x32\n\n"
+        "- Exact: [128, 64, 2, 32, 1, 1, 1, 1]\n16, 16.0, 16",
         "m=128 n=64 k=32 batch=2\n" * 3 + '"16";"16";"16"\n',
+        "K M N batch\n" + "32 128 64 2\n" * 3 + "16 16 16 1\n",
     ],
-    ids=["call log", "profile", "csv", "list", "named"],
+    ids=["call log", "profile", "csv", "list", "named", "own order"],
 )
 def test_workloads(tmp_path, text):
     workload = ms.read_workload(write(tmp_path, text))
@@ -117,6 +122,7 @@ def test_workloads(tmp_path, text):
     ("text", "message"),
     [
         ("1 2 3\n4 5\n", "line 2: a size is M,N,K"),
+        ("4,096 64 64\n", "thousands separators"),
         ("hello\n", "no sizes found"),
         ("0 1 1\n", "zero or negative"),
     ],

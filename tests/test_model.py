@@ -60,4 +60,4 @@ def test_gradients_reach_a_selector_and_its_sizes(tuned):
     selector, size = random_selector(blocks=()), jnp.array([100.0, 200.0, 1.0, 300.0])
     slope = jax.grad(lambda size: selector.logits(size)[0])(size)[0]
     ends = selector.logits([[99, 200, 1, 300], [101, 200, 1, 300]])[:, 0]
-    assert slope == pytest.approx((ends[1] - ends[0]) / 2, rel=1e-2)
+    assert slope.item() == pytest.approx((ends[1] - ends[0]).item() / 2, rel=1e-2)

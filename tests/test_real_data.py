@@ -204,7 +204,8 @@ def test_train_with_no_options(cli, python, data, tmp_path, path, floor):
     assert result["held_out"]["scores"]["selector"]["mean"] > floor
     assert result["macs"] <= 30_000
     sizes = random_sizes(20).tolist()
-    script = f"import jax, mlp_select as ms; print(jax.jit(ms.load('library.yaml').pick)(jax.numpy.array({sizes})).tolist())"
+    script = "import jax, mlp_select as ms; pick = jax.jit(ms.load('library.yaml').pick); "
+    script += f"print(pick(jax.numpy.array({sizes})).tolist())"
     assert (
         json.loads(python("-c", script, cwd=tmp_path / "out").out)
         == ms.load(tmp_path / "out").pick(sizes).tolist()

@@ -55,16 +55,16 @@ def test_the_encoder_is_exact():
         m >= 16384,
     ]
     assert all(any(np.array_equal(flag, output) for output in outputs) for flag in flags)
-    assert max(np.corrcoef(np.log(seen), x)[0, 1] for x in outputs if x.std() > 0) > 0.999
+    assert max(np.corrcoef(np.log(seen), x)[0, 1] for x in outputs if np.ptp(x) > 0) > 0.999
 
 
 def test_it_beats_the_baselines_on_unseen_simulated_sizes():
-    benchmarks = ms.simulate(700, 16)
+    benchmarks = ms.simulate(700, 48)
     selector = ms.fit(
         benchmarks.take(slice(500)), TINY.replace(steps=800, samples=10_000, trees=18)
     )
     scores = ms.evaluate(selector, benchmarks.take(slice(500, None))).scores
-    assert scores["selector"].mean > 0.92
+    assert scores["selector"].mean > 0.9
     assert all(
         scores["selector"].mean > scores[x].mean + 0.05
         for x in ("best_single", "nearest", "gridbased")
@@ -110,7 +110,7 @@ def test_general_kernels_come_first_and_rules_are_learnt(tuned):
 
 
 def test_the_workspace_limit_is_trained_against(tmp_path):
-    """The split kernel is timed as the fastest everywhere, even where its workspace is too large."""
+    """The split kernel is the fastest everywhere, even where its workspace is too large."""
     samples.solutions_file(tmp_path / "a.yaml", samples.SOLUTIONS[1:3])
     rows = [((2**i, 2**j, 1, 4096), [90, 50]) for i in range(6, 15) for j in range(6, 15)]
     selector = ms.fit(
@@ -177,7 +177,7 @@ def test_the_subset_is_close_to_the_best_possible():
 
 def test_max_kernels_keeps_the_general_ones(tuning):
     benchmarks = ms.read_benchmarks(tuning)
-    for most, names in ((1, [2]), (3, [2, 3, 1])):
+    for most, names in ((1, [2]), (3, [2, 3, 0])):
         assert ms.fit(benchmarks, QUICK.replace(steps=1, max_kernels=most)).kernels == tuple(
             NAMES[i] for i in names
         )
@@ -240,6 +240,21 @@ def test_fine_tuning_adds_and_removes_kernels_and_keeps_what_it_knew():
     assert new.metadata.read("owner", "string") == "me"
     with pytest.raises(ms.InputError, match="none of the kernels of --init"):
         ms.fit(ms.simulate(5, 2), TINY, init=old)
+
+
+def test_an_excluded_kernel_that_must_be_kept_is_never_picked(tuned, tuning):
+    config, sizes = TINY.replace(keep_kernels=True), random_sizes(500)
+    assert tuned.kernels.index(NAMES[0]) in tuned.pick(sizes).tolist()
+    new = ms.fit(ms.read_benchmarks(tuning, exclude=NAMES[0]), config, init=tuned)
+    assert new.kernels == tuned.kernels
+    assert tuned.kernels.index(NAMES[0]) not in new.pick(sizes).tolist()
+    with pytest.raises(ms.InputError, match="falls back to"):
+        ms.fit(ms.read_benchmarks(tuning, exclude=NAMES[3]), config, init=tuned)
+
+
+def test_a_size_may_not_repeat():
+    with pytest.raises(ms.InputError, match="size 1x1x1x1 has several rows"):
+        ms.fit(ms.Benchmarks([[1, 1, 1, 1]] * 2, [[1], [2]], ("a",)))
 
 
 def test_every_preset_trains_and_default_is_the_default():

@@ -18,7 +18,8 @@ _MEANINGS = {
 def _print_selector(summary: Summary) -> None:
     blocks = ", ".join(f"{hidden}x{out}" for hidden, out in summary["blocks"]) or "none"
     print(
-        f"A valid selector for problem type '{summary['problem_type']}' on GPU '{summary['gpu']}'.\n"
+        f"A valid selector for problem type '{summary['problem_type']}' "
+        f"on GPU '{summary['gpu']}'.\n"
         f"Blocks: {blocks}; {summary['macs']:,} multiply-adds.\n"
         f"Measured sizes on record: {summary['sizes']:,}."
     )
@@ -28,7 +29,8 @@ def _print_selector(summary: Summary) -> None:
         case {"held_out": {"scores": {"selector": {"agreement": float(agreement)}}}}:
             print(f"Held-out agreement with the winner: {agreement:.3f}.")
     print(
-        f"{summary['kernels']} kernels, {summary['kernels_with_size_conditions']} with known size conditions:"
+        f"{summary['kernels']} kernels, "
+        f"{summary['kernels_with_size_conditions']} with known size conditions:"
     )
     for position, name in enumerate(summary["kernel_names"]):
         print(f"  {position}  {name}")

@@ -11,7 +11,7 @@ import numpy as np
 from mlp_select.errors import InputError
 from mlp_select.kernels import Kernel
 from mlp_select.problem import Problem
-from mlp_select.sizes import as_sizes
+from mlp_select.sizes import as_sizes, label
 
 CANNOT_RUN, SKIPPED, UNTRIED = -1.0, 0.0, np.nan
 
@@ -51,6 +51,7 @@ class Benchmarks:
     kind: Kind = "timings"
     calls: np.ndarray | None = None  # [rows]: how often a workload calls each size
     baseline: np.ndarray | None = None  # [rows]: the speed of the library's own pick, or NaN
+    excluded: tuple[str, ...] = ()  # names and patterns of kernels that must not be picked
     notes: tuple[Note, ...] = ()
     files: Mapping[str, str] = field(default_factory=dict)  # each one's SHA-256
     simulated: bool = False
@@ -101,5 +102,8 @@ def require_comparable(benchmarks: Benchmarks) -> None:
         )
     if not len(benchmarks.sizes):
         raise InputError("there is no measured size")
+    sizes, rows = np.unique(benchmarks.sizes, axis=0, return_counts=True)
+    if rows.max() > 1:  # a held-out size could then be trained on
+        raise InputError(f"the size {label(sizes[rows.argmax()])} has several rows; merge them")
     if not (np.isfinite(benchmarks.best) & (benchmarks.best > 0)).all():
         raise InputError("every size needs a finite speed above 0 from some kernel")

@@ -12,7 +12,7 @@ from mlp_select.data.parts import UNNAMED, Part, Tally, check_extent, parts_of_c
 from mlp_select.data.table import find_table
 from mlp_select.data.workload import CALL_LINE
 from mlp_select.errors import InputError, within
-from mlp_select.files.text import ending, plain_path, read_lines, read_text
+from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text
 from mlp_select.kernels import Kernel
 from mlp_select.tensile import logic_reader, solutions
 
@@ -146,4 +146,7 @@ def read_file(path: Path, unit: str | None, tally: Tally) -> Contents:
             return _read_yaml(path, tally)
         except InputError as error:
             raise NotBenchmarks(str(error)) from None
-    return _read_csv(path, unit, tally) or _read_log(path, tally)
+    try:
+        return _read_csv(path, unit, tally) or _read_log(path, tally)
+    except NotText as error:  # a CSV is surely meant as data, but a build log or a note is not
+        raise (error if ending(path) == ".csv" else NotBenchmarks(str(error))) from None

@@ -20,7 +20,7 @@ def group(parts: Sequence[Part]) -> dict[Problem, list[Part]]:
     A part that leaves something unknown joins the one group that it agrees with. If it does not
     even know its transposes, it must also share a kernel name with that group.
     """
-    names = defaultdict(set)
+    names: dict[Problem, set[str]] = defaultdict(set)
     for part in parts:
         names[part.problem].update(kernel.name for kernel in part.kernels)
     groups: dict[Problem, list[Problem]] = {}
@@ -120,7 +120,7 @@ def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> 
         speed.flat[unique] = combined
     plain_names = {kernel.plain_name for kernel in kernels if kernel.identity}
     namesakes = sum(bool(kernel.identity) for kernel in kernels) - len(plain_names)
-    notes = (
+    notes: tuple[Note, ...] = (
         Note("", "repeats", repeats, "cells were measured more than once; the median is used"),
         Note("", "conflict", conflicts, "cells have both a timing and a -1; the -1 counts"),
         Note("", "repeated_name", namesakes, "kernels share a name with one of other parameters; "
@@ -133,7 +133,7 @@ def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> 
 
 def _contested(logs: Sequence[Part]) -> tuple[list[Part], list[Part]]:
     """The logs' rows for sizes at which they tried several kernels, and their other rows."""
-    tried = defaultdict(set)
+    tried: dict[tuple[int, ...], set[str]] = defaultdict(set)
     for part in logs:
         for size, speed in zip(part.sizes.tolist(), part.speed, strict=True):
             names = (part.kernels[i].name for i in np.flatnonzero(~np.isnan(speed)))

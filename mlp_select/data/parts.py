@@ -23,6 +23,7 @@ _NOTES = {
     "no_line_end": "last line has no line end; it looks whole, so it is kept",
     "repeated_header": "headers are repeated, as by appended runs; the rows after them are read",
     "repeated_name": "columns repeat a kernel's name; they are kept apart, as name#2 and so on",
+    "text_column": "columns hold only text, so they are not kernels",
     "bad_dimension": "rows have a zero or negative dimension, so dropped",
     "too_large": "rows have M*N*K*batch past 2^63, so dropped",
     "negative": "values are negative but not -1, so taken as not measured",

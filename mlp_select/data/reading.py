@@ -1,6 +1,7 @@
 """Files, folders and globs to `Benchmarks`."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -127,7 +128,7 @@ def _pooling_notes(parts: Sequence[Part], problem: Problem) -> list[Note]:
     tensile_names = [part.kernels[0] for part in parts if part.problem.family.startswith("Ci")]
     short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
     notes = (
-        Note("", "gpu_assumed", vague, f"tables name no GPU, and are taken to be for {problem.gpu}"),
+        Note("", "gpu_assumed", vague, f"tables name no GPU, so count as {problem.gpu}"),
         Note("", "short_names", short * (len(parts) > 1), "tables have no solutions file and are "
              "joined by short kernel names, which different kernels of different runs can share"),
     )  # fmt: skip
@@ -166,6 +167,10 @@ def tables_of(
     return tables
 
 
+def all_notes(files: Sequence[File], tables: Sequence[Benchmarks]) -> tuple[Note, ...]:
+    return tuple(itertools.chain(*(x.notes for x in files), *(x.notes for x in tables)))
+
+
 def read_benchmarks(
     paths: Paths,
     *,
@@ -191,7 +196,7 @@ def read_benchmarks(
         solutions=solutions,
         only_one=True,
     )
-    notes = tuple(note for x in (*files, *tables) for note in x.notes)
+    notes = all_notes(files, tables)
     if not tables or not len(tables[0].sizes):
         reasons = "".join(f"\n  {note}" for note in notes[:10])
         raise InputError(f"{', '.join(map(str, _as_list(paths)))}: no measurements found{reasons}")
@@ -200,7 +205,8 @@ def read_benchmarks(
         for file in files
         if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.parts)
     ]
-    hashes = {str(file.path): sha256(file.path) for file in used}
+    read = (path for file in used for path in (file.path, solutions_file_of(file.path)) if path)
+    hashes = {str(path): sha256(path) for path in read}
     benchmarks = replace(tables[0], notes=notes, files=hashes)
     if workload is None:
         return benchmarks

@@ -1,6 +1,7 @@
 """What is taken out of a merged table, or pointed out in it, before anything learns from it."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, Note
 from mlp_select.errors import shown, some
+from mlp_select.kernels import Kernel
 from mlp_select.predicates import ANY_SIZE, can_run_table
 
 _SUSPECT_LEAD = 5  # times the speed of the other good kernels at the same size
@@ -18,33 +20,35 @@ _IMPOSSIBLE_GFLOPS = 1e8  # several times what any GPU reaches in any type
 _CHUNK = 4096
 
 
-def _noted(benchmarks: Benchmarks, kind: str, count: int, text: str) -> Benchmarks:
+def _noted(benchmarks: Benchmarks, kind: str, count: int | np.integer, text: str) -> Benchmarks:
     if not count:
         return benchmarks
     return replace(benchmarks, notes=(*benchmarks.notes, Note("", kind, int(count), text)))
 
 
-def with_kernels(benchmarks: Benchmarks, keep: np.ndarray) -> Benchmarks:
-    kernels = tuple(x for x, kept in zip(benchmarks.solutions, keep, strict=True) if kept)
-    return replace(benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels)
+def _matches(kernels: Sequence[Kernel], pattern: str) -> np.ndarray:
+    """By name, or with `*` and `?` as wildcards."""
+    if "*" not in pattern and "?" not in pattern:
+        return np.array([pattern in (x.name, x.plain_name) for x in kernels], bool)
+    fits = re.compile(fnmatch.translate(pattern.replace("[", "[[]"))).match
+    return np.array([bool(fits(x.name) or fits(x.plain_name)) for x in kernels], bool)
+
+
+def is_excluded(kernels: Sequence[Kernel], patterns: Sequence[str]) -> np.ndarray:
+    return np.any([np.zeros(len(kernels), bool), *(_matches(kernels, x) for x in patterns)], axis=0)
 
 
 def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
-    """Without the kernels that have one of these names, or match one with `*` or `?`."""
     if not patterns:
         return benchmarks
-    names = [(kernel.name, kernel.plain_name) for kernel in benchmarks.solutions]
-    known = {name for pair in names for name in pair}
-    excluded, unused = set(), []
-    for pattern in patterns:
-        wildcard = re.compile(fnmatch.translate(pattern.replace("[", "[[]")))
-        hits = {pattern} if pattern in known else set(filter(wildcard.match, known))
-        excluded |= hits
-        unused += [] if hits else [shown(pattern)]
-    keep = np.array([excluded.isdisjoint(pair) for pair in names], bool)
-    benchmarks = _noted(
-        with_kernels(benchmarks, keep), "excluded", (~keep).sum(), "kernels are excluded"
+    hits = np.array([_matches(benchmarks.solutions, pattern) for pattern in patterns])
+    keep = ~hits.any(axis=0)
+    unused = [shown(x) for x, hit in zip(patterns, hits, strict=True) if not hit.any()]
+    kernels = tuple(itertools.compress(benchmarks.solutions, keep.tolist()))
+    benchmarks = replace(
+        benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels, excluded=tuple(patterns)
     )
+    benchmarks = _noted(benchmarks, "excluded", (~keep).sum(), "kernels are excluded")
     return _noted(
         benchmarks, "not_excluded", len(unused), f"names to exclude match no kernel: {some(unused)}"
     )

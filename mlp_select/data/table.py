@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from functools import cached_property
@@ -107,19 +108,20 @@ class Table:
         except ValueError:
             raise InputError(f"expected a number, found {shown(cell)}") from None
 
-    def numbers(self, cells: Sequence[str], names: Sequence[str]) -> tuple[np.ndarray, int]:
-        """The cells of a row, with NaN for blanks, and how many were blank."""
+    def numbers(self, cells: Sequence[str]) -> tuple[np.ndarray, int, dict[int, str]]:
+        """The cells of a row; how many are NaN for want of a number; and why, if not blank."""
         if self.separator == ",":
-            try:
-                return np.array(cells, np.float64), 0
-            except ValueError:
-                pass
+            with suppress(ValueError):
+                return np.array(cells, np.float64), 0, {}
         values: list[float | None] = []
-        try:
-            values.extend(map(self.number, cells))
-        except InputError as error:
-            raise InputError(f"column {shown(names[len(values)])}: {error}") from None
-        return np.array(values, np.float64), values.count(None)
+        faults = {}
+        for i, cell in enumerate(cells):
+            try:
+                values.append(self.number(cell))
+            except InputError as error:
+                values.append(None)
+                faults[i] = str(error)
+        return np.array(values, np.float64), values.count(None), faults
 
     def whole(self, cell: str) -> int:
         return whole(cell if cell.isdigit() else self._plain(cell))

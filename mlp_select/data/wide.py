@@ -49,6 +49,7 @@ class _Run:
     unit: str
     sizes: list[Size] = field(default_factory=list)
     speeds: list[np.ndarray] = field(default_factory=list)
+    faults: dict[int, str] = field(default_factory=dict)  # each kernel's first cell that is text
 
 
 def _start_run(row: Row) -> _Run:
@@ -56,7 +57,7 @@ def _start_run(row: Row) -> _Run:
     # Only short cells can be metadata, and kernel names of 600 characters are slow to normalise.
     keys = {i: key(cell) or cell for i, cell in enumerate(cells) if len(cell) < 40}
     metadata = {i: x for i, x in keys.items() if _METADATA.fullmatch(x)}
-    known = [metadata.get(i, "") for i in range(max(metadata) + 1)]
+    known = [metadata.get(i, "") for i in range(max(metadata, default=0) + 1)]
     columns = [i for i in range(len(cells)) if i not in metadata]
     if not columns:
         raise InputError("the header has no kernel column")
@@ -69,7 +70,9 @@ def _add_row(run: _Run, row: Row, table: Table, tally: Tally) -> None:
     if (cells := fitted(row, run.width)) is None:
         return tally.add("cut_row", row.line)
     size = table.size(cells, run.size_columns)
-    values, blank = table.numbers([cells[i] for i in run.columns], run.names)
+    values, blank, faults = table.numbers([cells[i] for i in run.columns])
+    for i, fault in faults.items():
+        run.faults.setdefault(i, f"line {row.line}: column {shown(run.names[i])}: {fault}")
     if not tally.admits(size, row.line):
         return None
     speed = usable(values, tally, row.line, blank)
@@ -114,6 +117,20 @@ def _runs(table: Table, tally: Tally) -> Iterator[_Run]:
             run = _start_run(row._replace(cells=cells))
     if run is not None:
         yield run
+
+
+def _without_remarks(run: _Run, tally: Tally) -> _Run:
+    """A column of nothing but words is somebody's remarks. Text among timings is a fault."""
+    is_remark_possible = len(run.sizes) > 1 and len(run.faults) < len(run.names)
+    for i, fault in run.faults.items():
+        has_numbers = not all(np.isnan(speed[i]) for speed in run.speeds)
+        if has_numbers or not is_remark_possible or "expected a number" not in fault:
+            raise InputError(fault)
+    if not run.faults:
+        return run
+    tally.add("text_column", count=len(run.faults))
+    kept = [i for i in range(len(run.names)) if i not in run.faults]
+    return replace(run, names=[run.names[i] for i in kept], speeds=[x[kept] for x in run.speeds])
 
 
 def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
@@ -178,7 +195,7 @@ class PairingError(InputError):
 
 def read_wide(table: Table, solutions: Sequence[Kernel] | None, tally: Tally) -> list[Part]:
     """`solutions` are those of the file beside the CSV, which describes the latest run in it."""
-    runs = [run for run in _runs(table, tally) if run.sizes]
+    runs = [_without_remarks(run, tally) for run in _runs(table, tally) if run.sizes]
     parts: list[Part] = []
     for run in runs:
         if solutions is not None and run.names == runs[-1].names:

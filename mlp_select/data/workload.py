@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,7 @@ _STARTS_AS_SIZE = re.compile(
     r'[\s"(\[,;]*[-+]?[\d.]+[\s",;x\u00d7*|]+-?\d|[mnk] *[=:]', re.IGNORECASE
 )
 _COUNT_KEYS = ("calls", "callcount", "count", "weight")
+_BATCH_NAMES = ("b", "batch", "batch_count")
 _SIZE_FORMS = "M,N,K or M,N,batch,K"
 
 
@@ -58,14 +59,23 @@ class Workload:
         return np.array([wanted.agrees_with(own) for own in self.problems], bool)
 
 
-def parse_size(text: str) -> Size:
-    """`MxNxK`, or `MxNxBATCHxK` in Tensile's order; or by name, as `m=64,n=64,k=128`."""
+def parse_size(text: str, order: Sequence[str] = ()) -> Size:
+    """`MxNxK`, or `MxNxBATCHxK` in Tensile's order; or by name, as `m=64,n=64,k=128`.
+
+    `order` names the numbers, where a heading has given another order.
+    """
     if named := re.findall(r"(?<![a-z])([a-z_]+) *[=:] *([^\s,;]+)", text.lower()):
-        names = {"b": "batch_count", "batch": "batch_count"}
-        if unknown := {name for name, _ in named} - {*"mnk", *names, "batch_count"}:
+        names = dict.fromkeys(_BATCH_NAMES, "batch_count")
+        if unknown := {name for name, _ in named} - {*"mnk", *names}:
             raise InputError(f"a size has m, n, k and batch, found {shown(min(unknown))}")
         return call_size({names.get(name, name): value for name, value in named})
     fields = re.split(r"\s*[,;xX\u00d7*|]\s*|\s+", text.replace('"', "").strip("()[] \t\n,;|"))
+    if re.search(r"\d,\d{3}\b", text) and re.search(r"\d\s*[\sxX;]\s*\d", text):
+        raise InputError(f"{shown(text.strip())} seems to have thousands separators; remove them")
+    if order:
+        if len(fields) != len(order):
+            raise InputError(f"expected {' '.join(order)}, found {shown(text.strip())}")
+        return parse_size(" ".join(map("=".join, zip(order, fields, strict=True))))
     match fields:
         case [m, n, k]:
             return whole(m), whole(n), 1, whole(k)
@@ -106,8 +116,12 @@ def _table_calls(table: Table, tally: Tally) -> Iterator[tuple[int, Call]]:
 
 def _listed_calls(path: Path) -> Iterator[tuple[int, Call]]:
     """A size on each line, bare or as Tensile's `- Exact: [M, N, batch, K]`, below any title."""
-    started = False
+    started, order = False, []
     for number, line in enumerate(read_lines(path), start=1):
+        words = re.findall(r"[a-wyz_0-9]+", line[:200].lower())  # x separates
+        if {*"mnk"} <= set(words) <= {*"mnk", *_BATCH_NAMES}:
+            order = words
+            continue
         text = line.partition("#")[0].strip()
         if exact := _EXACT.match(text):
             text = ",".join(exact[1].split(",")[:4])
@@ -115,7 +129,7 @@ def _listed_calls(path: Path) -> Iterator[tuple[int, Call]]:
         if text.strip(',;|\t" ') and not is_title:
             started = True
             with within(f"line {number}"):
-                yield number, Call(Problem(), parse_size(text))
+                yield number, Call(Problem(), parse_size(text, () if exact else order))
 
 
 def _calls(path: Path, tally: Tally) -> Iterator[tuple[int, Call]]:
@@ -142,7 +156,7 @@ def read_workload(path: PathLike, *, problem_type: str | None = None) -> Workloa
             dropped = "".join(f"; {x.number} {x.text}" for x in tally.notes(""))
             raise InputError(f"no sizes found; expected lines of {_SIZE_FORMS}, or a log{dropped}")
         problems, sizes = zip(*counts, strict=True)
-        chosen = choose(problems, problem_type, None)
+        chosen = choose(problems, problem_type if set(problems) != {Problem()} else None, None)
     calls = np.array(list(counts.values()), np.float64)
     workload = Workload(np.array(sizes, np.int64), calls, problems, tuple(tally.notes(str(path))))
     return workload.take(problem in chosen for problem in problems)

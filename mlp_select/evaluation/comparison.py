@@ -87,5 +87,5 @@ def compare(selector: Selector, old: Selector | PathLike, benchmarks: Benchmarks
         new_mean=float(new.efficiency[known].mean()),
         faster=int((known & (new.efficiency > before.efficiency)).sum()),
         unknown=int((~known).sum()),
-        slower=tuple(sorted(slower, key=lambda x: -x["slowdown"])),  # type: ignore[operator]
+        slower=tuple(sorted(slower, key=lambda x: -x["slowdown"])),
     )

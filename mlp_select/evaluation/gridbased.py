@@ -36,7 +36,7 @@ def _search(rows: list[_Key], size: _Key, usable: Callable[[int], bool]) -> int 
 def gridbased_picks(
     grid: np.ndarray, winners: np.ndarray, kernels: Sequence[Kernel], sizes: np.ndarray
 ) -> np.ndarray:
-    """For each size a position in `kernels`, or -1. The size `grid[i]` has the kernel `winners[i]`."""
+    """For each size a position in `kernels`, or -1. `winners` has one for each `grid` row."""
     order = np.lexsort(grid.T[::-1])
     rows, kernel_of = list(map(tuple, grid[order].tolist())), winners[order].tolist()
     has_batches = bool((grid[:, 2] > 1).any())

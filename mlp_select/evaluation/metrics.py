@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -87,8 +88,9 @@ def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score
     if picks.top_k is not None:
         means = np.average(picks.top_k[rows], axis=0, weights=weights)
         top_k = dict(zip(TOP_K, means.tolist(), strict=True))
-    counts = [int((status == name).sum()) for name in ("cannot_run", "skipped", "untried")]
-    return Score(figures.pop("agreement"), *counts, top_k, intervals, **figures)  # type: ignore[arg-type]
+    counts = {name: int((status == name).sum()) for name in ("cannot_run", "skipped", "untried")}
+    fields: dict[str, Any] = figures | counts
+    return Score(top_k=top_k, intervals=intervals, **fields)
 
 
 def clamp_ceiling(benchmarks: Benchmarks) -> float:

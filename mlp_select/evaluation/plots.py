@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.evaluation.result import SELECTOR, TITLES, Evaluation
+from mlp_select.evaluation.result import LIBRARY_DEFAULT, SELECTOR, TITLES, Evaluation
 from mlp_select.sizes import CLAMP, DIMENSIONS
 from mlp_select.training import pruning
 
@@ -41,10 +41,12 @@ def distribution(evaluation: Evaluation) -> str:
     axes, lowest = _axes(), 0.9
     shares = np.linspace(0, 1, 401)
     for (name, picks), colour in zip(evaluation.outcomes.items(), _COLOURS, strict=False):
-        if name != "library_default":  # it is known at only some sizes
+        if name != LIBRARY_DEFAULT:  # it is known at only some sizes
             values = np.quantile(picks.efficiency, shares, method="inverted_cdf")
-            own = {"linewidth": 2.4, "zorder": 3} if name == SELECTOR else {"linewidth": 1.3}
-            axes.plot(100 * shares, values, color=colour, label=TITLES[name], **own)
+            width, layer = (2.4, 3) if name == SELECTOR else (1.3, 2)
+            axes.plot(
+                100 * shares, values, color=colour, label=TITLES[name], lw=width, zorder=layer
+            )
             lowest = min(lowest, values[0] if name == SELECTOR else values[20])
     axes.set(xlabel="sizes, worst first (%)", ylabel="efficiency", ylim=(lowest - 0.03, 1.01))
     axes.legend(loc="lower right", frameon=False)

@@ -3,18 +3,22 @@
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
-from scipy.special import softmax
 
 from mlp_select.errors import InputError
 from mlp_select.selector import Selector
-from mlp_select.sizes import as_sizes, find_rows
+from mlp_select.sizes import as_sizes, clamp, find_rows
 from mlp_select.training import sampling
 
 _MOST_CANDIDATES = 3000
+_OCTAVES_PER_LOGIT = 0.1
+_FAR_BEHIND = 25  # logits; the order of kernels further behind means little
 
 
-def _places(sizes: np.ndarray) -> np.ndarray:
-    return np.log2(sizes)
+def _places(selector: Selector, sizes: np.ndarray) -> np.ndarray:
+    """Sizes are close if the network sees them as close and ranks the kernels alike for them."""
+    logits = np.asarray(selector.logits(sizes))
+    behind = (logits.max(axis=1, keepdims=True) - logits).clip(max=_FAR_BEHIND)
+    return np.hstack([np.log2(clamp(sizes)), _OCTAVES_PER_LOGIT * behind])
 
 
 def _invented(measured: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -38,8 +42,7 @@ def suggest(
     """Up to `count` unmeasured sizes `[count, 4]`, the most useful first.
 
     They come from `candidates`, weighted by their `calls`, or else are invented near the measured
-    sizes. Each one is the size that brings the most candidates closer to a measurement, where a
-    candidate counts for more if the network is unsure about it.
+    sizes. Each one is the size that brings the most candidates closer to a measurement.
     """
     if count < 1:
         raise InputError(f"the count must be at least 1, found {count}")
@@ -55,13 +58,16 @@ def suggest(
     if not len(sizes):
         return sizes
 
-    doubt = 1 - softmax(np.asarray(selector.logits(sizes)), axis=1).max(axis=1)
-    weights = demand * (doubt + 0.1)
-    apart = cdist(_places(sizes), _places(sizes))
-    gap = sampling.distance(sizes, measured) if len(measured) else apart.max(axis=1) + 1
+    places = _places(selector, sizes)
+    apart = cdist(places, places)
+    gap = apart.max(axis=1) + 1
+    for start in range(0, len(measured), _MOST_CANDIDATES):
+        known = _places(selector, measured[start : start + _MOST_CANDIDATES])
+        nearest = cdist(places, known).min(axis=1)
+        gap = np.minimum(gap, nearest) if start else nearest
     chosen: list[int] = []
     for _ in range(min(count, len(sizes))):
-        gain = weights @ np.maximum(gap[:, None] - apart, 0)
+        gain = demand @ np.maximum(gap[:, None] - apart, 0)
         gain[chosen] = -1
         chosen.append(int(gain.argmax()))
         gap = np.minimum(gap, apart[:, chosen[-1]])

@@ -20,6 +20,10 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {".xz": lzma.open, ".gz": gzi
 _ENCODING = "utf-8-sig"
 
 
+class NotText(InputError):
+    """A file is not UTF-8."""
+
+
 def plain_path(path: Path) -> Path:
     """The path without the ending of a compressor."""
     return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
@@ -46,7 +50,7 @@ def _opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
             with path.open("rb") as stream:
                 yield stream
     except UnicodeDecodeError:
-        raise InputError("not UTF-8 text; save it with the UTF-8 encoding") from None
+        raise NotText("not UTF-8 text; save it with the UTF-8 encoding") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 

@@ -51,7 +51,7 @@ def winner_table(document: list[Any]) -> WinnerTable:
     _, schedule, device, device_names, problem_type, solutions, _, rows = document[:8]
     cu_count = None
     if isinstance(device, dict):
-        device, cu_count = device.get("Architecture"), device.get("CUCount")
+        cu_count, device = device.get("CUCount"), device.get("Architecture")
     source = _source(version_in(document), schedule, device, device_names, cu_count)
     kernels = _kernels(solutions, problem_type, source, "item 5")
     table = WinnerTable(str(document[11] or "") if len(document) > 11 else "", kernels, [], [], [])
@@ -105,7 +105,8 @@ def decode_logic(document: dict[str, Any]) -> Selector:
     if (kind := document.get("LibraryType")) != LIBRARY_TYPE:
         raise InputError(f"LibraryType must be {LIBRARY_TYPE}, found {shown(kind)}")
     kernels = mlp_logic_kernels(document)
-    match library := document.get("Library"):
+    library: Any = document.get("Library")
+    match library:
         case {"table": [int(start), int(count)]} if (
             start >= 0 and 0 < count <= len(kernels) - start
         ):

@@ -17,6 +17,7 @@ DEFAULT_MACS = 30_000
 _ENCODER_SHARE = 0.45  # of the budget, at most
 _LAST_LAYER_SHARE = 0.4
 _LAST_WIDTH = 32
+_SILENT_LOGIT = -1e6
 _LEAST_SPREAD = 0.5  # a rare flag is not blown up by standardising it
 
 Widths = Sequence[tuple[int, int]]
@@ -73,8 +74,9 @@ def split_network(network: Network, fixed: int, logits: np.ndarray) -> tuple[Net
     """The same two parts of a trained network. Output i is its logit `logits[i]`, or new if -1."""
     network = jax.device_get(network)
     kernel, bias = (np.asarray(x)[..., logits] for x in network.dense)
-    kernel[:, logits < 0] = network.dense.kernel.mean(axis=1, keepdims=True)
-    bias[logits < 0] = network.dense.bias.mean()
+    new = (logits < 0) | (bias <= _SILENT_LOGIT)
+    kernel[:, new] = network.dense.kernel.mean(axis=1, keepdims=True)
+    bias[new] = np.median(network.dense.bias)
     head = network._replace(blocks=network.blocks[fixed:], dense=Layer(kernel, bias))
     return network._replace(blocks=network.blocks[:fixed]), head
 
@@ -104,6 +106,13 @@ def standardised(head: Network, inputs: np.ndarray, *, trained: bool) -> Network
     scale = np.maximum(inputs.std(axis=0, dtype=np.float64), _LEAST_SPREAD).astype(np.float32)
     head = _with_inputs(head, *((scale, mean) if trained else (varies, np.zeros_like(mean))))
     return head._replace(mean=mean, scale=scale)
+
+
+def silenced(network: Network, kernels: np.ndarray) -> Network:
+    """The network with the logits in the mask `kernels` far below any other, at every size."""
+    kernel, bias = network.dense
+    dense = Layer(np.where(kernels[None], 0, kernel), np.where(kernels, _SILENT_LOGIT, bias))
+    return network._replace(dense=dense)
 
 
 def joined(fixed: Network, head: Network) -> Network:

@@ -51,7 +51,7 @@ class _BlockBuilder:
 
 
 def _zigzag(hinges: Sequence[np.ndarray]) -> np.ndarray:
-    """From `relu(x - i * step)` for i = 0, 1, ..., the distance from x to a multiple of 2 * step."""
+    """From `relu(x - i * step)` for i = 0, 1, ...: how far x is from a multiple of 2 * step."""
     return hinges[0] + sum(2 * (-1) ** i * hinge for i, hinge in enumerate(hinges) if i)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from mlp_select import __version__
 from mlp_select.batching import over_sizes
 from mlp_select.data.benchmarks import Benchmarks, require_comparable
+from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError
 from mlp_select.features import FEATURES
 from mlp_select.kernels import Kernel, match
@@ -118,9 +119,10 @@ def fit(
         rng=batch_rng,
     )
 
+    excluded = is_excluded(kernels, benchmarks.excluded)  # only --keep-kernels leaves any
     seen = np.concatenate([benchmarks.sizes, init.provenance.sizes]) if init else benchmarks.sizes
     return Selector(
-        architecture.joined(fixed, head),
+        architecture.silenced(architecture.joined(fixed, head), excluded),
         kernels,
         table=init.table if init and config.keep_kernels else (),
         problem=benchmarks.problem,

@@ -46,15 +46,16 @@ def _distilled(
     rows = len(targets.sizes)
     drawn = np.concatenate([targets.sizes, _samples(targets, restricted, config.samples, rng)])
     sizes, first, inverse = np.unique(drawn, axis=0, return_index=True, return_inverse=True)
-    share = max(_LEAST_MEASURED_SHARE, rows / len(drawn))
-    each_sample = np.full(config.samples, (1 - share) / config.samples)
-    weights = np.bincount(inverse, np.concatenate([share * targets.weights, each_sample]))
-    efficiency = np.zeros((len(sizes), targets.efficiency.shape[1]), np.float32)
-    untried = targets.allowed & ~targets.known & ~targets.failed
-    asked = first >= rows
+    untried, asked = targets.untried, first >= rows
     asked[inverse[:rows][untried.any(axis=1)]] = True
-    if asked.any():
-        efficiency[asked] = teacher.label(targets, sizes[asked], config.trees, rng)
+    efficiency = np.zeros((len(sizes), targets.efficiency.shape[1]), np.float32)
+    efficiency[asked], shrinkage = teacher.label(targets, sizes[asked], config.trees, rng)
+    # A sample can be a measured size. The noisier the table, the less that should count, or the
+    # network learns the noise by heart and applies it to the sizes in between.
+    each_sample = np.where(first[inverse[rows:]] < rows, 1 - 0.95 * shrinkage, 1)
+    share = max(_LEAST_MEASURED_SHARE, rows / len(drawn))
+    each_sample *= (1 - share) / each_sample.sum()
+    weights = np.bincount(inverse, np.concatenate([share * targets.weights, each_sample]))
     # At a measured size, a guess must not beat a timing.
     guessed = 0.9 * efficiency[inverse[:rows]] * targets.efficiency.max(axis=1, keepdims=True)
     efficiency[inverse[:rows]] = np.where(untried, guessed, targets.efficiency)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, some
 from mlp_select.kernels import Kernel, match
 from mlp_select.selector import Selector
@@ -23,7 +24,7 @@ class Lineup(NamedTuple):
 
 
 def candidates(benchmarks: Benchmarks, config: Config) -> np.ndarray:
-    """The columns that may be kept. A logic file needs parameters, so kernels with them come first."""
+    """The columns that may be kept: if any kernel has parameters, only such kernels."""
     timed = np.fmax.reduce(benchmarks.speed, axis=0) > 0
     described = timed & np.array([x.parameters is not None for x in benchmarks.solutions])
     return np.flatnonzero(described if config.require_parameters and described.any() else timed)
@@ -32,6 +33,11 @@ def candidates(benchmarks: Benchmarks, config: Config) -> np.ndarray:
 def _same_as(old: Selector, benchmarks: Benchmarks, config: Config) -> Lineup:
     if config.max_kernels is not None and config.max_kernels < len(old.solutions):
         raise InputError(f"--keep-kernels keeps {len(old.solutions)} kernels, above --max-kernels")
+    if is_excluded(old.solutions, benchmarks.excluded)[np.argsort(old.table)[:2]].any():
+        raise InputError(
+            "an excluded kernel is one of the two that the runtime falls back to, whatever the "
+            "network says; train without --keep-kernels, and rebuild"
+        )
     columns = match(old.solutions, benchmarks.solutions)
 
     def described(kernel: Kernel, column: int) -> Kernel:

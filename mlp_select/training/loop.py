@@ -89,7 +89,7 @@ def descend(
     """The trained head, and the efficiency that it lost on the batches along the way."""
     mesh = Mesh(np.array(jax.devices()), (_BATCH,))
     batch_size = config.batch_size + -config.batch_size % mesh.size
-    graph, params, scaler = nnx.split(MLPNet(head), nnx.Param, ...)
+    graph, params, scaler = nnx.split(MLPNet(head), nnx.Param, ...)  # type: ignore[misc]
     shapes = jax.eval_shape(_optimiser(config, steps).init, params)  # Adam starts at all zeros
     state = _placed((params, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)), mesh)
     scaler, cumulative = _placed(scaler, mesh), np.cumsum(lessons.weights)

@@ -31,11 +31,12 @@ def is_general(benchmarks: Benchmarks) -> np.ndarray:
 
 
 def fallbacks(efficiency: np.ndarray, weights: np.ndarray, general: np.ndarray) -> list[int]:
-    """The two best general kernels; for want of them, the best of the others.
+    """The two best general kernels; if there is none, the best kernel.
 
     The runtime falls back to whichever of the first two scored lower, so each must be good alone.
     """
-    return np.lexsort((-(weights @ efficiency), ~general))[:2].tolist()
+    ranked = np.lexsort((-(weights @ efficiency), ~general))
+    return ranked[: np.clip(general.sum(), 1, 2)].tolist()
 
 
 def _gains(efficiency: np.ndarray, chosen: Sequence[int]) -> np.ndarray:

@@ -20,6 +20,10 @@ class Targets(NamedTuple):
     failed: np.ndarray  # allowed, but marked as -1
     weights: np.ndarray  # they sum to 1
 
+    @property
+    def untried(self) -> np.ndarray:
+        return self.allowed & ~self.known & ~self.failed
+
     def take(self, rows: np.ndarray) -> "Targets":
         return Targets(*(values[rows] for values in self))
 

@@ -89,13 +89,19 @@ def _forest_average(
     return lambda queries: (leaves(queries) @ members) @ values
 
 
+def _overall(targets: Targets) -> np.ndarray:
+    """Each kernel's mean efficiency where that is known."""
+    counts = np.maximum(targets.known.sum(axis=0), 1, dtype=np.float32)
+    return targets.efficiency.sum(axis=0) / counts
+
+
 def _predictor(targets: Targets, trees: int, rng: np.random.Generator) -> Callable[..., np.ndarray]:
     """A function of sizes and shrinkages that gives scores `[shrinkages, rows, kernels]`."""
     sizes, efficiency, allowed, known, failed, _ = targets
     runnable = allowed & ~failed
-    evidence = np.hstack([efficiency, known, runnable & ~known]).astype(np.float32)
+    evidence = np.hstack([efficiency, known, targets.untried]).astype(np.float32)
     speed = _forest_average(_SPEED_FORESTS, sizes, efficiency**_SHARPNESS, evidence, trees, rng)
-    overall = efficiency.sum(axis=0) / np.maximum(known.sum(axis=0), 1, dtype=np.float32)
+    overall = _overall(targets)
     # A kernel that was tried at few sizes is a gamble, so the overall ranking counts the rest as 0.
     proven = efficiency.sum(axis=0) / np.maximum(runnable.sum(axis=0), 1, dtype=np.float32)
     risk = None
@@ -130,22 +136,27 @@ def _shrinkage(targets: Targets, trees: int, rng: np.random.Generator) -> float:
         return 0.5
     fold = rng.permutation(rows) % _INNER_FOLDS
     scores = np.zeros((len(_SHRINKAGES), rows))
+    worth = np.where(targets.untried, (1 - _DOUBT) * _overall(targets), targets.efficiency)
     for left_out in (np.flatnonzero(fold == i) for i in range(_INNER_FOLDS)):
         predict = _predictor(targets.take(np.setdiff1d(np.arange(rows), left_out)), trees, rng)
         picks = (predict(targets.sizes[left_out], _SHRINKAGES) * targets.allowed[left_out]).argmax(
             axis=2
         )
-        scores[:, left_out] = targets.efficiency[left_out[None], picks]
+        scores[:, left_out] = worth[left_out[None], picks]
     behind = scores[scores.mean(axis=1).argmax()] - scores
     close = behind.mean(axis=1) <= 0.5 * behind.std(axis=1) / rows**0.5
     return _SHRINKAGES[np.flatnonzero(close)[-1]]
 
 
-def label(targets: Targets, sizes: np.ndarray, trees: int, rng: np.random.Generator) -> np.ndarray:
-    """Each kernel's expected efficiency at `sizes`, counting a failure to run as 0."""
+def label(
+    targets: Targets, sizes: np.ndarray, trees: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Each kernel's expected efficiency at `sizes`, with 0 for a failure, and the shrinkage."""
     if len(targets.sizes) > _MOST_ROWS:
         targets = targets.take(rng.choice(len(targets.sizes), _MOST_ROWS, replace=False))
     shrinkage = _shrinkage(targets, max(trees // 5, 1), rng)
     predict = _predictor(targets, trees, rng)
-    chunks = (sizes[start : start + _CHUNK] for start in range(0, len(sizes), _CHUNK))
-    return np.concatenate([predict(chunk, [shrinkage])[0] for chunk in chunks]).astype(np.float32)
+    labels = np.empty((len(sizes), targets.efficiency.shape[1]), np.float32)
+    for start in range(0, len(sizes), _CHUNK):
+        labels[start : start + _CHUNK] = predict(sizes[start : start + _CHUNK], [shrinkage])[0]
+    return labels, shrinkage

@@ -1,0 +1,128 @@
+"""Mutate a sample of every format and read it; anything but an `InputError` is a fault.
+
+This is not part of the test suite. Run `python tests/fuzz.py SECONDS [SEED]`.
+"""
+
+import json
+import logging
+import random
+import re
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import msgpack
+import samples
+import test_csv
+import test_logs
+import yaml
+
+import mlp_select as ms
+from mlp_select.inspection import summarise
+
+TOKENS = [
+    *b", ; \" ' : - [ ] { } # & * ! | > = ( ) . e x".split(),
+    *b"0 -1 1.5 nan .inf 1e999 1e-999 null true [] {} [[1]] {1:2} &a *a".split(),
+    b"9" * 20,
+    *(b"\n", b" ", b"\t", b"\0", b"\xff", b"\xc2\xb2", b"", b"9" * 5000, b"\n- ", b"\n---\n"),
+]
+
+
+def seeds(folder):
+    """The sample files, each with the function that reads it."""
+    samples.tuning_folder(folder / "tuning")
+    selector = samples.random_selector(2, ((2, 2),))
+    kernels = ms.read_benchmarks(folder / "tuning").solutions[:2]
+    ms.save(selector.replace(solutions=kernels, metadata=ms.Metadata({"a": [1]})), folder / "s")
+    runtime = samples.runtime_document(samples.constant_node([0, 1], [4, 5]), ["a", "b"])
+    runtime["solutions"][0] |= {
+        "problemType": {"aType": "Half", "transA": True},
+        "sizeMapping": {"globalSplitU": 2},
+        "problemPredicate": {
+            "type": "And",
+            "value": [
+                {"type": "WorkgroupNumberCheck", "value": [8, 8, 2]},
+                {"type": "SizeEqual", "index": 1, "value": 4},
+            ],
+        },
+    }
+    logic = samples.list_logic(samples.SOLUTIONS[:2], [((8, 8, 1, 8), 1), ((9, 8, 1, 8), 0)])
+    texts = {
+        "wide.csv": test_csv.WIDE,
+        "long.csv": test_csv.LONG,
+        "german.csv": test_csv.SAVED_AS["german thousands"](test_csv.LONG),
+        "client.log": test_logs.CLIENT,
+        "bench.log": "".join(test_logs.bench(test_logs.A, 5, name) for name in "xy"),
+        "tunable.csv": test_logs.TUNABLEOP,
+        "calls.log": test_logs.CALL.format(1, 2, 3, 4, t="N")
+        + "- {function: matmul, M: 1, N: 1, K: 1, call_count: 2}\n",
+        "sizes.txt": "1x2x3\n- Exact: [1, 2, 3, 4]\nm=1 n=2 k=3\n",
+        "sizes.csv": "m,n,k,calls\n1,2,3,4\n",
+        "grid.yaml": yaml.safe_dump(logic, default_flow_style=None),
+        "runtime.yaml": yaml.safe_dump(runtime, default_flow_style=None),
+        "node.yaml": (folder / "s/library.yaml").read_text(),
+        "logic.yaml": (folder / "s/logic.yaml").read_text(),
+        "config.yaml": samples.TINY_YAML + "blocks: [[4, 4], 8x8]\n",
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    (folder / "runtime.dat").write_bytes(msgpack.packb(runtime))
+
+    def inspect(path):
+        json.dumps(summarise([str(path)]), allow_nan=False)
+
+    readers = {
+        folder / name: inspect
+        for name in (*texts, "runtime.dat", "tuning/b/run.yaml", "s/card.yaml")
+    }
+    return readers | {folder / "config.yaml": ms.load_config}
+
+
+def mutated(data, rng):
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        words = [x.span() for x in re.finditer(rb"[\w.-]+|\[[^\[]*?\]", data)]
+        start = rng.randrange(len(data) + 1)
+        start, end = (
+            rng.choice(words)
+            if words and rng.random() < 0.6
+            else (start, start + rng.choice([0, 1, 20, len(data)]))
+        )
+        elsewhere = rng.randrange(len(data) + 1)
+        data = (
+            data[:start]
+            + rng.choice([*TOKENS, *[data[elsewhere : elsewhere + 40]] * 5])
+            + data[end:]
+        )
+    return data
+
+
+def main(seconds, seed=0):
+    logging.disable()
+    warnings.simplefilter("error")
+    rng, faults, runs, deadline = random.Random(seed), set(), 0, time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as folder:
+        readers = seeds(Path(folder))
+        while time.monotonic() < deadline:
+            path, runs = rng.choice(list(readers)), runs + 1
+            original = path.read_bytes()
+            path.write_bytes(mutated(original, rng))
+            try:
+                readers[path](path)
+            except ms.InputError:
+                pass
+            except Exception as error:
+                frames = traceback.extract_tb(error.__traceback__)
+                place = [x for x in frames if "mlp_select" in x.filename or x is frames[0]][-1]
+                if (place.filename, place.lineno) not in faults:
+                    faults.add((place.filename, place.lineno))
+                    print(f"{path.name}: {error!r:.200} at {place.filename}:{place.lineno}")
+            path.write_bytes(original)
+    print(f"{runs} inputs, {len(faults)} faults")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,63 @@
+"""Every `mlp-select` command and Python example in the README and docs/ runs."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import msgpack
+import pytest
+import samples
+
+import mlp_select as ms
+from mlp_select.data.parts import _NOTES
+from mlp_select.training import fitting
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def workspace(tmp_path, tuning, tuned, monkeypatch):
+    """The files that the examples name. Training is cut short, since only the usage is tested."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fitting, "_STEPS", 2)
+    monkeypatch.setattr(fitting, "_STEPS_FOR_FEW_SIZES", 2)
+    for name in ("tuning", "retuning"):
+        shutil.copytree(tuning, name)
+    ms.save(tuned, "old")
+    Path("wrong.txt").write_text(samples.NAMES[4])
+    Path("calls.log").write_text("{} {} {} {}\n64 64 64\n".format(*samples.tuning_rows()[0][0]))
+    node = samples.constant_node([0] * len(tuned.kernels), tuned.table)
+    Path("built.dat").write_bytes(msgpack.packb(samples.runtime_document(node, tuned.kernels)))
+
+
+@pytest.mark.usefixtures("workspace")
+@pytest.mark.parametrize(
+    "page",
+    [x for x in PAGES if "\nmlp-select " in x.read_text() or blocks(x, "python")],
+    ids=lambda x: x.name,
+)
+def test_examples(page, cli):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("mlp-select "):
+            result = cli(*shlex.split(line, comments=True)[1:])
+            assert result.code == 0 or (result.code == 1 and "--max-slowdown" in line), result.err
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_every_setting_public_name_and_count_is_documented():
+    pages = {"training": ms.Config.model_fields, "api": ms.__all__, "inputs": _NOTES}
+    for page, names in pages.items():
+        text = (ROOT / f"docs/{page}.md").read_text()
+        assert [name for name in names if f"`{name}" not in text] == []

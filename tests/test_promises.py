@@ -1,0 +1,157 @@
+"""What a release promises: its names and flags keep working, and its folders keep opening.
+
+Add to these lists and fixtures. Never change or remove what is there.
+"""
+
+import ast
+import inspect
+import json
+
+import numpy as np
+import pytest
+import typer
+
+import mlp_select as ms
+from mlp_select.cli import app
+
+READING = "--unit --problem-type --gpu --exclude --solutions"
+TARGET = "--architecture --cu-count --tensile-version"
+FLAGS = {
+    "train": f"--output -o --config -c --blocks --encoder --no-encoder --max-macs --max-kernels "
+    "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
+    "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
+    f"--force --json {READING} {TARGET}",
+    "select": "--top --explain --problem-type --gpu --csv --json",
+    "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
+    "export": f"--output -o --into --solutions --force --json {TARGET}",
+    "inspect": f"--json {READING}",
+    "suggest": "--count -n --workload --problem-type --gpu --json",
+}
+# Parameters after * are by keyword, and those with = have a default.
+SIGNATURES = {
+    "Benchmarks": "sizes speed solutions * problem= kind= calls= baseline= "
+    "excluded= notes= files= simulated=",
+    "Benchmarks.take": "self rows",
+    "Config.replace": "self changes",
+    "MLPNet": "network",
+    "MLPNet.create": "* blocks kernels seed=",
+    "MLPNet.weights": "self",
+    "Metadata": "values=",
+    "Metadata.from_json": "text",
+    "Metadata.read": "self name type",
+    "Metadata.set": "self name value type=",
+    "Metadata.to_json": "self",
+    "Selector.logits": "self sizes",
+    "Selector.name": "self index",
+    "Selector.pick": "self sizes",
+    "Selector.replace": "self changes",
+    "Selector.select": "self m n k * batch=",
+    "Selector.top_k": "self sizes k",
+    "compare": "selector old benchmarks",
+    "cross_validate": "benchmarks config= * folds= progress=",
+    "evaluate": "selector benchmarks * baselines=",
+    "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force=",
+    "export_runtime": "selector path * into force=",
+    "fit": "benchmarks config= * init= loss= progress=",
+    "load": "path * problem_type= gpu=",
+    "load_config": "source",
+    "read_benchmarks": "paths * unit= problem_type= gpu= exclude= solutions= workload=",
+    "read_workload": "path * problem_type=",
+    "render_report": "selector evaluation warnings=",
+    "save": "selector folder * force= report=",
+    "simulate": "sizes= kernels= * seed= noise=",
+    "suggest": "selector count= * candidates= calls= seed=",
+    "train": "benchmarks config= * init= loss= progress=",
+}
+# Each may import only from those before it. The modules that are not listed are the core.
+LAYERS = [
+    "files",
+    "tensile",
+    "data",
+    "store",
+    "training",
+    "evaluation",
+    "pipeline",
+    "inspection",
+    "commands",
+    "cli",
+    "__main__",
+    "__init__",
+]
+
+
+def test_public_names():
+    names = {name.partition(".")[0] for name in SIGNATURES} | {"InputError", "TrainingError"}
+    assert set(ms.__all__) == set(dir(ms)) == names
+    assert all(getattr(ms, name).__doc__ for name in names)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    owner, _, method = name.partition(".")
+    function = (
+        getattr(getattr(ms, owner), method or "__init__")
+        if owner == "MLPNet" or method
+        else getattr(ms, owner)
+    )
+    words = []
+    for parameter in inspect.signature(function).parameters.values():
+        words += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in words)
+        words.append(parameter.name + "=" * (parameter.default is not parameter.empty))
+    assert " ".join(words).removeprefix("self ") == SIGNATURES[name].removeprefix("self ")
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    flags = {
+        name: {
+            flag for x in command.params for flag in (*x.opts, *x.secondary_opts) if flag[0] == "-"
+        }
+        for name, command in commands.items()
+    }
+    assert flags == {name: set(text.split()) for name, text in FLAGS.items()}
+
+
+def test_a_folder_of_format_version_1_opens_whole(root, tmp_path):
+    fixture = root / "tests/fixtures/format-1"
+    expected = json.loads((fixture / "expected.json").read_text())
+    ms.save(ms.load(fixture / "selector"), tmp_path / "again")
+    for selector in map(ms.load, (fixture / "selector", tmp_path / "again")):
+        assert list(selector.kernels) == expected["kernels"]
+        assert selector.pick(expected["sizes"]).tolist() == expected["picks"]
+        assert selector.top_k(expected["sizes"], 2).tolist() == expected["top_2"]
+        np.testing.assert_allclose(
+            selector.logits(expected["sizes"]), expected["logits"], atol=1e-3
+        )
+        assert selector.metadata.to_dict() == expected["metadata"]
+        assert len(selector.provenance.sizes) == 120
+        assert selector.provenance.scores["held_out"]["sizes"] == 24
+        assert all(kernel.parameters for kernel in selector.solutions)
+        assert ms.Config(**selector.provenance.config) == ms.load_config(fixture / "config.yaml")
+
+
+def test_imports_point_one_way(root):
+    def rank(name):
+        return LAYERS.index(name) if name in LAYERS else -1
+
+    for path in (root / "mlp_select").rglob("*.py"):
+        own = path.relative_to(root / "mlp_select").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("mlp_select."):
+                assert rank(node.module.split(".")[1]) <= rank(own), f"{path}: {node.module}"
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        (
+            "import mlp_select as ms; s = ms.load(sys.argv[1]); s.pick([1] * 4); s.select(1, 1, 1)",
+            "sklearn optax matplotlib",
+        ),
+        ("import mlp_select.commands.select", "sklearn optax matplotlib"),
+        ("import mlp_select.cli", "jax numpy"),
+    ],
+)
+def test_heavy_libraries_load_only_when_needed(python, folder, code, absent):
+    loaded = python("-c", f"import sys; {code}; print(*sys.modules)", folder).out.split()
+    assert not set(absent.split()) & set(loaded)
