@@ -95,7 +95,7 @@ def test_a_pair_that_does_not_fit_is_refused(tmp_path, solutions, message):
 def test_a_folder_may_hold_other_files(tmp_path):
     run(tmp_path, "a", SOLUTIONS[:1], [1])
     (tmp_path / "config.yaml").write_text("GlobalParameters: {}\n")
-    (tmp_path / "cut.yaml").write_text("- {a: [1,\n")
+    (tmp_path / "broken.yaml").write_text("- {a: [1,\n")
     (tmp_path / "notes.txt").write_text("remember the milk\n")
     (tmp_path / "latin.log").write_bytes(b"caf\xe9\n")
     (tmp_path / "cut.csv").write_text("GFlops, SizeI, SizeJ, SizeK, SizeL, LDD")

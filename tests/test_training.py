@@ -94,10 +94,17 @@ def test_a_kernel_that_cannot_run_loses_there():
     assert mean_efficiency(ms.fit(table(speed, 400), TINY), unseen) > 0.99
 
 
-def test_untried_is_not_slow():
-    rng = np.random.default_rng(0)
-    selector = ms.fit(table(lambda *_: [100 if rng.random() < 0.5 else np.nan, 50]), TINY)
-    assert mean_efficiency(selector, table(lambda *_: [100, 50], seed=1)) > 0.95
+def test_untried_is_not_the_same_as_cannot_run():
+    """k0 is twice as fast, but has no timing at a random half of the sizes."""
+
+    def share_of_k0(gap):
+        rng = np.random.default_rng(0)
+        selector = ms.fit(table(lambda *_: [100 if rng.random() < 0.5 else gap, 50]), TINY)
+        picks = selector.pick(table(lambda *_: [1], seed=1).sizes).tolist()
+        return np.mean([selector.name(index) == "k0" for index in picks])
+
+    assert share_of_k0(np.nan) > 0.6
+    assert share_of_k0(-1) < 0.3
 
 
 def test_general_kernels_come_first_and_rules_are_learnt(tuned):

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
+from scipy.special import softmax
 
 from mlp_select.errors import InputError
 from mlp_select.selector import Selector
@@ -10,15 +11,13 @@ from mlp_select.sizes import as_sizes, clamp, find_rows
 from mlp_select.training import sampling
 
 _MOST_CANDIDATES = 3000
-_OCTAVES_PER_LOGIT = 0.1
-_FAR_BEHIND = 25  # logits; the order of kernels further behind means little
 
 
 def _places(selector: Selector, sizes: np.ndarray) -> np.ndarray:
-    """Sizes are close if the network sees them as close and ranks the kernels alike for them."""
-    logits = np.asarray(selector.logits(sizes))
-    behind = (logits.max(axis=1, keepdims=True) - logits).clip(max=_FAR_BEHIND)
-    return np.hstack([np.log2(clamp(sizes)), _OCTAVES_PER_LOGIT * behind])
+    """In octaves: the size as the network sees it, its alignment, and the likely picks."""
+    aligned = np.log2(np.minimum(sampling.alignment(sizes), 16))
+    likely = softmax(np.asarray(selector.logits(sizes)) / 2, axis=1)
+    return np.hstack([np.log2(clamp(sizes)), aligned / 2, 2 * likely])
 
 
 def _invented(measured: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -59,11 +58,11 @@ def suggest(
         return sizes
 
     places = _places(selector, sizes)
-    apart = cdist(places, places)
+    apart = cdist(places, places, "sqeuclidean")
     gap = apart.max(axis=1) + 1
     for start in range(0, len(measured), _MOST_CANDIDATES):
         known = _places(selector, measured[start : start + _MOST_CANDIDATES])
-        nearest = cdist(places, known).min(axis=1)
+        nearest = cdist(places, known, "sqeuclidean").min(axis=1)
         gap = np.minimum(gap, nearest) if start else nearest
     chosen: list[int] = []
     for _ in range(min(count, len(sizes))):

@@ -14,7 +14,7 @@ from mlp_select.training.config import Config
 from mlp_select.training.encoder import encoders, fit_scaler
 
 DEFAULT_MACS = 30_000
-_ENCODER_SHARE = 0.45  # of the budget, at most
+_ENCODER_SHARE = 0.6  # of the budget, at most
 _LAST_LAYER_SHARE = 0.4
 _LAST_WIDTH = 32
 _SILENT_LOGIT = -1e6

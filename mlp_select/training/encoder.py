@@ -60,7 +60,7 @@ def _add_magnitude(builder: _BlockBuilder, x: np.ndarray, cap: int, steps: range
     log = 16 * _ONE
     for power in (2**i for i in range(cap.bit_length())):
         below = builder.hidden(min(power + 1, cap) * _ONE - x)
-        log = log - below / power
+        log = log - below / min(power, cap // 2)  # the last hinge stands for all higher ones too
         if min(power, cap - 1) in steps:
             builder.output(_ONE - below)
     builder.output(log)
