@@ -93,6 +93,14 @@ class Benchmarks:
         )
 
 
+def noted(benchmarks: Benchmarks, kind: str, number: int | np.integer, text: str) -> Benchmarks:
+    """With a note about the whole table, unless there is nothing to count."""
+    if not number:
+        return benchmarks
+    note = Note("", kind, int(number), text)
+    return dataclasses.replace(benchmarks, notes=(*benchmarks.notes, note))
+
+
 def require_comparable(benchmarks: Benchmarks) -> None:
     """Refuse data from which no winner follows."""
     if benchmarks.kind == "baseline":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, Note
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, noted
 from mlp_select.data.parts import UNNAMED, Part, check_extent
 from mlp_select.kernels import Kernel, distinct_names
 from mlp_select.problem import Problem
@@ -120,15 +120,12 @@ def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> 
         speed.flat[unique] = combined
     plain_names = {kernel.plain_name for kernel in kernels if kernel.identity}
     namesakes = sum(bool(kernel.identity) for kernel in kernels) - len(plain_names)
-    notes: tuple[Note, ...] = (
-        Note("", "repeats", repeats, "cells were measured more than once; the median is used"),
-        Note("", "conflict", conflicts, "cells have both a timing and a -1; the -1 counts"),
-        Note("", "repeated_name", namesakes, "kernels share a name with one of other parameters; "
-             "they are kept apart, as name#digest"),
-    )  # fmt: skip
     sizes = np.array(list(row_of), np.int64).reshape(-1, 4)
-    notes = tuple(note for note in notes if note.number)
-    return Benchmarks(sizes, speed, kernels, problem=problem, kind=parts[0].kind, notes=notes)
+    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=parts[0].kind)
+    table = noted(table, "repeats", repeats, "cells were timed more than once; the median is used")
+    table = noted(table, "conflict", conflicts, "cells have both a timing and a -1; the -1 counts")
+    text = "kernels share a name but not their parameters; they are kept apart, as name#digest"
+    return noted(table, "repeated_name", namesakes, text)
 
 
 def _contested(logs: Sequence[Part]) -> tuple[list[Part], list[Part]]:
@@ -165,27 +162,14 @@ def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> B
     if not (timings or of_kind["winners"]):
         return _table(baselines, problem, known)
     merged = _table(timings or of_kind["winners"], problem, known)
-    notes, baseline = list(merged.notes), None
-    if timings and (unused := sum(len(part.sizes) for part in of_kind["winners"])):
-        notes.append(
-            Note(
-                "",
-                "winners_unused",
-                unused,
-                "winner-only rows are left out, since there are timings",
-            )
+    if timings:
+        text = "winner-only rows are left out, since there are timings"
+        merged = noted(
+            merged, "winners_unused", sum(len(x.sizes) for x in of_kind["winners"]), text
         )
-    if baselines and timings:
+    if timings and baselines:
         logged = _table(baselines, problem, ())
-        rows = find_rows(merged.sizes, logged.sizes)
-        baseline = np.where((rows >= 0) & (logged.best[rows] > 0), logged.best[rows], np.nan)
-    if alone := sum(len(part.sizes) for part in baselines):
-        notes.append(
-            Note(
-                "",
-                "baseline",
-                alone,
-                "log rows timed one kernel for their size: a baseline, not training data",
-            )
-        )
-    return replace(merged, notes=tuple(notes), baseline=baseline)
+        speed = np.append(logged.best, 0)[find_rows(merged.sizes, logged.sizes)]
+        merged = replace(merged, baseline=np.where(speed > 0, speed, np.nan))
+    text = "log rows timed one kernel for their size: a baseline, not training data"
+    return noted(merged, "baseline", sum(len(part.sizes) for part in baselines), text)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data import screening
-from mlp_select.data.benchmarks import Benchmarks, Note
+from mlp_select.data.benchmarks import Benchmarks, Note, noted
 from mlp_select.data.formats import Contents, NotBenchmarks, read_file, solutions_file_of
 from mlp_select.data.long import UNITS
 from mlp_select.data.merge import group, merge
@@ -19,7 +19,7 @@ from mlp_select.data.workload import read_workload, weighted_by
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import PathLike, ending, read_text, sha256
 from mlp_select.kernels import Kernel, distinct_names
-from mlp_select.problem import Problem, choose, listing
+from mlp_select.problem import choose, listing
 from mlp_select.tensile.solutions import problem_of
 
 Paths = PathLike | Iterable[PathLike]
@@ -122,17 +122,15 @@ def _patterns(exclude: str | Paths) -> list[str]:
     return patterns
 
 
-def _pooling_notes(parts: Sequence[Part], problem: Problem) -> list[Note]:
-    """Where parts were joined on less than proof."""
-    vague = sum(bool(problem.gpu) and not part.problem.gpu for part in parts)
+def _with_pooling_notes(table: Benchmarks, parts: Sequence[Part]) -> Benchmarks:
+    """Say where parts were joined on less than proof."""
+    gpu = table.problem.gpu
+    vague = sum(bool(gpu) and not part.problem.gpu for part in parts)
+    table = noted(table, "gpu_assumed", vague, f"tables name no GPU, and are taken to be for {gpu}")
     tensile_names = [part.kernels[0] for part in parts if part.problem.family.startswith("Ci")]
     short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
-    notes = (
-        Note("", "gpu_assumed", vague, f"tables name no GPU, so count as {problem.gpu}"),
-        Note("", "short_names", short * (len(parts) > 1), "tables have no solutions file and are "
-             "joined by short kernel names, which different kernels of different runs can share"),
-    )  # fmt: skip
-    return [note for note in notes if note.number]
+    text = "tables are joined by short kernel names, which different kernels can share"
+    return noted(table, "short_names", short * (len(parts) > 1), text)
 
 
 def tables_of(
@@ -160,7 +158,7 @@ def tables_of(
     for problem in chosen:
         fitting = [kernel for kernel in known if problem_of(kernel).agrees_with(problem)]
         table = screening.exclude(merge(groups[problem], problem, fitting), patterns)
-        table = replace(table, notes=(*table.notes, *_pooling_notes(groups[problem], problem)))
+        table = _with_pooling_notes(table, groups[problem])
         if table.kind == "timings" and table.solutions:
             table = screening.trust_measurements(screening.screen_too_fast(table))
         tables.append(screening.drop_unrun_sizes(table))

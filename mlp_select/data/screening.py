@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, Note
+from mlp_select.data.benchmarks import Benchmarks, noted
 from mlp_select.errors import shown, some
 from mlp_select.kernels import Kernel
 from mlp_select.predicates import ANY_SIZE, can_run_table
@@ -18,12 +18,6 @@ _IMPOSSIBLE_LEAD = 10  # times the speed of the other good kernels at any size
 _SIZES_TO_JUDGE_BY = 10
 _IMPOSSIBLE_GFLOPS = 1e8  # several times what any GPU reaches in any type
 _CHUNK = 4096
-
-
-def _noted(benchmarks: Benchmarks, kind: str, count: int | np.integer, text: str) -> Benchmarks:
-    if not count:
-        return benchmarks
-    return replace(benchmarks, notes=(*benchmarks.notes, Note("", kind, int(count), text)))
 
 
 def _matches(kernels: Sequence[Kernel], pattern: str) -> np.ndarray:
@@ -48,8 +42,8 @@ def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
     benchmarks = replace(
         benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels, excluded=tuple(patterns)
     )
-    benchmarks = _noted(benchmarks, "excluded", (~keep).sum(), "kernels are excluded")
-    return _noted(
+    benchmarks = noted(benchmarks, "excluded", (~keep).sum(), "kernels are excluded")
+    return noted(
         benchmarks, "not_excluded", len(unused), f"names to exclude match no kernel: {some(unused)}"
     )
 
@@ -82,9 +76,9 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
          "times; they are kept, so check the results or --exclude the kernel"),
     ):  # fmt: skip
         names = some(benchmarks.kernels[i] for i in np.unique(columns[mask]))
-        benchmarks = _noted(benchmarks, kind, mask.sum(), f"{text}: {names}")
+        benchmarks = noted(benchmarks, kind, mask.sum(), f"{text}: {names}")
     beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
-    return _noted(
+    return noted(
         benchmarks, "faster_than_any_gpu", beyond, "sizes are faster than any GPU; check the unit"
     )
 
@@ -93,7 +87,7 @@ def drop_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
     if (ran := benchmarks.best > 0).all():
         return benchmarks
     text = "sizes have no timing from any kernel, so dropped"
-    return _noted(benchmarks.take(ran), "no_kernel_ran", (~ran).sum(), text)
+    return noted(benchmarks.take(ran), "no_kernel_ran", (~ran).sum(), text)
 
 
 def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
@@ -106,4 +100,4 @@ def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
                 kernels[i] = replace(kernel, rule=kernel.rule._replace(max_synchronised_tiles=0))
                 lifted += 1
     text = "kernels ran past the split-K synchroniser limit, so it is not applied to them"
-    return _noted(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted, text)
+    return noted(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted, text)
