@@ -159,7 +159,7 @@ def reading() -> None:
             "ours": partial(ms.read_benchmarks, folder),
             "pandas": lambda: [pd.read_csv(x).shape for x in files],
         }
-        seconds = median_seconds(jobs, 3)
+        seconds = median_seconds(jobs, 1)
     compared(
         "Reading the MI350X folder",
         seconds["ours"],

@@ -1,7 +1,6 @@
 """What is taken out of a merged table, or pointed out in it, before anything learns from it."""
 
 import fnmatch
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +37,7 @@ def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
     hits = np.array([_matches(benchmarks.solutions, pattern) for pattern in patterns])
     keep = ~hits.any(axis=0)
     unused = [shown(x) for x, hit in zip(patterns, hits, strict=True) if not hit.any()]
-    kernels = tuple(itertools.compress(benchmarks.solutions, keep.tolist()))
+    kernels = tuple(benchmarks.solutions[i] for i in np.flatnonzero(keep))
     benchmarks = replace(
         benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels, excluded=tuple(patterns)
     )
