@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,10 +65,13 @@ def _expand(paths: Paths) -> dict[Path, bool]:
 def _shared(contents: Contents, seen: dict[Any, Kernel]) -> Contents:
     """The files of a campaign repeat their solutions, so keep one copy of each."""
 
+    copies = {
+        id(x): seen.setdefault((x.name, x.identity, x.source, problem_of(x)), x)
+        for x in contents.solutions
+    }
+
     def share(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
-        return tuple(
-            seen.setdefault((x.name, x.identity, x.source, problem_of(x)), x) for x in kernels
-        )
+        return tuple(copies.get(id(x), x) for x in kernels)
 
     if not contents.solutions:
         return contents
@@ -169,6 +173,10 @@ def all_notes(files: Sequence[File], tables: Sequence[Benchmarks]) -> tuple[Note
     return tuple(itertools.chain(*(x.notes for x in files), *(x.notes for x in tables)))
 
 
+def _digests(path: Path) -> list[tuple[str, str]]:
+    return [(str(x), sha256(x)) for x in (path, solutions_file_of(path)) if x]
+
+
 def read_benchmarks(
     paths: Paths,
     *,
@@ -186,14 +194,18 @@ def read_benchmarks(
     further files with the kernels' parameters. `workload` is a file whose calls weight the sizes.
     """
     files = read_files(paths, unit=unit)
-    tables = tables_of(
-        files,
-        problem_type=problem_type,
-        gpu=gpu,
-        exclude=exclude,
-        solutions=solutions,
-        only_one=True,
-    )
+    with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
+        digests = {
+            file.path: pool.submit(_digests, file.path) for file in files if file.contents.parts
+        }
+        tables = tables_of(
+            files,
+            problem_type=problem_type,
+            gpu=gpu,
+            exclude=exclude,
+            solutions=solutions,
+            only_one=True,
+        )
     notes = all_notes(files, tables)
     if not tables or not len(tables[0].sizes):
         reasons = "".join(f"\n  {note}" for note in notes[:10])
@@ -203,8 +215,7 @@ def read_benchmarks(
         for file in files
         if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.parts)
     ]
-    read = (path for file in used for path in (file.path, solutions_file_of(file.path)) if path)
-    hashes = {str(path): sha256(path) for path in read}
+    hashes = dict(pair for file in used for pair in digests[file.path].result())
     benchmarks = replace(tables[0], notes=notes, files=hashes)
     if workload is None:
         return benchmarks

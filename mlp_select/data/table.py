@@ -18,6 +18,7 @@ from mlp_select.files.text import read_lines
 from mlp_select.sizes import Size
 
 HEADER_LINES = 50  # the header must be among this many lines that hold anything
+_HEADER_START = 1000  # characters, which nearly always tell; a whole header can be megabytes
 _SEPARATORS = ",;\t|"
 _BLANK = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or 1.234
@@ -44,17 +45,25 @@ def key(cell: str) -> str:
 
 
 def split(lines: Iterator[str], separator: str) -> Iterator[Row]:
-    """The rows that hold anything."""
-    last = ""
-    reader = csv.reader(
-        (last := line for line in lines), delimiter=separator, skipinitialspace=True
-    )
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield Row(reader.line_num, cells, last.endswith("\n"))
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num}: not valid CSV: {error}") from None
+    """The rows that hold anything. A line without quotes needs only the faster `str.split`."""
+    number, last = 0, ""
+
+    def counted() -> Iterator[str]:
+        nonlocal number, last
+        for last in lines:
+            number += 1
+            yield last
+
+    for line in (rest := counted()):
+        try:
+            quoted = csv.reader(
+                itertools.chain([line], rest), delimiter=separator, skipinitialspace=True
+            )
+            cells = next(quoted) if '"' in line else line.rstrip("\n").split(separator)
+        except csv.Error as error:
+            raise InputError(f"line {number}: not valid CSV: {error}") from None
+        if any(map(str.strip, cells)):
+            yield Row(number, cells, last.endswith("\n"))
 
 
 @dataclass(frozen=True)
@@ -124,7 +133,7 @@ class Table:
         return np.array(values, np.float64), values.count(None), faults
 
     def whole(self, cell: str) -> int:
-        return whole(cell if cell.isdigit() else self._plain(cell))
+        return whole(text if (text := cell.strip()).isdigit() else self._plain(cell))
 
     def size(self, cells: Sequence[str], columns: Sequence[int | None]) -> Size:
         """(M, N, batch, K) from these columns. A batch that is absent or blank is 1."""
@@ -152,8 +161,8 @@ def find_table(path: Path, is_header: Callable[[list[str]], bool]) -> Table | No
     lines = enumerate(read_lines(path), start=1)
     filled = ((i, line) for i, line in lines if line.strip(f" \n{_SEPARATORS}"))
     for number, line in itertools.islice(filled, HEADER_LINES):
-        for separator in (x for x in _SEPARATORS if x in line):
-            keys = [key(cell) for cell in line.split(separator) if len(cell) < 80]
+        for part, separator in itertools.product((line[:_HEADER_START], line), _SEPARATORS):
+            keys = [key(cell) for cell in part.split(separator) if len(cell) < 80]
             if is_header(keys):
                 return Table(path, separator, number, keys)
     return None

@@ -4,8 +4,10 @@ Parameters are first turned into the predicates that Tensile's build would deriv
 both kinds of file share one interpretation. Operands are taken to be packed, and beta not 0.
 """
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from mlp_select.errors import InputError, shown
@@ -144,9 +146,15 @@ def _rule(predicates: Iterable[Predicate], types: Operands) -> Rule:
     return rule
 
 
+@lru_cache(maxsize=4096)
+def _shared_rule(predicates: str, types: Operands) -> Rule:
+    """Thousands of solutions have the same predicates, which come as JSON so that they hash."""
+    return _rule(json.loads(predicates), types)
+
+
 def _checked_rule(predicates: Iterable[Predicate], types: Operands) -> Rule:
     try:
-        return _rule(predicates, types)
+        return _shared_rule(json.dumps(list(predicates)), types)
     except InputError:
         raise
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:

@@ -29,7 +29,9 @@ _ENTRY_START = re.compile(r"\n  (?=[^\s#-])")
 
 def identity(parameters: Mapping[str, Any]) -> str:
     """A digest of the parameters. Tensile writes the same flag as `true` or `1`, so both are 1."""
-    kept = {key: value for key, value in parameters.items() if key not in _NOT_IDENTITY}
+    kept = dict(parameters)
+    for key in _NOT_IDENTITY:
+        kept.pop(key, None)
     try:
         text = json.dumps(kept, sort_keys=True).replace(": true", ": 1").replace(": false", ": 0")
     except TypeError:

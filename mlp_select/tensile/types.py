@@ -47,7 +47,7 @@ _TRANSPOSES = {
 def element_type(code_or_name: Any) -> ElementType:
     """An unknown type keeps its name as its label, and counts as one byte wide."""
     if isinstance(code_or_name, int):
-        return _BY_CODE.get(code_or_name, ElementType(f"type{code_or_name}", 1))
+        return _BY_CODE.get(code_or_name) or ElementType(f"type{code_or_name}", 1)
     name = re.sub(r"^c_|(_fnuz)?(_r)?$", "", str(code_or_name or "").strip().lower())
     return _BY_SPELLING.get(name, ElementType(name, 1))
 
@@ -74,9 +74,8 @@ def operands(problem_type: Any) -> Operands:
         raise InputError(f"ProblemType must be a mapping, found {shown(problem_type)}")
     get = problem_type.get
     data = get("DataType")
-    codes = (get(key, data) for key in ("DataTypeA", "DataTypeB", "DestDataType"))
-    a, b, out = map(element_type, codes)
-    compute = element_type(get("ComputeDataType", data))
+    keys = ("DataTypeA", "DataTypeB", "DestDataType", "ComputeDataType")
+    a, b, out, compute = [element_type(get(key, data)) for key in keys]
     if get("HighPrecisionAccumulate") and compute.bytes < 4:
         compute = element_type(0)
     transpose_a = not get("TLUA", not get("TransposeA"))
