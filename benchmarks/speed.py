@@ -3,6 +3,7 @@
 import argparse
 import logging
 import lzma
+import os
 import subprocess
 import sys
 import tarfile
@@ -28,6 +29,7 @@ from common import (
 )
 
 import mlp_select as ms
+from mlp_select.data.wide import _named
 from mlp_select.tensile.logic_reader import winner_table
 
 BUDGETS = (7_000, 30_000, 100_000)
@@ -159,13 +161,15 @@ def reading() -> None:
             "ours": partial(ms.read_benchmarks, folder),
             "pandas": lambda: [pd.read_csv(x).shape for x in files],
         }
+        os.sync()  # or the first job pays for writing the unpacked files out
         seconds = median_seconds(jobs, 1)
-    compared(
-        "Reading the MI350X folder",
-        seconds["ours"],
-        "`pandas.read_csv` on each CSV",
-        seconds["pandas"],
-    )
+        for solutions in Path(folder).rglob("*.yaml"):
+            solutions.unlink()
+        _named.cache_clear()
+        alone = median_seconds({"ours": jobs["ours"]}, 1)["ours"]
+    peer = "`pandas.read_csv` on each CSV", seconds["pandas"]
+    compared("Reading the MI350X folder", seconds["ours"], *peer)
+    compared("The same without its 58 MB solutions file", alone, *peer)
 
 
 def loading() -> None:
