@@ -179,7 +179,7 @@ def test_suggest_covers_what_is_unmeasured_and_follows_calls():
     selector = ranking("a", "b", seen=SIZES)
     invented = ms.suggest(selector, 10).tolist()
     assert len({*map(tuple, invented), *map(tuple, SIZES.tolist())}) == 15
-    near, far, also_far = [21, 10, 1, 10], [4000, 4000, 1, 4000], [4001, 4000, 1, 4000]
+    near, far, also_far = [21, 10, 1, 10], [4000, 4000, 1, 4000], [4016, 4000, 1, 4000]
     candidates = [SIZES[0], near, far, also_far]
     assert ms.suggest(selector, 9, candidates=candidates).tolist() in (
         [far, near, also_far],

@@ -15,6 +15,7 @@ INTERRUPTED = """
 import os, resource, signal, sys
 from mlp_select.cli import main
 sys.dont_write_bytecode = True
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 fault, *sys.argv[1:] = sys.argv[1:]
 if fault == "full":
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
