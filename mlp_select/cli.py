@@ -281,7 +281,7 @@ def suggest(
 
 
 def main() -> None:
-    """Exit with 0, with 1 if `--max-slowdown` is passed, or with 2 after an error."""
+    """Exit with 0, with 1 if a size exceeds `--max-slowdown`, or with 2 after an error."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("mlp_select").handlers = [handler]
