@@ -1,17 +1,26 @@
 import json
 import logging
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import pytest
 from hypothesis import settings
 
+# Set before JAX and NumPy load, and inherited by fresh interpreters. A tiny fit is nearly all
+# compiling, so every process shares one cache; and the workers already fill the cores.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache/jax"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LOKY_MAX_CPU_COUNT"):
+    os.environ.setdefault(name, "1")
+
 pytest.register_assert_rewrite("reference")
 
+import jax  # noqa: E402
 import samples  # noqa: E402
 
 import mlp_select as ms  # noqa: E402
@@ -79,6 +88,18 @@ def cli(monkeypatch, capsys):
         with pytest.raises(SystemExit) as exit:
             main()
         return Result(exit.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def script(root, monkeypatch, capsys):
+    """Run a script of train/ or export/ in this process, and give what it printed."""
+
+    def run(path, *arguments):
+        monkeypatch.setattr(sys, "argv", [path, *map(str, arguments)])
+        runpy.run_path(str(root / path), run_name="__main__")
+        return Result(0, *capsys.readouterr())
 
     return run
 

@@ -11,7 +11,6 @@ import samples
 
 import mlp_select as ms
 from mlp_select.data.parts import _NOTES
-from mlp_select.training import fitting
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,8 +24,12 @@ def blocks(page, language):
 def workspace(tmp_path, tuning, tuned, monkeypatch):
     """The files that the examples name. Training is cut short, since only the usage is tested."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fitting, "_STEPS", 2)
-    monkeypatch.setattr(fitting, "_STEPS_FOR_FEW_SIZES", 2)
+    construct = ms.Config.__init__
+
+    def cut_short(config, **settings):
+        construct(config, **{**settings, "steps": 2, "samples": 200, "trees": 3})
+
+    monkeypatch.setattr(ms.Config, "__init__", cut_short)
     for name in ("tuning", "retuning"):
         shutil.copytree(tuning, name)
     ms.save(tuned, "old")

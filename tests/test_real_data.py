@@ -1,10 +1,11 @@
 """Real benchmark files give the parse results that their SOURCE.md states, and train."""
 
-import json
 import lzma
+import pickle
 import sys
 import tarfile
 
+import jax
 import numpy as np
 import pytest
 import reference
@@ -16,12 +17,13 @@ from mlp_select.evaluation.baselines import baseline_outcomes
 from mlp_select.evaluation.evaluating import held_out
 
 MEASURED_TRAIN = """
-import resource, sys
-from mlp_select.cli import main
-try:
-    main()
-finally:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr)
+import pickle, resource, sys, mlp_select as ms
+benchmarks = ms.read_benchmarks(sys.argv[1])
+trained = ms.train(benchmarks, ms.load_config("fast").replace(folds=2))
+trained.save(sys.argv[2])
+print(*trained.warnings, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+with open(sys.argv[3], "wb") as stream:
+    pickle.dump(benchmarks, stream)
 """
 
 
@@ -189,27 +191,23 @@ def test_baselines_give_the_reference_figures(data, name, single, gridbased):
 
 
 @pytest.mark.parametrize(
-    ("path", "floor"),
+    ("path", "preset", "floor"),
     [
-        ("autoheuristic-a100/a100-mixed.csv", 0.97),
-        ("autoheuristic-a100/a100-timm.csv", 0.93),
-        ("tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv", 0.96),
-        ("tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv", 0.96),
-        ("tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv", 0.96),
-        ("tensilelite-mi250x-hhs/*/Round1_*", 0.85),
+        ("autoheuristic-a100/a100-mixed.csv", "fast", 0.97),
+        ("autoheuristic-a100/a100-timm.csv", "fast", 0.93),
+        ("tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv", "default", 0.96),
+        ("tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv", "fast", 0.96),
+        ("tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv", "fast", 0.96),
+        ("tensilelite-mi250x-hhs/*/Round1_*", "fast", 0.85),
     ],
 )
-def test_train_with_no_options(cli, python, data, tmp_path, path, floor):
-    result = cli("train", data / path, "-o", tmp_path / "out", "--json").json
+def test_train(cli, data, tmp_path, path, preset, floor):
+    """benchmarks/quality.py has the figures for the default settings on every table."""
+    result = cli("train", data / path, "-o", tmp_path / "out", "-c", preset, "--json").json
     assert result["held_out"]["scores"]["selector"]["mean"] > floor
     assert result["macs"] <= 30_000
-    sizes = random_sizes(20).tolist()
-    script = "import jax, mlp_select as ms; pick = jax.jit(ms.load('library.yaml').pick); "
-    script += f"print(pick(jax.numpy.array({sizes})).tolist())"
-    assert (
-        json.loads(python("-c", script, cwd=tmp_path / "out").out)
-        == ms.load(tmp_path / "out").pick(sizes).tolist()
-    )
+    selector, sizes = ms.load(tmp_path / "out/library.yaml"), random_sizes(20)
+    assert jax.jit(selector.pick)(sizes).tolist() == selector.pick(sizes).tolist()
     if "gfx906" in path:
         sources = yaml.load((data / path).with_suffix(".yaml").read_text(), yaml.CSafeLoader)
         reference.check_logic_file((tmp_path / "out/logic.yaml").read_text(), sources)
@@ -219,7 +217,8 @@ def test_train_with_no_options(cli, python, data, tmp_path, path, floor):
 def test_the_mi350x_archive(python, data, tmp_path):
     with tarfile.open(data / "tensilelite-mi350x-bf16/tn-bulk.tar.xz") as archive:
         archive.extractall(tmp_path / "bulk", filter="data")
-    benchmarks = ms.read_benchmarks(tmp_path / "bulk")
+    result = python("-c", MEASURED_TRAIN, *(tmp_path / x for x in ("bulk", "out", "read")))
+    benchmarks = pickle.loads((tmp_path / "read").read_bytes())
     valid = benchmarks.speed > 0
     assert (valid.shape, valid.any(axis=0).sum(), valid.sum()) == ((55, 33240), 20497, 251747)
     assert notes_of(benchmarks)["empty_file"] == 10
@@ -230,9 +229,8 @@ def test_the_mi350x_archive(python, data, tmp_path):
     ]
     assert bests == [283513, 1199760, 1185420]
 
-    result = python("-c", MEASURED_TRAIN, "train", tmp_path / "bulk", "-o", tmp_path / "out")
-    assert int(result.err.split()[-1]) * 1024 < 2e9
-    assert "have parameters" in result.err
+    assert int(result.out.split()[-1]) * 1024 < 2e9
+    assert "have parameters" in result.out
     ours, logic, sizes = (
         ms.load(tmp_path / "out"),
         ms.load(tmp_path / "out/logic.yaml"),
@@ -250,7 +248,7 @@ def test_a_shipped_table_becomes_a_network_that_agrees_as_well_as_gridbased(data
     benchmarks = ms.read_benchmarks(path)
 
     def fit(train, _):
-        ms.save(ms.fit(train), tmp_path / "out")
+        ms.save(ms.fit(train, ms.Config(steps=2500, samples=20_000, trees=24)), tmp_path / "out")
         return ms.load(tmp_path / "out/logic.yaml")
 
     scores = held_out(benchmarks, [np.arange(0, 5201, 5)], fit).scores

@@ -7,42 +7,42 @@ import samples
 import mlp_select as ms
 
 
-def test_from_csv(python, root, tiny, tmp_path):
+def test_from_csv(script, tiny, tmp_path):
     data = samples.benchmarks_csv(tmp_path / "data.csv", ms.simulate(100, 4))
-    result = python(root / "train/from_csv.py", data, "-o", tmp_path / "out", "--config", tiny)
+    result = script("train/from_csv.py", data, "-o", tmp_path / "out", "--config", tiny)
     assert re.search(r"selector +mean 0\.\d+", result.out)
     assert ms.load(tmp_path / "out").kernels[0].startswith("simulated")
 
 
-def test_from_tuning_folder(python, root, tuning, tiny, tmp_path):
-    python(root / "train/from_tuning_folder.py", tuning, "-o", tmp_path / "out", "--config", tiny)
+def test_from_tuning_folder(script, tuning, tiny, tmp_path):
+    script("train/from_tuning_folder.py", tuning, "-o", tmp_path / "out", "--config", tiny)
     assert ms.load(tmp_path / "out/logic.yaml").kernels[0] == samples.NAMES[2]
 
 
-def test_fine_tune(python, root, tuned, folder, tuning, tiny, tmp_path):
+def test_fine_tune(script, tuned, folder, tuning, tiny, tmp_path):
     tiny.write_text(samples.TINY_YAML.replace("max_macs: 3000", "holdout: 0"))
-    python(root / "train/fine_tune.py", folder, tuning, "-o", tmp_path / "out", "--config", tiny)
+    script("train/fine_tune.py", folder, tuning, "-o", tmp_path / "out", "--config", tiny)
     assert ms.load(tmp_path / "out").kernels == tuned.kernels
 
 
-def test_custom_loss(python, root, tuning, tiny, tmp_path):
-    python(root / "train/custom_loss.py", tuning, "-o", tmp_path / "out", "--config", tiny)
+def test_custom_loss(script, tuning, tiny, tmp_path):
+    script("train/custom_loss.py", tuning, "-o", tmp_path / "out", "--config", tiny)
     usual = ms.fit(ms.read_benchmarks(tuning), ms.load_config(tiny))
     assert ms.load(tmp_path / "out").provenance.curve != usual.provenance.curve
 
 
-def test_to_hipblaslt(python, root, tuned, folder, tmp_path):
-    python(root / "export/to_hipblaslt.py", folder, tmp_path / "Logic", "--cu-count", 304)
+def test_to_hipblaslt(script, tuned, folder, tmp_path):
+    script("export/to_hipblaslt.py", folder, tmp_path / "Logic", "--cu-count", 304)
     written = ms.load(tmp_path / f"Logic/{samples.FAMILY}_MLP.yaml")
     assert (written.kernels, written.problem.cu_count) == (tuned.kernels, "304")
 
 
-def test_swap_weights(python, root, tuned, folder, tmp_path):
+def test_swap_weights(script, tuned, folder, tmp_path):
     node = samples.constant_node([0] * len(tuned.kernels), tuned.table)
     built = samples.write_yaml(
         tmp_path / "built.yaml", samples.runtime_document(node, tuned.kernels)
     )
-    python(root / "export/swap_weights.py", folder, built, "-o", tmp_path / "new.dat")
+    script("export/swap_weights.py", folder, built, "-o", tmp_path / "new.dat")
     assert ms.load(tmp_path / "new.dat").network.widths == tuned.network.widths
 
 
