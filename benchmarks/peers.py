@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from mlp_select.network import Layer, Network
+from mlp_select.network.weights import Layer, Network
 
 Picker = Callable[[np.ndarray], np.ndarray]
 

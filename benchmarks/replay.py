@@ -11,7 +11,7 @@ import numpy as np
 from common import TABLES, print_header, print_row, read_table
 
 import mlp_select as ms
-from mlp_select.sizes import find_rows
+from mlp_select.gemm.sizes import find_rows
 
 START, ROUNDS, SCORED = 50, (75, 100, 150), (100, 150)
 

@@ -29,7 +29,7 @@ from common import (
 )
 
 import mlp_select as ms
-from mlp_select.data.wide import _named
+from mlp_select.data.readers.wide_csv import _named
 from mlp_select.tensile.logic_reader import winner_table
 
 BUDGETS = (7_000, 30_000, 100_000)

@@ -28,7 +28,7 @@ def raise_faults(faults: Iterable[str]) -> None:
         raise InputError(message)
 
 
-def shown(value: object, width: int = 60) -> str:
+def quote(value: object, width: int = 60) -> str:
     """A value as a message quotes it: on one line, and cut short."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else f"a list of {len(value)}"
@@ -36,7 +36,7 @@ def shown(value: object, width: int = 60) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def some(items: Iterable[object], most: int = 3) -> str:
+def first_few(items: Iterable[object], most: int = 3) -> str:
     """The first few of `items`, and how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""

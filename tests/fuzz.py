@@ -16,12 +16,11 @@ from pathlib import Path
 
 import msgpack
 import samples
-import test_csv
-import test_logs
 import yaml
+from data.readers import test_csv, test_logs
 
 import mlp_select as ms
-from mlp_select.inspection import summarise
+from mlp_select.workflows.inspect import summarise
 
 TOKENS = [
     *b", ; \" ' : - [ ] { } # & * ! | > = ( ) . e x".split(),

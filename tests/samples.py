@@ -4,8 +4,8 @@ import numpy as np
 import yaml
 
 import mlp_select as ms
-from mlp_select.kernels import Kernel
-from mlp_select.model import random_network
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.network.flax_module import random_network
 from mlp_select.tensile.library import encode_node
 
 FAMILY = "Cijk_Ailk_Bljk_HHS_BH"

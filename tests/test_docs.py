@@ -10,7 +10,7 @@ import pytest
 import samples
 
 import mlp_select as ms
-from mlp_select.data.parts import _NOTES
+from mlp_select.data.raw_table import _NOTES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

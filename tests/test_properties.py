@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import mlp_select as ms
-from mlp_select.kernels import Source
-from mlp_select.network import Block, Layer, Network
+from mlp_select.gemm.kernels import Source
+from mlp_select.network.weights import Block, Layer, Network
 from mlp_select.tensile.library import decode_node, encode_node
 from mlp_select.tensile.solutions import kernel_of
 

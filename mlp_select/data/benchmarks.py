@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mlp_select.errors import InputError
-from mlp_select.kernels import Kernel
-from mlp_select.problem import Problem
-from mlp_select.sizes import as_sizes, label
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import as_sizes, label
 
 CANNOT_RUN, SKIPPED, UNTRIED = -1.0, 0.0, np.nan
 
@@ -93,7 +93,7 @@ class Benchmarks:
         )
 
 
-def noted(benchmarks: Benchmarks, kind: str, number: int | np.integer, text: str) -> Benchmarks:
+def with_note(benchmarks: Benchmarks, kind: str, number: int | np.integer, text: str) -> Benchmarks:
     """With a note about the whole table, unless there is nothing to count."""
     if not number:
         return benchmarks

@@ -1,4 +1,4 @@
-"""Parts to one table: which belong together, which kernels are the same, and what repeats give."""
+"""Raw tables to one table: which belong together, which kernels are the same, and what repeats give."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, noted
-from mlp_select.data.parts import UNNAMED, Part, check_extent
-from mlp_select.kernels import Kernel, distinct_names
-from mlp_select.problem import Problem
-from mlp_select.sizes import find_rows
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, with_note
+from mlp_select.data.raw_table import UNNAMED, RawTable, check_extent
+from mlp_select.gemm.kernels import Kernel, distinct_names
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import find_rows
 
 
-def group(parts: Sequence[Part]) -> dict[Problem, list[Part]]:
-    """The parts by problem type and GPU.
+def group(raw_tables: Sequence[RawTable]) -> dict[Problem, list[RawTable]]:
+    """The raw tables by problem type and GPU.
 
-    A part that leaves something unknown joins the one group that it agrees with. If it does not
+    A raw table that leaves something unknown joins the one group that it agrees with. If it does not
     even know its transposes, it must also share a kernel name with that group.
     """
     names: dict[Problem, set[str]] = defaultdict(set)
-    for part in parts:
-        names[part.problem].update(kernel.name for kernel in part.kernels)
+    for raw in raw_tables:
+        names[raw.problem].update(kernel.name for kernel in raw.kernels)
     groups: dict[Problem, list[Problem]] = {}
     for own in sorted(names, key=lambda x: (not x.family, x.fields.count(""), x)):
         fitting = [
@@ -35,28 +35,28 @@ def group(parts: Sequence[Part]) -> dict[Problem, list[Part]]:
             groups[fitting[0] | own] = [*groups.pop(fitting[0]), own]
         else:
             groups.setdefault(own, []).append(own)
-    return {x: [part for part in parts if part.problem in groups[x]] for x in sorted(groups)}
+    return {x: [raw for raw in raw_tables if raw.problem in groups[x]] for x in sorted(groups)}
 
 
 class _Columns(NamedTuple):
     kernels: tuple[Kernel, ...]
-    of_part: list[np.ndarray]
+    of_raw: list[np.ndarray]
 
 
-def _twins(part: Part) -> set[str]:
+def _twins(raw: RawTable) -> set[str]:
     """The identities that one file lists under several names. They stay as many kernels."""
-    names = {(kernel.identity, kernel.name) for kernel in part.kernels if kernel.identity}
+    names = {(kernel.identity, kernel.name) for kernel in raw.kernels if kernel.identity}
     return {identity for identity, uses in Counter(x for x, _ in names).items() if uses > 1}
 
 
-def _columns(parts: Sequence[Part], known: Iterable[Kernel]) -> _Columns:
+def _columns(raw_tables: Sequence[RawTable], known: Iterable[Kernel]) -> _Columns:
     """A kernel is its parameters. Without them it is its name, or the one solution of that name."""
-    listed = {id(kernel): kernel for part in parts for kernel in part.kernels}
+    listed = {id(kernel): kernel for raw in raw_tables for kernel in raw.kernels}
     namesakes: dict[str, dict[str, Kernel]] = defaultdict(dict)
     for kernel in (*known, *listed.values()):
         if kernel.identity:
             namesakes[kernel.name].setdefault(kernel.identity, kernel)
-    twins = set().union(*map(_twins, parts))
+    twins = set().union(*map(_twins, raw_tables))
     column_of: dict[tuple[str, str], int] = {}
     kernels: list[Kernel] = []
 
@@ -72,9 +72,9 @@ def _columns(parts: Sequence[Part], known: Iterable[Kernel]) -> _Columns:
         return position
 
     columns = {address: column(kernel) for address, kernel in listed.items()}
-    of_part = [np.array([columns[id(x)] for x in part.kernels], np.int64) for part in parts]
+    of_raw = [np.array([columns[id(x)] for x in raw.kernels], np.int64) for raw in raw_tables]
     renamed = zip(kernels, distinct_names(kernels), strict=True)
-    return _Columns(tuple(x if x.name == y else replace(x, name=y) for x, y in renamed), of_part)
+    return _Columns(tuple(x if x.name == y else replace(x, name=y) for x, y in renamed), of_raw)
 
 
 def _combine(cells: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, int]:
@@ -94,23 +94,21 @@ def _combine(cells: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
     return unique, combined, int((timed > 1).sum()), int((failed & (timed > 0)).sum())
 
 
-def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> Benchmarks:
-    kernels, columns = _columns(parts, known)
+def _table(raw_tables: Sequence[RawTable], problem: Problem, known: Iterable[Kernel]) -> Benchmarks:
+    kernels, columns = _columns(raw_tables, known)
     row_of: dict[tuple[int, ...], int] = {}
     rows = [
-        np.array([row_of.setdefault(tuple(x), len(row_of)) for x in part.sizes.tolist()], np.int64)
-        for part in parts
+        np.array([row_of.setdefault(tuple(x), len(row_of)) for x in raw.sizes.tolist()], np.int64)
+        for raw in raw_tables
     ]
     check_extent(len(row_of), len(kernels))
     speed = np.full((len(row_of), len(kernels)), np.nan, np.float32)
     uses = np.bincount(np.concatenate(rows))
     cells, values = [], []
-    for part, own_rows, own_columns in zip(parts, rows, columns, strict=True):
+    for raw, own_rows, own_columns in zip(raw_tables, rows, columns, strict=True):
         alone = (uses[own_rows] == 1) & (len(np.unique(own_columns)) == len(own_columns))
-        speed[np.ix_(own_rows[alone], own_columns)] = (
-            part.speed if alone.all() else part.speed[alone]
-        )
-        shared = part.speed[~alone]
+        speed[np.ix_(own_rows[alone], own_columns)] = raw.speed if alone.all() else raw.speed[alone]
+        shared = raw.speed[~alone]
         i, j = np.nonzero(~np.isnan(shared))
         cells.append(own_rows[~alone][i] * len(kernels) + own_columns[j])
         values.append(shared[i, j])
@@ -121,41 +119,46 @@ def _table(parts: Sequence[Part], problem: Problem, known: Iterable[Kernel]) -> 
     plain_names = {kernel.plain_name for kernel in kernels if kernel.identity}
     namesakes = sum(bool(kernel.identity) for kernel in kernels) - len(plain_names)
     sizes = np.array(list(row_of), np.int64).reshape(-1, 4)
-    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=parts[0].kind)
-    table = noted(table, "repeats", repeats, "cells were timed more than once; the median is used")
-    table = noted(table, "conflict", conflicts, "cells have both a timing and a -1; the -1 counts")
+    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=raw_tables[0].kind)
+    table = with_note(
+        table, "repeats", repeats, "cells were timed more than once; the median is used"
+    )
+    table = with_note(
+        table, "conflict", conflicts, "cells have both a timing and a -1; the -1 counts"
+    )
     text = "kernels share a name but not their parameters; they are kept apart, as name#digest"
-    return noted(table, "repeated_name", namesakes, text)
+    return with_note(table, "repeated_name", namesakes, text)
 
 
-def _contested(logs: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+def _contested(logs: Sequence[RawTable]) -> tuple[list[RawTable], list[RawTable]]:
     """The logs' rows for sizes at which they tried several kernels, and their other rows."""
     tried: dict[tuple[int, ...], set[str]] = defaultdict(set)
-    for part in logs:
-        for size, speed in zip(part.sizes.tolist(), part.speed, strict=True):
-            names = (part.kernels[i].name for i in np.flatnonzero(~np.isnan(speed)))
+    for raw in logs:
+        for size, speed in zip(raw.sizes.tolist(), raw.speed, strict=True):
+            names = (raw.kernels[i].name for i in np.flatnonzero(~np.isnan(speed)))
             tried[tuple(size)].update(name for name in names if name != UNNAMED)
     timings, baselines = [], []
-    for part in logs:
-        several = np.array([len(tried[tuple(size)]) > 1 for size in part.sizes.tolist()])
-        named = np.array([kernel.name != UNNAMED for kernel in part.kernels])
+    for raw in logs:
+        several = np.array([len(tried[tuple(size)]) > 1 for size in raw.sizes.tolist()])
+        named = np.array([kernel.name != UNNAMED for kernel in raw.kernels])
         if several.any():
-            kept = named & ~np.isnan(part.speed[several]).all(axis=0)
-            kernels = tuple(x for x, keep in zip(part.kernels, kept, strict=True) if keep)
-            speed = part.speed[several][:, kept]
-            timings.append(Part(part.problem, part.sizes[several], speed, kernels))
+            kept = named & ~np.isnan(raw.speed[several]).all(axis=0)
+            kernels = tuple(x for x, keep in zip(raw.kernels, kept, strict=True) if keep)
+            speed = raw.speed[several][:, kept]
+            timings.append(RawTable(raw.problem, raw.sizes[several], speed, kernels))
         if not several.all():
-            baselines.append(replace(part, sizes=part.sizes[~several], speed=part.speed[~several]))
+            baselines.append(replace(raw, sizes=raw.sizes[~several], speed=raw.speed[~several]))
     return timings, baselines
 
 
-def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
-    """The best evidence that the parts hold: timings, or else winners, or else a baseline.
+def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
+    """The best evidence that the tables hold: timings, or else winners, or else a baseline.
 
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
     of_kind = {
-        kind: [x for x in parts if x.kind == kind] for kind in ("timings", "winners", "baseline")
+        kind: [x for x in raw_tables if x.kind == kind]
+        for kind in ("timings", "winners", "baseline")
     }
     contested, baselines = _contested(of_kind["baseline"])
     timings = of_kind["timings"] + contested
@@ -164,7 +167,7 @@ def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> B
     merged = _table(timings or of_kind["winners"], problem, known)
     if timings:
         text = "winner-only rows are left out, since there are timings"
-        merged = noted(
+        merged = with_note(
             merged, "winners_unused", sum(len(x.sizes) for x in of_kind["winners"]), text
         )
     if timings and baselines:
@@ -172,4 +175,4 @@ def merge(parts: Sequence[Part], problem: Problem, known: Sequence[Kernel]) -> B
         speed = np.append(logged.best, 0)[find_rows(merged.sizes, logged.sizes)]
         merged = replace(merged, baseline=np.where(speed > 0, speed, np.nan))
     text = "log rows timed one kernel for their size: a baseline, not training data"
-    return noted(merged, "baseline", sum(len(part.sizes) for part in baselines), text)
+    return with_note(merged, "baseline", sum(len(raw.sizes) for raw in baselines), text)

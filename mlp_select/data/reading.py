@@ -1,68 +1,42 @@
 """Files, folders and globs to `Benchmarks`."""
 
-import glob
 import itertools
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mlp_select.data import screening
-from mlp_select.data.benchmarks import Benchmarks, Note, noted
-from mlp_select.data.formats import Contents, NotBenchmarks, read_file, solutions_file_of
-from mlp_select.data.long import UNITS
+from mlp_select.data.benchmarks import Benchmarks, Note, with_note
+from mlp_select.data.discovery import Paths, as_list, find_files
 from mlp_select.data.merge import group, merge
-from mlp_select.data.parts import Part, Tally
+from mlp_select.data.raw_table import RawTable, ReadLog
+from mlp_select.data.readers.formats import (
+    FileContents,
+    NotBenchmarks,
+    read_file,
+    solutions_file_of,
+)
+from mlp_select.data.readers.long_csv import UNITS
 from mlp_select.data.workload import read_workload, weighted_by
 from mlp_select.errors import InputError, within
-from mlp_select.files.text import PathLike, ending, read_text, sha256
-from mlp_select.kernels import Kernel, distinct_names
-from mlp_select.problem import choose, listing
+from mlp_select.files.text import PathLike, sha256
+from mlp_select.gemm.kernels import Kernel, distinct_names
+from mlp_select.gemm.problem import choose, listing
 from mlp_select.tensile.solutions import problem_of
 
-Paths = PathLike | Iterable[PathLike]
-
-_DATA_ENDINGS = (".csv", ".tsv", ".yaml", ".yml", ".log", ".txt", ".out", ".tar")
 _SHORT_NAME = 200  # Tensile's names of every parameter are longer than this
 
 
 @dataclass(frozen=True)
 class File:
     path: Path
-    contents: Contents
+    contents: FileContents
     notes: list[Note]
 
 
-def _as_list(paths: Paths) -> list[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-
-
-def _in_folder(folder: Path) -> Iterator[Path]:
-    """Hidden files and selector folders are not data."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if not {"card.yaml", "library.yaml"} <= set(names):
-            paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-            yield from (path for path in paths if ending(path) in _DATA_ENDINGS)
-
-
-def _expand(paths: Paths) -> dict[Path, bool]:
-    """Each file once, and whether the user named it, as against a folder that holds it."""
-    found: dict[Path, tuple[Path, bool]] = {}
-    for given in map(os.path.expanduser, _as_list(paths)):
-        matches = [given] if Path(given).exists() else sorted(glob.glob(given, recursive=True))  # noqa: PTH207
-        if not matches:
-            raise InputError(f"{given}: no such file or folder")
-        for match in map(Path, matches):
-            for path in _in_folder(match) if match.is_dir() else [match]:
-                found.setdefault(path.resolve(), (path, not match.is_dir()))
-    return dict(found.values())
-
-
-def _shared(contents: Contents, seen: dict[Any, Kernel]) -> Contents:
+def _shared(contents: FileContents, seen: dict[Any, Kernel]) -> FileContents:
     """The files of a campaign repeat their solutions, so keep one copy of each."""
 
     copies = {
@@ -75,66 +49,53 @@ def _shared(contents: Contents, seen: dict[Any, Kernel]) -> Contents:
 
     if not contents.solutions:
         return contents
-    parts = [replace(part, kernels=share(part.kernels)) for part in contents.parts]
-    return Contents(contents.format, parts, share(contents.solutions))
+    raw_tables = [replace(raw, kernels=share(raw.kernels)) for raw in contents.raw_tables]
+    return FileContents(contents.format, raw_tables, share(contents.solutions))
 
 
 def read_files(paths: Paths, *, unit: str | None = None) -> list[File]:
     """Every file, read. One that a folder holds but that is of no use gets a note, not an error."""
     if unit is not None and (unit := unit.lower()) not in UNITS:
         raise InputError(f"--unit must be one of {', '.join(UNITS)}, found {unit!r}")
-    named = _expand(paths)
+    named = find_files(paths)
     siblings = {sibling for path in named if (sibling := solutions_file_of(path))}
     files: list[File] = []
     seen: dict[Any, Kernel] = {}
     for path in (path for path in named if path not in siblings):
-        tally = Tally()
+        log = ReadLog()
         with within(path):
             try:
-                contents = _shared(read_file(path, unit, tally), seen)
-                files.append(File(path, contents, tally.notes(str(path))))
+                contents = _shared(read_file(path, unit, log), seen)
+                files.append(File(path, contents, log.notes(str(path))))
             except NotBenchmarks as error:
                 if named[path]:
                     raise
                 note = Note(str(path), "skipped_file", 1, f"skipped: {error}")
-                files.append(File(path, Contents("skipped"), [note]))
+                files.append(File(path, FileContents("skipped"), [note]))
     return files
 
 
 def read_solutions(paths: Paths) -> tuple[Kernel, ...]:
     """The kernels with parameters in these files. A solutions file's CSV gives them its names."""
-    csvs = {path: path.with_suffix(".csv") for path in _expand(paths)}
-    files = read_files([*_as_list(paths), *(csv for csv in csvs.values() if csv.is_file())])
+    csvs = {path: path.with_suffix(".csv") for path in find_files(paths)}
+    files = read_files([*as_list(paths), *(csv for csv in csvs.values() if csv.is_file())])
     kernels = list({x: x for file in files for x in file.contents.solutions})
     if not kernels:
-        raise InputError(f"{', '.join(map(str, _as_list(paths)))}: no solutions found")
+        raise InputError(f"{', '.join(map(str, as_list(paths)))}: no solutions found")
     return tuple(replace(x, name=y) for x, y in zip(kernels, distinct_names(kernels), strict=True))
 
 
-def _patterns(exclude: str | Paths) -> list[str]:
-    """Each item is a kernel name or pattern, or a file with one on each line."""
-    patterns = []
-    for item in _as_list(exclude):
-        if os.path.isfile(item):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-            with within(item):
-                lines = (line.strip().strip('",;') for line in read_text(Path(item)).splitlines())
-            patterns += [re.sub(r"\s+#.*", "", x) for x in lines if x and not x.startswith("#")]
-        elif isinstance(item, os.PathLike) or re.search(r"\.(txt|csv|list)$", item):
-            raise InputError(f"{item}: no such file of kernels to exclude")
-        else:
-            patterns.append(item)
-    return patterns
-
-
-def _with_pooling_notes(table: Benchmarks, parts: Sequence[Part]) -> Benchmarks:
-    """Say where parts were joined on less than proof."""
+def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
+    """Say where tables were joined on less than proof."""
     gpu = table.problem.gpu
-    vague = sum(bool(gpu) and not part.problem.gpu for part in parts)
-    table = noted(table, "gpu_assumed", vague, f"tables name no GPU, and are taken to be for {gpu}")
-    tensile_names = [part.kernels[0] for part in parts if part.problem.family.startswith("Ci")]
+    vague = sum(bool(gpu) and not raw.problem.gpu for raw in raw_tables)
+    table = with_note(
+        table, "gpu_assumed", vague, f"tables name no GPU, and are taken to be for {gpu}"
+    )
+    tensile_names = [raw.kernels[0] for raw in raw_tables if raw.problem.family.startswith("Ci")]
     short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
     text = "tables are joined by short kernel names, which different kernels can share"
-    return noted(table, "short_names", short * (len(parts) > 1), text)
+    return with_note(table, "short_names", short * (len(raw_tables) > 1), text)
 
 
 def tables_of(
@@ -147,7 +108,7 @@ def tables_of(
     only_one: bool = False,
 ) -> list[Benchmarks]:
     """A table for each problem type and GPU that the options choose."""
-    groups = group([part for file in files for part in file.contents.parts if len(part.sizes)])
+    groups = group([raw for file in files for raw in file.contents.raw_tables if len(raw.sizes)])
     if not groups:
         return []
     chosen = choose(groups, problem_type, gpu)
@@ -158,7 +119,7 @@ def tables_of(
         )
     known = [x for file in files for x in file.contents.solutions]
     known += read_solutions(solutions) if solutions else ()
-    patterns, tables = _patterns(exclude), []
+    patterns, tables = screening.exclusion_patterns(exclude), []
     for problem in chosen:
         fitting = [kernel for kernel in known if problem_of(kernel).agrees_with(problem)]
         table = screening.exclude(merge(groups[problem], problem, fitting), patterns)
@@ -196,7 +157,9 @@ def read_benchmarks(
     files = read_files(paths, unit=unit)
     with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
         digests = {
-            file.path: pool.submit(_digests, file.path) for file in files if file.contents.parts
+            file.path: pool.submit(_digests, file.path)
+            for file in files
+            if file.contents.raw_tables
         }
         tables = tables_of(
             files,
@@ -209,11 +172,11 @@ def read_benchmarks(
     notes = all_notes(files, tables)
     if not tables or not len(tables[0].sizes):
         reasons = "".join(f"\n  {note}" for note in notes[:10])
-        raise InputError(f"{', '.join(map(str, _as_list(paths)))}: no measurements found{reasons}")
+        raise InputError(f"{', '.join(map(str, as_list(paths)))}: no measurements found{reasons}")
     used = [
         file
         for file in files
-        if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.parts)
+        if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.raw_tables)
     ]
     hashes = dict(pair for file in used for pair in digests[file.path].result())
     benchmarks = replace(tables[0], notes=notes, files=hashes)

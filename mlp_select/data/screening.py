@@ -1,16 +1,20 @@
 """What is taken out of a merged table, or pointed out in it, before anything learns from it."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, noted
-from mlp_select.errors import shown, some
-from mlp_select.kernels import Kernel
-from mlp_select.predicates import ANY_SIZE, can_run_table
+from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.discovery import Paths, as_list
+from mlp_select.errors import InputError, first_few, quote, within
+from mlp_select.files.text import read_text
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
 
 _SUSPECT_LEAD = 5  # times the speed of the other good kernels at the same size
 _IMPOSSIBLE_LEAD = 10  # times the speed of the other good kernels at any size
@@ -36,14 +40,17 @@ def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
         return benchmarks
     hits = np.array([_matches(benchmarks.solutions, pattern) for pattern in patterns])
     keep = ~hits.any(axis=0)
-    unused = [shown(x) for x, hit in zip(patterns, hits, strict=True) if not hit.any()]
+    unused = [quote(x) for x, hit in zip(patterns, hits, strict=True) if not hit.any()]
     kernels = tuple(benchmarks.solutions[i] for i in np.flatnonzero(keep))
     benchmarks = replace(
         benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels, excluded=tuple(patterns)
     )
-    benchmarks = noted(benchmarks, "excluded", (~keep).sum(), "kernels are excluded")
-    return noted(
-        benchmarks, "not_excluded", len(unused), f"names to exclude match no kernel: {some(unused)}"
+    benchmarks = with_note(benchmarks, "excluded", (~keep).sum(), "kernels are excluded")
+    return with_note(
+        benchmarks,
+        "not_excluded",
+        len(unused),
+        f"names to exclude match no kernel: {first_few(unused)}",
     )
 
 
@@ -74,10 +81,10 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
         ("suspiciously_fast", ~dropped, f"timings beat the other kernels by over {_SUSPECT_LEAD} "
          "times; they are kept, so check the results or --exclude the kernel"),
     ):  # fmt: skip
-        names = some(benchmarks.kernels[i] for i in np.unique(columns[mask]))
-        benchmarks = noted(benchmarks, kind, mask.sum(), f"{text}: {names}")
+        names = first_few(benchmarks.kernels[i] for i in np.unique(columns[mask]))
+        benchmarks = with_note(benchmarks, kind, mask.sum(), f"{text}: {names}")
     beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
-    return noted(
+    return with_note(
         benchmarks, "faster_than_any_gpu", beyond, "sizes are faster than any GPU; check the unit"
     )
 
@@ -86,7 +93,7 @@ def drop_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
     if (ran := benchmarks.best > 0).all():
         return benchmarks
     text = "sizes have no timing from any kernel, so dropped"
-    return noted(benchmarks.take(ran), "no_kernel_ran", (~ran).sum(), text)
+    return with_note(benchmarks.take(ran), "no_kernel_ran", (~ran).sum(), text)
 
 
 def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
@@ -99,4 +106,19 @@ def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
                 kernels[i] = replace(kernel, rule=kernel.rule._replace(max_synchronised_tiles=0))
                 lifted += 1
     text = "kernels ran past the split-K synchroniser limit, so it is not applied to them"
-    return noted(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted, text)
+    return with_note(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted, text)
+
+
+def exclusion_patterns(exclude: str | Paths) -> list[str]:
+    """Each item is a kernel name or pattern, or a file with one on each line."""
+    patterns = []
+    for item in as_list(exclude):
+        if os.path.isfile(item):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+            with within(item):
+                lines = (line.strip().strip('",;') for line in read_text(Path(item)).splitlines())
+            patterns += [re.sub(r"\s+#.*", "", x) for x in lines if x and not x.startswith("#")]
+        elif isinstance(item, os.PathLike) or re.search(r"\.(txt|csv|list)$", item):
+            raise InputError(f"{item}: no such file of kernels to exclude")
+        else:
+            patterns.append(item)
+    return patterns

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks
-from mlp_select.data.parts import check_extent
+from mlp_select.data.raw_table import check_extent
 from mlp_select.errors import InputError
-from mlp_select.kernels import Kernel
-from mlp_select.sizes import flops
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.sizes import flops
 
 _COMPUTE_UNITS = 104
 _FLOPS_PER_UNIT = 1.5e12

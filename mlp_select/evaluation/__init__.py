@@ -1,1 +1,1 @@
-"""How good picks are: scores, baselines, comparisons, explanations and the report."""
+"""How good picks are: scores, baselines, cross-validation and comparison."""

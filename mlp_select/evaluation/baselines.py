@@ -4,8 +4,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.evaluation.gridbased import gridbased_picks
 from mlp_select.evaluation.outcomes import Outcomes, outcomes
+from mlp_select.tensile.gridbased import gridbased_picks
 from mlp_select.training.pruning import efficiency_table
 
 _CHUNK = 4096

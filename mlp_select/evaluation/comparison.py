@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.formats import YAML_ENDINGS, winners_part
-from mlp_select.data.parts import Tally
+from mlp_select.data.raw_table import ReadLog
+from mlp_select.data.readers.formats import YAML_ENDINGS, winners_table
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.baselines import winners
-from mlp_select.evaluation.evaluating import evaluate
-from mlp_select.evaluation.gridbased import gridbased_picks
+from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.outcomes import Outcomes, outcomes, require_shared_kernels
 from mlp_select.evaluation.result import SELECTOR
 from mlp_select.files.text import PathLike, ending
 from mlp_select.files.yaml_reader import read_yaml
-from mlp_select.selector import Selector
+from mlp_select.inference.selector import Selector
 from mlp_select.store.loading import load
+from mlp_select.tensile.gridbased import gridbased_picks
 from mlp_select.tensile.logic_reader import is_list_logic, winner_table
 
 
@@ -44,7 +44,7 @@ def _grid_outcomes(document: list[Any], benchmarks: Benchmarks) -> Outcomes:
         raise InputError(
             f"only a GridBased table answers for every size, and this is {table.kind or 'empty'}"
         )
-    part = winners_part(table, Tally())
+    part = winners_table(table, ReadLog())
     require_shared_kernels(part.kernels, benchmarks, "this logic file")
     grid = Benchmarks(part.sizes, part.speed, part.kernels)
     picks = gridbased_picks(grid.sizes, winners(grid), grid.solutions, benchmarks.sizes)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
-from mlp_select.errors import InputError, some
-from mlp_select.kernels import Kernel, match
-from mlp_select.predicates import ANY_SIZE, can_run_table
-from mlp_select.selector import Selector, logit_positions
+from mlp_select.errors import InputError, first_few
+from mlp_select.gemm.kernels import Kernel, match
+from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
+from mlp_select.inference.selector import Selector, logit_positions
 
 TOP_K = (1, 3, 5)
 
@@ -56,7 +56,7 @@ def outcomes(benchmarks: Benchmarks, kernels: Sequence[Kernel], picks: np.ndarra
 
 def require_shared_kernels(kernels: Sequence[Kernel], benchmarks: Benchmarks, owner: str) -> None:
     if match(kernels, benchmarks.solutions).max() < 0:
-        names = some((kernel.name for kernel in kernels), 1)
+        names = first_few((kernel.name for kernel in kernels), 1)
         raise InputError(f"the data has none of the kernels of {owner} ({names})")
 
 

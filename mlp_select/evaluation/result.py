@@ -9,8 +9,8 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.evaluation.baselines import winners
-from mlp_select.evaluation.metrics import Score, score, share_past_clamp
 from mlp_select.evaluation.outcomes import Outcomes
+from mlp_select.evaluation.scores import Score, score, share_past_clamp
 
 SELECTOR, LIBRARY_DEFAULT = "selector", "library_default"
 TITLES = {

@@ -51,6 +51,12 @@ def _exchange(new: Path, old: Path) -> None:
             aside.rename(new if old.exists() else old)
 
 
+def is_first_process() -> bool:
+    """Whether this process is the one that writes. In a `jax.distributed` job only one does."""
+    jax = sys.modules.get("jax")
+    return jax is None or jax.process_index() == 0
+
+
 def check_file(path: Path, *, force: bool) -> None:
     """Refuse a path that `write_file` should not write."""
     if path.exists() and not path.is_file():

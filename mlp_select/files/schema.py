@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mlp_select.errors import InputError, shown
+from mlp_select.errors import InputError, quote
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -22,7 +22,7 @@ def faults_of(model: type[BaseModel], error: ValidationError) -> InputError:
             lines.append(f"{path} is missing")
         else:
             expected = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
-            lines.append(f"{path}: {expected}, found {shown(fault['input'])}")
+            lines.append(f"{path}: {expected}, found {quote(fault['input'])}")
     return InputError("\n".join(lines))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from mlp_select import limits
-from mlp_select.errors import InputError, shown
+from mlp_select.errors import InputError, quote
 from mlp_select.files.text import read_text
 
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "~": None, "": None}
@@ -59,7 +59,7 @@ def _mapping(items: list[Any]) -> dict[Any, Any]:
         raise InputError("a mapping key must be a plain value") from None
     if len(mapping) < len(keys):
         first_use = (key for key, kept in zip(keys, [*mapping, ...], strict=False) if key != kept)
-        raise InputError(f"the key {shown(next(first_use, keys[-1]))} appears twice in a mapping")
+        raise InputError(f"the key {quote(next(first_use, keys[-1]))} appears twice in a mapping")
     return mapping
 
 
@@ -71,7 +71,7 @@ def _build(parser: Any, aliases: Aliases) -> Any:
         while event := parser.get_event():
             kind = type(event)
             if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
-                raise InputError(f"the tag {shown(tag)} is not allowed")
+                raise InputError(f"the tag {quote(tag)} is not allowed")
             if kind is yaml.ScalarEvent:
                 is_text = event.style or tag == _STR_TAG
                 items.append(event.value if is_text else plain_scalar(event.value))

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
-from mlp_select.errors import InputError, shown
+from mlp_select.errors import InputError, quote
 from mlp_select.files.schema import validate
 from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.kernels import Kernel
-from mlp_select.metadata import Metadata
-from mlp_select.predicates import ANY_SIZE, Rule
-from mlp_select.problem import Problem
-from mlp_select.provenance import Provenance, pack_sizes
-from mlp_select.selector import Selector
-from mlp_select.sizes import INT32_MAX, as_sizes
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import ANY_SIZE, Rule
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import INT32_MAX, as_sizes
+from mlp_select.inference.metadata import Metadata
+from mlp_select.inference.provenance import Provenance, pack_sizes
+from mlp_select.inference.selector import Selector
 
 FORMAT_VERSION = 1
 
@@ -84,7 +84,7 @@ def encode_card(selector: Selector, library_sha256: str, files: list[str]) -> by
 def decode_card(document: Any) -> Card:
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise InputError(f"format_version must be a whole number, found {shown(version)}")
+        raise InputError(f"format_version must be a whole number, found {quote(version)}")
     if version > FORMAT_VERSION:
         raise InputError(f"format_version {version} is from a later release; upgrade mlp-select")
     card = validate(Card, document)

@@ -5,18 +5,17 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from mlp_select.errors import InputError, some, within
-from mlp_select.files.atomic import write_folder
+from mlp_select.errors import InputError, first_few, within
+from mlp_select.files.atomic import is_first_process, write_folder
 from mlp_select.files.text import PathLike, read_text
 from mlp_select.files.yaml_reader import parse_yaml, read_yaml
 from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.kernels import Kernel, match
-from mlp_select.processes import is_first_process
-from mlp_select.selector import Selector
+from mlp_select.gemm.kernels import Kernel, match
+from mlp_select.inference.selector import Selector
 from mlp_select.store.card import Card, decode_card, encode_card, with_card
 from mlp_select.tensile.library import decode_node, encode_node
 from mlp_select.tensile.logic_reader import is_mlp_logic, mlp_logic_kernels
-from mlp_select.tensile.logic_writer import encode_logic, obstacles
+from mlp_select.tensile.logic_writer import encode_logic, export_errors
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ def replaceable_files(folder: Path, *, force: bool) -> set[str]:
         ours = set()
     if foreign := [name for name in _NAMES if name not in ours and (folder / name).exists()]:
         raise InputError(
-            f"{folder}: holds {some(foreign, 4)}, which no readable card lists as written by "
+            f"{folder}: holds {first_few(foreign, 4)}, which no readable card lists as written by "
             "mlp-select; move that away, or name another folder"
         )
     return ours
@@ -117,7 +116,7 @@ def save(
         return
     replaces = replaceable_files(Path(folder), force=force)
     files = {LIBRARY: dump_yaml(encode_node(selector))}
-    if not obstacles(selector.solutions):
+    if not export_errors(selector.solutions):
         files[LOGIC] = encode_logic(selector)
     if report is not None:
         files[REPORT] = report.encode()

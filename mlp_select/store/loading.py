@@ -7,7 +7,7 @@ from typing import Any
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import PathLike, ending, read_bytes
 from mlp_select.files.yaml_reader import read_yaml
-from mlp_select.selector import Selector
+from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import CARD, LIBRARY, load_folder, matches_card
 from mlp_select.tensile import runtime
 from mlp_select.tensile.library import decode_node

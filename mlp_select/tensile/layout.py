@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.network import Array, Layer
+from mlp_select.network.weights import Array, Layer
 
 
 def flat_index(row: int, column: int, inputs: int) -> int:

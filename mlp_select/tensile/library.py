@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mlp_select.errors import InputError, raise_faults, shown, within
-from mlp_select.kernels import Kernel
-from mlp_select.network import Block, Network
-from mlp_select.selector import Selector
+from mlp_select.errors import InputError, quote, raise_faults, within
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.inference.selector import Selector
+from mlp_select.network.weights import Block, Network
 from mlp_select.tensile import layout
 from mlp_select.tensile.validation import LIBRARY_TYPE, PROBLEM_FEATURES, node_faults
 
@@ -67,7 +67,7 @@ def logit_order(logits: Sequence[Any], paths: Sequence[str]) -> list[int]:
     faults = []
     for position, (logit, path) in enumerate(zip(logits, paths, strict=True)):
         if type(logit) is not int or not 0 <= logit < len(logits):
-            faults.append(f"{path} must be a logit, 0 to {len(logits) - 1}, found {shown(logit)}")
+            faults.append(f"{path} must be a logit, 0 to {len(logits) - 1}, found {quote(logit)}")
         elif owner.setdefault(logit, position) != position:
             faults.append(f"{path} repeats {logit}; the runtime breaks that tie unpredictably")
     raise_faults(faults)

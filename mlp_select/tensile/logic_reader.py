@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mlp_select.errors import InputError, raise_faults, shown
-from mlp_select.kernels import Kernel, Source, distinct_names
-from mlp_select.selector import Selector
+from mlp_select.errors import InputError, quote, raise_faults
+from mlp_select.gemm.kernels import Kernel, Source, distinct_names
+from mlp_select.inference.selector import Selector
 from mlp_select.tensile.library import decode_network, logit_order
 from mlp_select.tensile.solutions import kernels_of, problem_of, version_in
 from mlp_select.tensile.validation import LIBRARY_TYPE, node_faults
@@ -23,7 +23,7 @@ class WinnerTable(NamedTuple):
 
 def _source(version: Any, schedule: Any, architecture: Any, devices: Any, cu_count: Any) -> Source:
     if cu_count is not None and (type(cu_count) is not int or cu_count < 1):
-        raise InputError(f"CUCount must be a whole number or null, found {shown(cu_count)}")
+        raise InputError(f"CUCount must be a whole number or null, found {quote(cu_count)}")
     names = tuple(map(str, devices)) if isinstance(devices, list) else ()
     texts = (str(text or "") for text in (version, schedule, architecture))
     version, schedule, architecture = texts
@@ -33,7 +33,7 @@ def _source(version: Any, schedule: Any, architecture: Any, devices: Any, cu_cou
 def _kernels(solutions: Any, problem_type: Any, source: Source, path: str) -> tuple[Kernel, ...]:
     """Each solution gets the file's problem type, as in Tensile's newer parsers."""
     if not isinstance(solutions, list) or not solutions:
-        raise InputError(f"{path} must be a list of solutions, found {shown(solutions)}")
+        raise InputError(f"{path} must be a list of solutions, found {quote(solutions)}")
     typed = [{**x, "ProblemType": problem_type} if isinstance(x, dict) else x for x in solutions]
     return kernels_of(typed, source, path)
 
@@ -103,7 +103,7 @@ def mlp_logic_kernels(document: dict[str, Any]) -> tuple[Kernel, ...]:
 def decode_logic(document: dict[str, Any]) -> Selector:
     """A solution's index is its position in the file, and `SolutionIndex` names its logit."""
     if (kind := document.get("LibraryType")) != LIBRARY_TYPE:
-        raise InputError(f"LibraryType must be {LIBRARY_TYPE}, found {shown(kind)}")
+        raise InputError(f"LibraryType must be {LIBRARY_TYPE}, found {quote(kind)}")
     kernels = mlp_logic_kernels(document)
     library: Any = document.get("Library")
     match library:

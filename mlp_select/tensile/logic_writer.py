@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlp_select.errors import InputError, raise_faults, shown, some
+from mlp_select.errors import InputError, first_few, quote, raise_faults
 from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.kernels import Kernel, Source
-from mlp_select.network import Layer
-from mlp_select.selector import Selector
+from mlp_select.gemm.kernels import Kernel, Source
+from mlp_select.inference.selector import Selector
+from mlp_select.network.weights import Layer
 from mlp_select.tensile.library import encode_node
 from mlp_select.tensile.logic_reader import PROVENANCE
 from mlp_select.tensile.rules import rule_from_parameters
@@ -62,21 +62,21 @@ def retarget(kernels: Sequence[Kernel], **given: Any) -> tuple[Kernel, ...]:
     if (cu_count := given.get("cu_count", 1)) < 1:
         raise InputError(f"--cu-count must be at least 1, found {cu_count}")
     if not re.fullmatch(r"gfx[0-9a-f]{3,4}", wanted := given.get("architecture", "gfx000")):
-        raise InputError(f"--architecture must look like gfx942, found {shown(wanted)}")
+        raise InputError(f"--architecture must look like gfx942, found {quote(wanted)}")
     found = build_target(kernels).architecture
     if found and given.get("architecture", found) != found:
         raise InputError(f"--architecture is {wanted}, but the solutions are for {found}")
     if not _VERSION.fullmatch(version := given.get("version", "0.0.0")):
-        raise InputError(f"--tensile-version must look like 4.33.0, found {shown(version)}")
+        raise InputError(f"--tensile-version must look like 4.33.0, found {quote(version)}")
     return tuple(replace(x, source=replace(x.source, **given)) if given else x for x in kernels)
 
 
-def obstacles(kernels: Sequence[Kernel]) -> list[str]:
+def export_errors(kernels: Sequence[Kernel]) -> list[str]:
     """Why no logic file can be written for these kernels, with the flag that would help."""
     if bare := [kernel.name for kernel in kernels if kernel.parameters is None]:
         return [
             f"the parameters of {len(bare)} of {len(kernels)} kernels are unknown "
-            f"({some(map(shown, bare), 1)}); pass --solutions with their solutions or logic file"
+            f"({first_few(map(quote, bare), 1)}); pass --solutions with their solutions or logic file"
         ]
     solutions = [kernel.parameters or {} for kernel in kernels]
     target, found = build_target(kernels), []
@@ -96,7 +96,7 @@ def obstacles(kernels: Sequence[Kernel]) -> list[str]:
     return found
 
 
-def cautions(kernels: Sequence[Kernel]) -> list[str]:
+def export_warnings(kernels: Sequence[Kernel]) -> list[str]:
     """What the user should know before building a logic file with these kernels."""
     solutions = [kernel.parameters or {} for kernel in kernels]
     target, found = build_target(kernels), []
@@ -141,7 +141,7 @@ def _provenance(kernel: Kernel) -> dict[str, Any]:
 
 
 def encode_logic(selector: Selector) -> bytes:
-    raise_faults(obstacles(selector.solutions))
+    raise_faults(export_errors(selector.solutions))
     selector = _in_runtime_order(selector)
     node, target = encode_node(selector), build_target(selector.solutions)
     solutions = [kernel.parameters or {} for kernel in selector.solutions]

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from mlp_select.errors import InputError, shown
-from mlp_select.predicates import ANY_SIZE, Rule
-from mlp_select.sizes import INT32_MAX
+from mlp_select.errors import InputError, quote
+from mlp_select.gemm.predicates import ANY_SIZE, Rule
+from mlp_select.gemm.sizes import INT32_MAX
 from mlp_select.tensile.types import Operands
 
 M, N, BATCH, K = range(4)
@@ -31,7 +31,7 @@ _BY_INDEX = ("SizeEqual", "SizeMultiple", "SizeGreaterThan", "SizeLessThan")
 def _number(parameters: Mapping[str, Any], key: str, default: Any = 0) -> Any:
     value = parameters.get(key, default)
     if not isinstance(value, int | float) or not abs(value) <= INT32_MAX:
-        raise InputError(f"{key} must be a number, found {shown(value)}")
+        raise InputError(f"{key} must be a number, found {quote(value)}")
     return value
 
 

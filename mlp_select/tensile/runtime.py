@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import msgpack
 
 from mlp_select import limits
-from mlp_select.errors import InputError, raise_faults, shown, some, within
-from mlp_select.kernels import Kernel
-from mlp_select.problem import Problem, choose, listing
-from mlp_select.selector import Selector
+from mlp_select.errors import InputError, first_few, quote, raise_faults, within
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem, choose, listing
+from mlp_select.inference.selector import Selector
 from mlp_select.tensile.library import decode_network, encode_node, logit_order
 from mlp_select.tensile.rules import rule_from_runtime
 from mlp_select.tensile.types import Operands, element_type, name_prefix
@@ -75,7 +75,7 @@ def _mappings(node: Any, path: str, depth: int) -> Iterator[tuple[str, dict[Any,
     if isinstance(node, dict):
         yield path, node
     elif not isinstance(node, list):
-        raise InputError(f"{path or 'the file'} must be plain data, found {shown(node)}")
+        raise InputError(f"{path or 'the file'} must be plain data, found {quote(node)}")
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
         if not isinstance(child, float | int | str | None):
             step = f".{key}" if isinstance(node, dict) else f"[{key}]"
@@ -131,12 +131,12 @@ def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _Found:
 
 def _networks(document: dict[str, Any]) -> list[_Found]:
     if not isinstance(solutions := document["solutions"], list):
-        raise InputError(f"solutions must be a list, found {shown(solutions)}")
+        raise InputError(f"solutions must be a list, found {quote(solutions)}")
     nodes = list(_mappings(document["library"], "library", limits.NESTING))
     found = [_decode(x, path, solutions) for path, x in nodes if x.get("type") == LIBRARY_TYPE]
     if not found:
         lazy = [str(x.get("value")) for _, x in nodes if x.get("type") == "Placeholder"]
-        names = some(name for name in lazy if "ExperimentalMLP" in name)
+        names = first_few(name for name in lazy if "ExperimentalMLP" in name)
         hint = f"; with lazy loading it is in a file of its own: {names}" if names else ""
         raise InputError(f"library holds no node of type {LIBRARY_TYPE}{hint}")
     return found
@@ -189,7 +189,7 @@ def replace_network(document: dict[str, Any], selector: Selector) -> None:
         raise InputError("several networks have these kernels; use the files of a lazy build")
     if None not in differences:
         raise InputError(
-            f"the kernels differ: {some(differences, 1)}. Retrain with --init on this file and "
+            f"the kernels differ: {first_few(differences, 1)}. Retrain with --init on this file and "
             "--keep-kernels, or export a logic file and rebuild"
         )
     found = networks[differences.index(None)]

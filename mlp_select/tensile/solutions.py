@@ -10,10 +10,10 @@ from functools import lru_cache
 from typing import Any
 
 from mlp_select import limits
-from mlp_select.errors import InputError, shown, within
+from mlp_select.errors import InputError, quote, within
 from mlp_select.files.yaml_reader import Aliases, parse_yaml
-from mlp_select.kernels import Kernel, Source
-from mlp_select.problem import Problem
+from mlp_select.gemm.kernels import Kernel, Source
+from mlp_select.gemm.problem import Problem
 from mlp_select.tensile.rules import rule_from_parameters
 from mlp_select.tensile.types import Operands, name_prefix, operands, problem_of_prefix
 
@@ -55,7 +55,7 @@ def is_classic(parameters: Mapping[str, Any]) -> bool:
 def kernel_of(parameters: Any, source: Source) -> Kernel:
     """A kernel that its parameters do not name is named after its identity."""
     if not isinstance(parameters, dict):
-        raise InputError(f"a solution must be a mapping, found {shown(parameters)}")
+        raise InputError(f"a solution must be a mapping, found {quote(parameters)}")
     digest = identity(parameters)
     name = parameters.get("SolutionNameMin") or parameters.get("CustomKernelName")
     rule = rule_from_parameters(parameters, operands(parameters.get("ProblemType")))

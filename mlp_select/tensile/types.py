@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from mlp_select.errors import InputError, shown
-from mlp_select.problem import Problem, type_label
+from mlp_select.errors import InputError, quote
+from mlp_select.gemm.problem import Problem, type_label
 
 
 class ElementType(NamedTuple):
@@ -71,7 +71,7 @@ class Operands(NamedTuple):
 def operands(problem_type: Any) -> Operands:
     """From the `ProblemType` of a solution or logic file."""
     if not isinstance(problem_type, Mapping):
-        raise InputError(f"ProblemType must be a mapping, found {shown(problem_type)}")
+        raise InputError(f"ProblemType must be a mapping, found {quote(problem_type)}")
     get = problem_type.get
     data = get("DataType")
     keys = ("DataTypeA", "DataTypeB", "DestDataType", "ComputeDataType")

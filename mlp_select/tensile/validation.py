@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from mlp_select import limits
-from mlp_select.errors import shown
-from mlp_select.features import FEATURES
-from mlp_select.sizes import INT32_MAX
+from mlp_select.errors import quote
+from mlp_select.gemm.sizes import INT32_MAX
+from mlp_select.network.features import FEATURES
 from mlp_select.tensile.layout import decode_vector, kernel_shape
 
 LIBRARY_TYPE = "MLPClassification"
@@ -27,14 +27,14 @@ Shape = tuple[int, int]
 def _has_keys(faults: Faults, node: Any, path: str, keys: Sequence[str]) -> bool:
     """Whether `node` is a mapping. Its missing keys are found when they are looked at."""
     if not isinstance(node, dict):
-        faults.append(f"{path} must be a mapping of {', '.join(keys)}, found {shown(node)}")
+        faults.append(f"{path} must be a mapping of {', '.join(keys)}, found {quote(node)}")
         return False
     faults += [f"{path}.{key} is not a key that Tensile reads" for key in node if key not in keys]
     return True
 
 
 def _entry_faults(faults: Faults, values: list[Any], path: str, bad: Any, expected: str) -> None:
-    faults += [f"{path}[{i}] must be {expected}, found {shown(values[i])}" for i in bad[:_LISTED]]
+    faults += [f"{path}[{i}] must be {expected}, found {quote(values[i])}" for i in bad[:_LISTED]]
     if len(bad) > _LISTED:
         faults.append(f"{path} has {len(bad) - _LISTED} more such entries")
 
@@ -42,7 +42,7 @@ def _entry_faults(faults: Faults, values: list[Any], path: str, bad: Any, expect
 def _length(faults: Faults, values: Any, path: str, *, nonzero: bool = False) -> int | None:
     """Check a flat list of finite float32 numbers, and give its length if it is a list."""
     if not isinstance(values, list) or not values:
-        faults.append(f"{path} must be a list of numbers, found {shown(values)}")
+        faults.append(f"{path} must be a list of numbers, found {quote(values)}")
         return None
     numbers = decode_vector([x if type(x) in (int, float) else np.nan for x in values])
     bad = ~np.isfinite(numbers) | (nonzero & (numbers == 0))
@@ -111,7 +111,7 @@ def _logit_count(faults: Faults, mlp: Any, path: str) -> int | None:
     given: tuple[str, int | None] = ("the scaler", FEATURES)
     blocks = mlp.get("res_blocks")
     if not isinstance(blocks, list):
-        faults.append(f"{path}.res_blocks must be a list, even if empty, found {shown(blocks)}")
+        faults.append(f"{path}.res_blocks must be a list, even if empty, found {quote(blocks)}")
         blocks, given = [], ("", None)
     limits.check(len(blocks), limits.BLOCKS, f"blocks in {path}.res_blocks")
     for i, block in enumerate(blocks):
@@ -123,7 +123,7 @@ def _logit_count(faults: Faults, mlp: Any, path: str) -> int | None:
 
 def _check_table(faults: Faults, table: Any, path: str, known: Collection[int] | None) -> None:
     if not isinstance(table, list) or not table:
-        faults.append(f"{path} must list at least one solution index, found {shown(table)}")
+        faults.append(f"{path} must list at least one solution index, found {quote(table)}")
         return
     valid = {i: x for i, x in enumerate(table) if type(x) is int and 0 <= x <= INT32_MAX}
     bad = [i for i in range(len(table)) if i not in valid]
@@ -137,7 +137,7 @@ def _check_table(faults: Faults, table: Any, path: str, known: Collection[int] |
 
 def _check_features(faults: Faults, features: Any, path: str) -> None:
     if not isinstance(features, list) or len(features) != len(PROBLEM_FEATURES):
-        faults.append(f"{path} must list {', '.join(PROBLEM_FEATURES)}, found {shown(features)}")
+        faults.append(f"{path} must list {', '.join(PROBLEM_FEATURES)}, found {quote(features)}")
         return
     for i, (feature, name) in enumerate(zip(features, PROBLEM_FEATURES, strict=True)):
         if feature != {"type": name, "index": 0} or type(feature["index"]) is not int:
@@ -153,10 +153,10 @@ def node_faults(
     logic or runtime file must have its `problemFeatures`.
     """
     if not isinstance(node, dict):
-        return [f"{path.rstrip('.') or 'the library'} must be a mapping, found {shown(node)}"]
+        return [f"{path.rstrip('.') or 'the library'} must be a mapping, found {quote(node)}"]
     faults: Faults = []
     if node.get("type", LIBRARY_TYPE) != LIBRARY_TYPE:
-        faults.append(f"{path}type must be {LIBRARY_TYPE}, found {shown(node['type'])}")
+        faults.append(f"{path}type must be {LIBRARY_TYPE}, found {quote(node['type'])}")
     table = node.get("table")
     _check_table(faults, table, f"{path}table", known)
     logits = _logit_count(faults, node.get("mlp"), f"{path}mlp")

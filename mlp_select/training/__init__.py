@@ -1,1 +1,1 @@
-"""From `Benchmarks` to a `Selector`. `fitting.fit` reads top to bottom."""
+"""From `Benchmarks` to a `Selector`. `fit.fit` reads top to bottom."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from mlp_select import limits
 from mlp_select.errors import InputError
-from mlp_select.features import FEATURES
-from mlp_select.model import random_network
-from mlp_select.network import Block, Layer, Network, count_macs
+from mlp_select.network.features import FEATURES
+from mlp_select.network.flax_module import random_network
+from mlp_select.network.weights import Block, Layer, Network, count_macs
 from mlp_select.training.config import Config
 from mlp_select.training.encoder import encoders, fit_scaler
 
@@ -108,14 +108,14 @@ def standardised(head: Network, inputs: np.ndarray, *, trained: bool) -> Network
     return head._replace(mean=mean, scale=scale)
 
 
-def silenced(network: Network, kernels: np.ndarray) -> Network:
+def mask_logits(network: Network, kernels: np.ndarray) -> Network:
     """The network with the logits in the mask `kernels` far below any other, at every size."""
     kernel, bias = network.dense
     dense = Layer(np.where(kernels[None], 0, kernel), np.where(kernels, _SILENT_LOGIT, bias))
     return network._replace(dense=dense)
 
 
-def joined(fixed: Network, head: Network) -> Network:
+def fold_scaler(fixed: Network, head: Network) -> Network:
     """One network, with the head's scaler folded into its first layers."""
     scale = 1 / np.asarray(head.scale, np.float64)
     head = _with_inputs(head, scale, -np.asarray(head.mean) * scale)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from mlp_select import limits
-from mlp_select.errors import InputError, shown, within
+from mlp_select.errors import InputError, quote, within
 from mlp_select.files.schema import faults_of
 from mlp_select.files.text import PathLike
 from mlp_select.files.yaml_reader import read_yaml
@@ -94,5 +94,5 @@ def load_config(source: PathLike) -> Config:
     with within(path):
         settings = read_yaml(path, limit=limits.CONFIG_BYTES)
         if not isinstance(settings, dict | None):
-            raise InputError(f"a config must be a mapping of settings, found {shown(settings)}")
+            raise InputError(f"a config must be a mapping of settings, found {quote(settings)}")
         return Config(**{str(key): value for key, value in (settings or {}).items()})

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from mlp_select.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES, features_of_one
-from mlp_select.network import Block, Layer, Network
-from mlp_select.sizes import CLAMP, clamp
+from mlp_select.gemm.sizes import CLAMP, clamp
+from mlp_select.network.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES, features_of_one
+from mlp_select.network.weights import Block, Layer, Network
 
 # A linear expression is a vector of coefficients: of a block's inputs and hidden units, then of 1.
 _UNITS = 256

@@ -12,8 +12,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mlp_select.errors import TrainingError
-from mlp_select.model import MLPNet
-from mlp_select.network import Network
+from mlp_select.network.flax_module import MLPNet
+from mlp_select.network.weights import Network
 from mlp_select.training.config import Config
 from mlp_select.training.losses import Loss, lost_speed
 
@@ -76,7 +76,7 @@ def _placed(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
     )
 
 
-def descend(
+def train_head(
     head: Network,
     lessons: Lessons,
     config: Config,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks
-from mlp_select.predicates import can_run_table
+from mlp_select.gemm.predicates import can_run_table
 from mlp_select.training.targets import columns_of, row_weights
 
 _LEAST_MEAN_GAIN = 1e-4  # a kernel must add this much mean efficiency,

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from mlp_select.sizes import CLAMP
+from mlp_select.gemm.sizes import CLAMP
 
 _NEIGHBOURS = 30
 _FAR_SWAPS = 0.1  # the share of swaps that take from any size, not from a neighbour

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
-from mlp_select.kernels import Kernel
-from mlp_select.predicates import can_run_table
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import can_run_table
 
 
 class Targets(NamedTuple):

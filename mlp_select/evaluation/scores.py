@@ -1,0 +1,110 @@
+"""Scores for a picker's outcomes, with bootstrap intervals."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.evaluation.outcomes import TOP_K, Outcomes
+from mlp_select.gemm.sizes import clamp, flops
+
+_RESAMPLES = 400
+_MOST_RESAMPLED_ROWS = 5_000_000
+
+
+@dataclass(frozen=True)
+class Score:
+    """Efficiency is a pick's speed over the best speed for its size, and 0 if it has no timing.
+
+    With winner-only data lost speed cannot be known, so the efficiency figures are None.
+    """
+
+    agreement: float  # the share of picks that are the winner
+    cannot_run: int
+    skipped: int
+    untried: int
+    top_k: Mapping[int, float]  # the mean efficiency, or agreement, of the best of the first k
+    intervals: Mapping[str, tuple[float, float]]  # 95%, by resampling the sizes
+    mean: float | None = None
+    geometric_mean: float | None = None  # over the picks that have a timing
+    p10: float | None = None
+    p1: float | None = None
+    worst: float | None = None
+    time_ratio: float | None = None  # their total time over the best kernels' total time
+
+
+def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float:
+    """As `np.quantile` would give if each value were repeated by its weight."""
+    ends = np.cumsum(weights)
+    position = share * (ends[-1] - 1)
+    below, above = ascending[
+        np.searchsorted(ends, [np.floor(position), np.ceil(position)], "right")
+    ]
+    return below + (above - below) * (position % 1)
+
+
+def _figures(
+    efficiency: np.ndarray, best_time: np.ndarray, weights: np.ndarray
+) -> dict[str, float]:
+    """`efficiency` is sorted."""
+    figures = {
+        "agreement": np.average(efficiency >= 1, weights=weights),
+        "mean": np.average(efficiency, weights=weights),
+        "p10": _quantile(efficiency, weights, 0.1),
+        "p1": _quantile(efficiency, weights, 0.01),
+    }
+    if (timed := (efficiency > 0) & (weights > 0)).any():
+        efficiency, weights, best_time = efficiency[timed], weights[timed], best_time[timed]
+        figures["geometric_mean"] = np.exp(np.average(np.log(efficiency), weights=weights))
+        figures["time_ratio"] = np.average(1 / efficiency, weights=weights * best_time)
+    return {name: float(value) for name, value in figures.items()}
+
+
+def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score:
+    """`weights` counts each size's calls. A size with none is left out."""
+    rows = np.flatnonzero(weights)
+    rows = rows[np.argsort(picks.efficiency[rows], kind="stable")]
+    efficiency, weights, status = picks.efficiency[rows], weights[rows], picks.status[rows]
+    best_time = flops(benchmarks.sizes[rows]) / benchmarks.best[rows]
+    figures = _figures(efficiency, best_time, weights) | {"worst": float(efficiency[0])}
+    if benchmarks.kind == "winners":
+        figures = {"agreement": figures["agreement"]}
+    rng, count = np.random.default_rng(0), len(rows)
+    resampled = [
+        _figures(
+            efficiency,
+            best_time,
+            weights * np.bincount(rng.integers(count, size=count), minlength=count),
+        )
+        for _ in range(int(np.clip(_MOST_RESAMPLED_ROWS // count, 40, _RESAMPLES)))
+    ]
+    intervals = {}
+    for name in (name for name in figures if name != "worst"):
+        low, high = np.quantile([x[name] for x in resampled if name in x], [0.025, 0.975])
+        intervals[name] = (float(low), float(high))
+    top_k = {}
+    if picks.top_k is not None:
+        means = np.average(picks.top_k[rows], axis=0, weights=weights)
+        top_k = dict(zip(TOP_K, means.tolist(), strict=True))
+    counts = {name: int((status == name).sum()) for name in ("cannot_run", "skipped", "untried")}
+    fields: dict[str, Any] = figures | counts
+    return Score(top_k=top_k, intervals=intervals, **fields)
+
+
+def clamp_ceiling(benchmarks: Benchmarks) -> float:
+    """The best mean efficiency of any network: sizes that the clamp makes equal share one pick."""
+    _, group, members = np.unique(
+        clamp(benchmarks.sizes), axis=0, return_inverse=True, return_counts=True
+    )
+    total = float((members == 1).sum())
+    for rows in np.split(np.argsort(group), np.cumsum(members)[:-1]):
+        if len(rows) > 1:
+            efficiency = np.fmax(benchmarks.speed[rows], 0) / benchmarks.best[rows, None]
+            total += float(efficiency.sum(axis=0, dtype=np.float64).max())
+    return total / len(group)
+
+
+def share_past_clamp(sizes: np.ndarray) -> float:
+    return float((clamp(sizes) != sizes).any(axis=1).mean())

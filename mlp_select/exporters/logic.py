@@ -1,0 +1,65 @@
+"""The logic file that a hipBLASLt build takes."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from mlp_select.data.discovery import Paths
+from mlp_select.data.reading import read_solutions
+from mlp_select.errors import InputError
+from mlp_select.files.atomic import is_first_process, write_file
+from mlp_select.files.text import PathLike
+from mlp_select.gemm.kernels import Kernel, match
+from mlp_select.inference.selector import Selector
+from mlp_select.tensile.logic_writer import encode_logic, export_warnings, retarget
+
+log = logging.getLogger(__name__)
+
+
+def _with_solutions(selector: Selector, known: tuple[Kernel, ...]) -> Selector:
+    """A kernel that had parameters in training keeps its rule, which the data may have eased."""
+    kernels = []
+    for kernel, i in zip(selector.solutions, match(selector.solutions, known), strict=True):
+        if i < 0 or kernel.parameters is not None:
+            kernels.append(kernel)
+        else:
+            rule = kernel.rule if kernel.identity else known[i].rule
+            kernels.append(replace(known[i], name=kernel.name, rule=rule))
+    unseen = [x for x, old in zip(kernels, selector.solutions, strict=True) if x.rule != old.rule]
+    if restricted := sum(not kernel.rule.is_general for kernel in unseen):
+        log.warning(
+            "%d kernels reject some sizes, which training did not know; train with --solutions so "
+            "that the network avoids them there and general kernels come first",
+            restricted,
+        )
+    return selector.replace(solutions=tuple(kernels))
+
+
+def export_logic(
+    selector: Selector,
+    path: PathLike,
+    *,
+    solutions: Paths = (),
+    architecture: str | None = None,
+    cu_count: int | None = None,
+    tensile_version: str | None = None,
+    force: bool = False,
+) -> None:
+    """Write the logic file for a hipBLASLt build.
+
+    `solutions` are files or folders with the parameters that the selector lacks. `architecture`
+    and `tensile_version` are needed only if the solutions do not give them.
+    """
+    path = Path(path)
+    if path.suffix != ".yaml":
+        raise InputError(f"{path}: the build finds a logic file only if its name ends in .yaml")
+    if solutions:
+        selector = _with_solutions(selector, read_solutions(solutions))
+    kernels = retarget(
+        selector.solutions, architecture=architecture, cu_count=cu_count, version=tensile_version
+    )
+    content = encode_logic(selector.replace(solutions=kernels))
+    if is_first_process():
+        write_file(path, content, force=force)
+        for caution in export_warnings(kernels):
+            log.warning("%s", caution)

@@ -1,0 +1,31 @@
+"""A built runtime file, with a new network in it."""
+
+from pathlib import Path
+
+from mlp_select.errors import InputError, within
+from mlp_select.files.atomic import is_first_process, write_file
+from mlp_select.files.text import PathLike, ending
+from mlp_select.files.yaml_writer import dump_yaml
+from mlp_select.inference.selector import Selector
+from mlp_select.store.loading import MSGPACK_ENDINGS, read_document
+from mlp_select.tensile import runtime
+
+
+def export_runtime(
+    selector: Selector, path: PathLike, *, into: PathLike, force: bool = False
+) -> None:
+    """Write a copy of the built runtime file `into`, with only its network replaced.
+
+    The selector must have that file's kernels, in the same order.
+    """
+    path, into = Path(path), Path(into)
+    with within(into):
+        document = read_document(into)
+        if not runtime.is_runtime(document):
+            raise InputError("not a runtime file, which has the keys solutions and library")
+        runtime.replace_network(document, selector)
+    if path.suffix.lower() not in (*MSGPACK_ENDINGS, ".yaml"):
+        raise InputError(f"{path}: the name of a runtime file must end in .dat or .yaml")
+    content = runtime.pack(document) if ending(path) in MSGPACK_ENDINGS else dump_yaml(document)
+    if is_first_process():
+        write_file(path, content, force=force)

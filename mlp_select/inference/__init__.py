@@ -1,0 +1,1 @@
+"""The selector, and picking with it as Tensile's runtime does."""

@@ -1,0 +1,1 @@
+"""Tensile's network: its features, its weights and forward pass, and the Flax module."""

@@ -1,0 +1,102 @@
+"""Tensile's network as immutable arrays, and its forward pass.
+
+Inference uses these directly, because importing Flax also imports optax. `model.py` wraps the
+same functions in NNX modules.
+
+Between layers an array is `[units, ...]`. The layers are narrow and the sizes many, so with the
+sizes along the last axis a CPU's vector lanes are full, whatever the widths.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from mlp_select.network.features import features
+
+Array = jax.Array | np.ndarray
+
+
+class Layer(NamedTuple):
+    kernel: Array  # [in, out], as in Flax
+    bias: Array  # [out]
+
+
+class Block(NamedTuple):
+    linear1: Layer
+    linear2: Layer
+    res: Layer
+
+
+class Network(NamedTuple):
+    mean: Array  # [12]
+    scale: Array  # [12]
+    blocks: tuple[Block, ...]
+    dense: Layer
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return (*(layer for block in self.blocks for layer in block), self.dense)
+
+    @property
+    def widths(self) -> tuple[tuple[int, int], ...]:
+        """The hidden and the output width of each block."""
+        return tuple((len(block.linear1.bias), len(block.res.bias)) for block in self.blocks)
+
+    @property
+    def macs(self) -> int:
+        """The multiply-adds of one forward pass."""
+        return sum(layer.kernel.size for layer in self.layers)
+
+
+def count_macs(inputs: int, widths: Sequence[tuple[int, int]], outputs: int) -> int:
+    """The multiply-adds of blocks with these widths and of a final layer."""
+    total = 0
+    for hidden, out in widths:
+        total += inputs * hidden + hidden * out + inputs * out
+        inputs = out
+    return total + inputs * outputs
+
+
+def _spread(vector: Array, x: jax.Array) -> jax.Array:
+    return jax.lax.broadcast_in_dim(vector, x.shape, (0,))
+
+
+def standardise(mean: Array, scale: Array, x: jax.Array) -> jax.Array:
+    return (x - _spread(mean, x)) / _spread(scale, x)
+
+
+def apply_layer(layer: Layer, x: jax.Array) -> jax.Array:
+    # The default precision of GPUs and TPUs is low enough to change picks.
+    product = jnp.tensordot(layer.kernel.T, x, axes=1, precision="highest")
+    return product + _spread(layer.bias, product)
+
+
+def apply_block(block: Block, x: jax.Array) -> jax.Array:
+    hidden = jax.nn.relu(apply_layer(block.linear1, x))
+    return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x))
+
+
+def _through_blocks(network: Network, sizes: ArrayLike) -> jax.Array:
+    x = standardise(network.mean, network.scale, features(sizes, axis=0))
+    for block in network.blocks:
+        x = apply_block(block, x)
+    return x
+
+
+def embed(network: Network, sizes: ArrayLike) -> jax.Array:
+    """What the final layer sees: `[..., 4] -> [..., width]`."""
+    return jnp.moveaxis(_through_blocks(network, sizes), 0, -1)
+
+
+def scores(network: Network, sizes: ArrayLike) -> jax.Array:
+    """`[..., (M, N, batch, K)] -> [kernels, ...]`."""
+    return apply_layer(network.dense, _through_blocks(network, sizes))
+
+
+def forward(network: Network, sizes: ArrayLike) -> jax.Array:
+    """`[..., (M, N, batch, K)] -> [..., kernels]`."""
+    return jnp.moveaxis(scores(network, sizes), 0, -1)

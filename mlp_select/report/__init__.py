@@ -1,0 +1,1 @@
+"""Scores as HTML, plots and rows of text."""

@@ -1,0 +1,128 @@
+"""The report's figures, as inline SVG. Kernels appear by number, so no user's text is drawn."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.evaluation.result import LIBRARY_DEFAULT, SELECTOR, TITLES, Evaluation
+from mlp_select.gemm.sizes import CLAMP, DIMENSIONS
+from mlp_select.training import pruning
+
+_COLOURS = ("#0b62c4", "#d9822b", "#2a9d6f", "#8a63c9", "#c94f7c", "#6d9dc5", "#8c6d31", "#b8b400")
+_GREY = "#9aa1a9"
+_MOST_POINTS = 1500
+
+
+def _axes(width: float = 5.4) -> Axes:
+    axes = Figure(figsize=(width, 3.6), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e8eb", linewidth=0.7)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    with mpl.rc_context({"svg.hashsalt": "mlp-select", "svg.fonttype": "none"}):
+        metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        axes.figure.savefig(text, format="svg", metadata=metadata)  # type: ignore[union-attr]
+    svg = text.getvalue()
+    return "<svg " + svg[svg.index("viewBox=") :].replace(' xmlns="http://www.w3.org/2000/svg"', "")
+
+
+def distribution(evaluation: Evaluation) -> str:
+    axes, lowest = _axes(), 0.9
+    shares = np.linspace(0, 1, 401)
+    for (name, picks), colour in zip(evaluation.outcomes.items(), _COLOURS, strict=False):
+        if name != LIBRARY_DEFAULT:  # it is known at only some sizes
+            values = np.quantile(picks.efficiency, shares, method="inverted_cdf")
+            width, layer = (2.4, 3) if name == SELECTOR else (1.3, 2)
+            axes.plot(
+                100 * shares, values, color=colour, label=TITLES[name], lw=width, zorder=layer
+            )
+            lowest = min(lowest, values[0] if name == SELECTOR else values[20])
+    axes.set(xlabel="sizes, worst first (%)", ylabel="efficiency", ylim=(lowest - 0.03, 1.01))
+    axes.legend(loc="lower right", frameon=False)
+    return _svg(axes)
+
+
+def _size_axes(sizes: np.ndarray) -> tuple[Axes, np.ndarray, np.ndarray, np.ndarray]:
+    """Axes of the two dimensions that vary most, and the rows to draw on them."""
+    axes = _axes()
+    across, up = sorted(np.argsort(-np.log2(sizes).std(axis=0), kind="stable")[:2])
+    for dimension, axis, line in (
+        (across, axes.xaxis, axes.axvline),
+        (up, axes.yaxis, axes.axhline),
+    ):
+        axis.set_label_text(DIMENSIONS[dimension])
+        axis.set_major_locator(MaxNLocator(7, integer=True))
+        axis.set_major_formatter(FuncFormatter(lambda exponent, _: f"{2**exponent:.0f}"))
+        if sizes[:, dimension].max() > CLAMP[dimension]:
+            line(np.log2(CLAMP[dimension]), color=_GREY, linestyle="--", linewidth=1)
+    rows = np.arange(0, len(sizes), 1 + len(sizes) // _MOST_POINTS)
+    return axes, np.log2(sizes[:, across]), np.log2(sizes[:, up]), rows
+
+
+def most_picked(evaluation: Evaluation) -> list[tuple[str, int]]:
+    return Counter(evaluation.outcomes[SELECTOR].kernel.tolist()).most_common(len(_COLOURS))
+
+
+def pick_map(evaluation: Evaluation) -> str:
+    axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes)
+    picked, names = (
+        evaluation.outcomes[SELECTOR].kernel,
+        [name for name, _ in most_picked(evaluation)],
+    )
+    for number, (name, colour) in enumerate(zip(names, _COLOURS, strict=False), start=1):
+        own = rows[picked[rows] == name]
+        axes.scatter(x[own], y[own], s=16, color=colour, linewidths=0, label=str(number))
+    if len(rest := rows[~np.isin(picked[rows], names)]):
+        axes.scatter(x[rest], y[rest], s=16, color=_GREY, linewidths=0, label="other", zorder=0.8)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, handletextpad=0)
+    return _svg(axes)
+
+
+def loss_map(evaluation: Evaluation) -> str:
+    axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes)
+    lost = 100 * (1 - evaluation.efficiency)
+    rows = np.union1d(rows, np.argsort(-lost)[:100])  # thinning must not hide the worst
+    rows = rows[np.argsort(lost[rows], kind="stable")]
+    timed = evaluation.benchmarks.kind == "timings"
+    colours = mpl.colors.LinearSegmentedColormap.from_list(
+        "lost", ["#c9d3dd", "#f0a030", "#b3001b"]
+    )
+    points = axes.scatter(x[rows], y[rows], c=lost[rows], s=16, cmap=colours, linewidths=0)
+    points.set_clim(0, 25 if timed else 100)
+    if timed:
+        bar = axes.figure.colorbar(points, label="speed lost (%)", extend="max")
+        bar.solids.set(rasterized=False, edgecolor="face")  # type: ignore[union-attr]
+    return _svg(axes)
+
+
+def kernel_curve(benchmarks: Benchmarks, kept: int) -> str:
+    efficiency, weights = pruning.efficiency_table(benchmarks, np.arange(len(benchmarks.solutions)))
+    chosen = pruning.greedy(
+        efficiency, weights, [int((weights @ efficiency).argmax())], max(kept, 32)
+    )
+    reach = weights @ np.maximum.accumulate(efficiency[:, chosen], axis=1)
+    axes = _axes()
+    axes.plot(np.arange(1, len(reach) + 1), reach, color=_COLOURS[0], marker="o", markersize=3)
+    axes.axvline(kept, color=_GREY, linestyle="--", linewidth=1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure = "mean efficiency" if benchmarks.kind == "timings" else "agreement"
+    axes.set(xlabel="kernels", ylabel=f"{figure} of perfect picks")
+    return _svg(axes)
+
+
+def training_curve(curve: Sequence[float]) -> str:
+    axes = _axes()
+    axes.plot(np.arange(1, len(curve) + 1) / len(curve) * 100, curve, color=_COLOURS[0], marker=".")
+    axes.set(xlabel="steps done (%)", ylabel="efficiency lost on training batches", ylim=(0, None))
+    return _svg(axes)

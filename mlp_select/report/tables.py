@@ -1,0 +1,57 @@
+"""Scores as rows of text, for the terminal and the report alike."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mlp_select.evaluation.result import SELECTOR, TITLES, Evaluation
+from mlp_select.evaluation.scores import Score
+
+_FIGURES = {
+    "mean": "mean",
+    "geometric_mean": "geomean",
+    "p10": "P10",
+    "p1": "P1",
+    "worst": "worst",
+    "time_ratio": "time ratio",
+    "agreement": "agreement",
+}
+_COUNTS = {"cannot_run": "cannot run", "skipped": "skipped", "untried": "untried"}
+
+
+class ScoreTable(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    footer: str
+
+
+def _table(title: str, scores: Mapping[str, Score]) -> ScoreTable:
+    own = scores[SELECTOR]
+    timed = own.mean is not None
+    figures = list(_FIGURES) if timed else ["agreement"]
+    counts = list(_COUNTS) if timed else ["cannot_run"]
+    rows = []
+    for name, score in scores.items():
+        values = ("" if (x := getattr(score, figure)) is None else f"{x:.3f}" for figure in figures)
+        rows.append([TITLES[name], *values, *(str(getattr(score, count)) for count in counts)])
+    for end, caption in reversed(list(enumerate(("  95% from", "  95% to")))):
+        ends = (f"{own.intervals[x][end]:.3f}" if x in own.intervals else "" for x in figures)
+        rows.insert(1, [caption, *ends, *[""] * len(counts)])
+    top_k = ", ".join(f"top-{k} {value:.3f}" for k, value in own.top_k.items())
+    footer = f"{'Mean efficiency' if timed else 'Agreement'} of the best of the first k: {top_k}"
+    header = ["", *(_FIGURES[x] for x in figures), *(_COUNTS[x] for x in counts)]
+    return ScoreTable(title, header, rows, footer)
+
+
+def score_tables(evaluation: Evaluation) -> list[ScoreTable]:
+    rows, seen = len(evaluation.trained_on), int(evaluation.trained_on.sum())
+    timed = evaluation.benchmarks.kind == "timings"
+    what = "Efficiency" if timed else "Agreement with the winner (lost speed cannot be known)"
+    data = "simulated sizes" if evaluation.benchmarks.simulated else "sizes"
+    flag = f"; {seen:,} of them were trained on, which flatters the selector" if seen else ""
+    tables = (
+        (f"{what} on {rows:,} {data}, {evaluation.method}{flag}", evaluation.scores),
+        (f"On the {rows - seen:,} sizes that were not trained on", evaluation.unseen_scores),
+        ("Weighted by the workload's calls", evaluation.scores_by_calls),
+    )
+    return [_table(title, scores) for title, scores in tables if scores]

@@ -1,0 +1,56 @@
+"""Tensile's GridBased rule: the table that a network replaces."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import ANY_SIZE, can_run
+from mlp_select.gemm.sizes import as_int32
+
+_Key = tuple[int, ...]
+
+
+def _group(rows: list[_Key], start: int, size: _Key) -> tuple[int, int]:
+    """The rows from `start` on whose M, then N, then batch is the next one up from the size's."""
+    low, high, prefix = start, len(rows), ()
+    for wanted in size[:3]:
+        found = min(bisect_left(rows, (*prefix, wanted), low, high), high - 1)
+        value = rows[found][len(prefix)]
+        low, high = (bisect_left(rows, (*prefix, x), low, high) for x in (value, value + 1))
+        prefix = (*prefix, value)  # type: ignore[assignment]
+    return low, high
+
+
+def _search(rows: list[_Key], size: _Key, usable: Callable[[int], bool]) -> int | None:
+    start = low = 0
+    while start < len(rows):
+        low, start = _group(rows, start, size)
+        by_distance = sorted(range(low, start), key=lambda i: (abs(rows[i][3] - size[3]), -i))
+        if (row := next(filter(usable, by_distance), None)) is not None:
+            return row
+    return next(filter(usable, reversed(range(low))), None)
+
+
+def gridbased_picks(
+    grid: np.ndarray, winners: np.ndarray, kernels: Sequence[Kernel], sizes: np.ndarray
+) -> np.ndarray:
+    """For each size a position in `kernels`, or -1. `winners` has one for each `grid` row."""
+    order = np.lexsort(grid.T[::-1])
+    rows, kernel_of = list(map(tuple, grid[order].tolist())), winners[order].tolist()
+    has_batches = bool((grid[:, 2] > 1).any())
+
+    def pick(size: list[int], small: list[int]) -> int:
+        def usable(row: int) -> bool:
+            rule = kernels[kernel_of[row]].rule
+            return rule is ANY_SIZE or bool(can_run(rule, small))
+
+        m, n, batch, k = size
+        row = _search(rows, (m, n, batch, k), usable) if has_batches or batch == 1 else None
+        if batch > 1 and (row is None or rows[row][2] == 1):
+            folded = (m * batch, n, 1, k) if m > n else (m, n * batch, 1, k)
+            row = _search(rows, folded, usable)
+        return -1 if row is None else kernel_of[row]
+
+    return np.array(list(map(pick, sizes.tolist(), as_int32(sizes).tolist())), np.int64)

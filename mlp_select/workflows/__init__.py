@@ -1,0 +1,1 @@
+"""Whole jobs, which are the same from Python and from the command line."""

@@ -1,0 +1,146 @@
+"""What a selector, a workload or a set of benchmark files holds, as plain data."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
+from mlp_select.data.raw_table import UNNAMED
+from mlp_select.data.readers.formats import YAML_ENDINGS, NotBenchmarks
+from mlp_select.data.reading import File, all_notes, read_files, tables_of
+from mlp_select.data.workload import Workload, read_workload
+from mlp_select.errors import InputError, within
+from mlp_select.evaluation.scores import share_past_clamp
+from mlp_select.files.text import ending, read_text
+from mlp_select.inference.selector import Selector
+from mlp_select.store.folder import is_selector_folder
+from mlp_select.store.loading import MSGPACK_ENDINGS, load
+from mlp_select.tensile.logic_writer import export_errors
+from mlp_select.training.pruning import is_general
+
+Summary = dict[str, Any]
+
+_TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
+
+
+def summarise_selector(selector: Selector) -> Summary:
+    general = [kernel.rule.is_general for kernel in selector.solutions]
+    return {
+        "kind": "selector",
+        "problem_type": selector.problem.type_label,
+        "gpu": selector.problem.gpu_label,
+        "kernels": len(selector.kernels),
+        "kernel_names": list(selector.kernels),
+        "kernels_with_size_conditions": general.count(False),
+        "blocks": [list(widths) for widths in selector.network.widths],
+        "macs": selector.network.macs,
+        "sizes": len(selector.provenance.sizes),
+        "can_export_logic": not export_errors(selector.solutions),
+        "scores": dict(selector.provenance.scores),
+        "metadata": selector.metadata.to_dict(),
+    }
+
+
+def _cells(speeds: Sequence[np.ndarray]) -> dict[str, int]:
+    tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "valid": lambda x: x > 0,
+        "skipped": lambda x: x == SKIPPED,
+        "cannot_run": lambda x: x == CANNOT_RUN,
+        "untried": np.isnan,
+    }
+    return {
+        name: sum(int(np.count_nonzero(test(x))) for x in speeds) for name, test in tests.items()
+    }
+
+
+def _summarise_table(table: Benchmarks) -> Summary:
+    named = np.array([name != UNNAMED for name in table.kernels], bool)
+    rows = len(table.sizes)
+    return {
+        "problem_type": table.problem.type_label,
+        "gpu": table.problem.gpu_label,
+        "data": table.kind,
+        "simulated": table.simulated,
+        "sizes": rows,
+        "kernels": int(named.sum()),
+        "measured_kernels": int((named & (table.speed > 0).any(axis=0)).sum()),
+        "kernels_with_parameters": sum(x.parameters is not None for x in table.solutions),
+        "general_kernels": int((named & is_general(table)).sum()) if rows else 0,
+        "cells": _cells([table.speed]),
+        "past_clamp": share_past_clamp(table.sizes) if rows else 0.0,
+    }
+
+
+def _summarise_file(file: File) -> Summary:
+    raw_tables = file.contents.raw_tables
+    kernels = {x for raw in raw_tables for x in raw.kernels if x.name != UNNAMED}
+    return {
+        "path": str(file.path),
+        "format": file.contents.format,
+        "sizes": len({(raw.problem, *size) for raw in raw_tables for size in raw.sizes.tolist()}),
+        "kernels": len(kernels or file.contents.solutions),
+        "cells": _cells([raw.speed for raw in raw_tables]),
+    }
+
+
+def summarise_tables(tables: Sequence[Benchmarks], files: Sequence[File] = ()) -> Summary:
+    """`sizes` adds up over problem types. With no table, `kernels` counts the solutions."""
+    names = {name for table in tables for name in table.kernels} - {UNNAMED}
+    return {
+        "kind": "benchmarks",
+        "sizes": sum(len(table.sizes) for table in tables),
+        "kernels": len(names) if tables else sum(len(file.contents.solutions) for file in files),
+        "tables": list(map(_summarise_table, tables)),
+        "files": list(map(_summarise_file, files)),
+        "notes": [note._asdict() for note in all_notes(files, tables)],
+    }
+
+
+def _summarise_workload(workload: Workload) -> Summary:
+    return {
+        "kind": "workload",
+        "sizes": len(workload.sizes),
+        "kernels": 0,
+        "calls": int(workload.calls.sum()),
+        "problem_types": dict(Counter(problem.type_label for problem in workload.problems)),
+        "notes": [note._asdict() for note in workload.notes],
+    }
+
+
+def _holds_selector(path: Path) -> bool:
+    """Every YAML file with a network is a mapping, and every one with benchmarks is a list."""
+    if not path.is_file():
+        return is_selector_folder(path)
+    with within(path):
+        return ending(path) in MSGPACK_ENDINGS or (
+            ending(path) in YAML_ENDINGS
+            and bool(_TOP_LEVEL_KEY.search(read_text(path, first=65536)))
+        )
+
+
+def summarise(
+    paths: Sequence[str],
+    *,
+    unit: str | None = None,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+    **options: Any,
+) -> Summary:
+    """`options` are the rest of those of `tables_of`."""
+    if len(paths) == 1 and _holds_selector(Path(paths[0])):
+        return summarise_selector(load(paths[0], problem_type=problem_type, gpu=gpu))
+    try:
+        files = read_files(paths, unit=unit)
+    except NotBenchmarks as error:
+        try:
+            (path,) = paths
+            return _summarise_workload(read_workload(path, problem_type=problem_type))
+        except ValueError:
+            raise InputError(str(error)) from None
+    if not files:
+        raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
+    return summarise_tables(tables_of(files, problem_type=problem_type, gpu=gpu, **options), files)

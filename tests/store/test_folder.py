@@ -1,0 +1,179 @@
+"""The selector folder: whole or not at all, and nothing of the user's lost."""
+
+import os
+import signal
+
+import pytest
+import yaml
+from samples import random_selector, random_sizes
+
+import mlp_select as ms
+from mlp_select.files import atomic
+from mlp_select.gemm.kernels import Kernel
+
+INTERRUPTED = """
+import os, resource, signal, sys
+from mlp_select.cli import main
+sys.dont_write_bytecode = True
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+fault, *sys.argv[1:] = sys.argv[1:]
+if fault == "full":
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+else:
+    os.fsync = lambda _: signal.raise_signal(getattr(signal, fault))
+main()
+"""
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def test_a_folder_round_trips_whole(tuned, folder, tmp_path):
+    loaded = ms.load(folder)
+    for field in ("solutions", "table", "problem", "metadata", "provenance"):
+        assert getattr(loaded, field) == getattr(tuned, field)
+    ms.save(loaded, tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(folder)
+
+
+def test_picks_need_no_logic_file(tuned, folder, caplog):
+    sizes = random_sizes(200)
+    (folder / "logic.yaml").write_text("[")
+    assert ms.load(folder / "library.yaml").pick(sizes).tolist() == tuned.pick(sizes).tolist()
+    assert "It is ignored" in caplog.text
+
+
+def test_force_is_needed_and_keeps_other_files(folder):
+    (folder / "notes").mkdir()
+    (folder / "notes/library.yaml").write_text("mine")
+    (folder / "link").symlink_to("nowhere")
+    before = contents(folder)
+    with pytest.raises(ms.InputError, match="--force"):
+        ms.save(random_selector(), folder)
+    assert contents(folder) == before
+    ms.save(random_selector(), folder, force=True)
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "card.yaml",
+        "library.yaml",
+        "link",
+        "notes",
+    ]
+    assert (folder / "notes/library.yaml").read_text() == "mine"
+    assert ms.load(folder).kernels[0] == "kernel 0"
+    assert [path.name for path in folder.parent.iterdir()] == ["selector"]
+
+
+def test_force_never_replaces_a_file_that_we_did_not_write(folder, tmp_path):
+    (folder / "report.html").write_text("mine")
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/library.yaml").write_text("mine")
+    for target in (
+        folder,
+        tmp_path / "theirs",
+        folder / "report.html",
+        folder / "report.html/below",
+    ):
+        before = contents(tmp_path)
+        with pytest.raises(ms.InputError):
+            ms.save(random_selector(), target, force=True, report="ours")
+        assert contents(tmp_path) == before
+
+
+def test_the_working_directory_is_not_swapped_away(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with pytest.raises(ms.InputError, match="working directory"):
+        ms.save(random_selector(), ".", force=True)
+
+
+def test_replacing_where_there_is_no_atomic_swap(folder, monkeypatch):
+    monkeypatch.setattr(atomic.sys, "platform", "darwin")
+    ms.save(random_selector(), folder, force=True)
+    assert ms.load(folder).kernels[0] == "kernel 0"
+    assert [path.name for path in folder.parent.iterdir()] == ["selector"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+@pytest.mark.parametrize(
+    ("fault", "code"), [("SIGKILL", -signal.SIGKILL), ("SIGINT", 130), ("full", 2)]
+)
+@pytest.mark.parametrize("command", ["train", "export"])
+def test_an_interruption_leaves_the_previous_output_whole(
+    python, folder, tiny, command, fault, code
+):
+    before = contents(folder)
+    arguments = {
+        "train": ["train", "simulated:5x2", "-o", folder, "-c", tiny, "--holdout", 0],
+        "export": ["export", folder, "-o", folder / "logic.yaml", "--cu-count", 8],
+    }
+    result = python("-c", INTERRUPTED, fault, *arguments[command], "--force", code=code)
+    assert "Traceback" not in result.err
+    after = contents(folder)
+    assert {name: after[name] for name in before} == before
+    assert fault == "SIGKILL" or not list(folder.parent.rglob("*.tmp"))
+    assert fault != "full" or f"error: {folder}" in result.err
+
+
+def test_a_changed_library_is_reported(folder, caplog):
+    library = yaml.safe_load((folder / "library.yaml").read_text())
+    library["mlp"]["dense"]["bias"][0] += 1
+    (folder / "library.yaml").write_text(yaml.safe_dump(library))
+    with pytest.raises(
+        ms.InputError, match=r"library\.yaml: does not match the hash in card\.yaml"
+    ):
+        ms.load(folder)
+    assert ms.load(folder / "library.yaml").kernels[0] == "solution 0"
+    assert "does not match" in caplog.text
+    library["table"][1] = 99
+    (folder / "library.yaml").write_text(yaml.safe_dump(library))
+    with pytest.raises(ms.InputError, match=r"table\[1\] must be the index of a known solution"):
+        ms.load(folder)
+
+
+def test_other_line_ends_are_no_change(tuned, folder):
+    for path in folder.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert ms.load(folder).kernels == tuned.kernels
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "from a later release"),
+        ({"kernels": ["one"]}, "kernels has 1 entries"),
+        ({"kernels": [False]}, "kernels[0]"),
+        ({"metadata": {"seed": {"type": "s64", "value": "x"}}}, "metadata.seed"),
+        ({"measured_sizes": "1 2 3"}, "measured_sizes"),
+    ],
+)
+def test_card_faults(folder, change, message):
+    card = yaml.safe_load((folder / "card.yaml").read_text())
+    (folder / "card.yaml").write_text(yaml.safe_dump({**card, **change}))
+    with pytest.raises(ms.InputError) as error:
+        ms.load(folder)
+    assert "card.yaml: " in str(error.value)
+    assert message in str(error.value)
+
+
+def test_names_stay_text_in_the_card(tmp_path):
+    names = (
+        "<script>",
+        "=1+1",
+        "no",
+        "1e5",
+        "null",
+        "On",
+        "0x10",
+        "2026-01-01",
+        "a: b #c",
+        "*x",
+        "é\n",
+    )
+    ms.save(
+        random_selector(len(names)).replace(solutions=tuple(map(Kernel, names))), tmp_path / "s"
+    )
+    assert ms.load(tmp_path / "s").kernels == names
+    assert yaml.safe_load((tmp_path / "s/card.yaml").read_bytes())["kernels"] == list(names)
