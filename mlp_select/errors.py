@@ -1,7 +1,11 @@
 """The errors that a user can cause. The command line prints them without a traceback."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_AS_FLAGS = ContextVar("as_flags", default=False)
 
 
 class InputError(ValueError):
@@ -20,6 +24,36 @@ def within(place: object) -> Iterator[None]:
     except InputError as error:
         lines = (f"{place}: {line}" for line in str(error).splitlines())
         raise type(error)("\n".join(lines)) from None
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Within the block, `option` spells arguments as the command line's flags."""
+    token = _AS_FLAGS.set(True)
+    try:
+        yield
+    finally:
+        _AS_FLAGS.reset(token)
+
+
+def option(name: str, value: object = None) -> str:
+    """An argument, and perhaps a value for it, as this caller would write them.
+
+    >>> option("cu_count"), option("force", True)
+    ('`cu_count`', 'force=True')
+    >>> with naming_flags():
+    ...     option("cu_count"), option("force", True), option("gpu", "gfx942")
+    ('--cu-count', '--force', "--gpu 'gfx942'")
+    """
+    if not _AS_FLAGS.get():
+        return f"`{name}`" if value is None else f"{name}={value!r}"
+    flag = name.replace("_", "-")
+    if value is None or value is True:
+        return f"--{flag}"
+    if value is False:
+        return f"--no-{flag}"
+    text = shlex.quote(str(value))
+    return f"--{flag} '{text}'" if text == value else f"--{flag} {text}"
 
 
 def raise_faults(faults: Iterable[str]) -> None:

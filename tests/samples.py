@@ -6,6 +6,7 @@ import yaml
 import mlp_select as ms
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.network.flax_module import random_network
+from mlp_select.network.ranges import Box, Ranges
 from mlp_select.tensile.library import encode_node
 
 FAMILY = "Cijk_Ailk_Bljk_HHS_BH"
@@ -138,6 +139,14 @@ def random_selector(kernels=4, blocks=((8, 6),), seed=0):
         scale=np.array([3000, 3000, 3000, 8, 5, 80, 80, 80, 8, 900, 150, 1], np.float32)
     )
     return ms.Selector(network, tuple(Kernel(f"kernel {i}") for i in range(kernels)))
+
+
+def with_ranges(selector, seed=0):
+    """With random biases for two boxes past the clamp."""
+    rng, top = np.random.default_rng(seed), 2**31 - 1
+    boxes = (Box(low=(20_000, 1, 1, 1)), Box((1, 1, 1, 16_385), (19_999, top, top, top)))
+    shifts = (rng.normal(0, 2, (2, x)).astype(np.float32) for x in selector.network.widths[-1])
+    return selector.replace(ranges=Ranges(*shifts, boxes, len(selector.network.blocks) - 1))
 
 
 def constant_node(logits, table):

@@ -63,4 +63,4 @@ def test_every_setting_public_name_and_count_is_documented():
     pages = {"training": ms.Config.model_fields, "api": ms.__all__, "inputs": _NOTES}
     for page, names in pages.items():
         text = (ROOT / f"docs/{page}.md").read_text()
-        assert [name for name in names if f"`{name}" not in text] == []
+        assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []

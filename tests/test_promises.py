@@ -64,36 +64,45 @@ SIGNATURES = {
 }
 
 
+TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
+TYPES += " TrainingError Workload"
+
+
 def test_public_names():
-    names = {name.partition(".")[0] for name in SIGNATURES} | {"InputError", "TrainingError"}
+    names = {name.partition(".")[0] for name in SIGNATURES} | set(TYPES.split())
     assert set(ms.__all__) == set(dir(ms)) == names
     assert all(getattr(ms, name).__doc__ for name in names)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures(name):
+    """What was promised comes first, and anything later is optional."""
     owner, _, method = name.partition(".")
     function = (
         getattr(getattr(ms, owner), method or "__init__")
         if owner == "MLPNet" or method
         else getattr(ms, owner)
     )
-    words = []
+    positional, keywords = [], set()
     for parameter in inspect.signature(function).parameters.values():
-        words += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in words)
-        words.append(parameter.name + "=" * (parameter.default is not parameter.empty))
-    assert " ".join(words).removeprefix("self ") == SIGNATURES[name].removeprefix("self ")
+        word = parameter.name + "=" * (parameter.default is not parameter.empty)
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            keywords.add(word)
+        elif word != "self":
+            positional.append(word)
+    by_position, _, by_keyword = (x.split() for x in SIGNATURES[name].partition("*"))
+    by_position = [word for word in by_position if word != "self"]
+    assert positional[: len(by_position)] == by_position
+    assert keywords >= set(by_keyword)
+    added = {*positional[len(by_position) :], *(keywords - set(by_keyword))}
+    assert all(word.endswith("=") for word in added)
 
 
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
-    flags = {
-        name: {
-            flag for x in command.params for flag in (*x.opts, *x.secondary_opts) if flag[0] == "-"
-        }
-        for name, command in commands.items()
-    }
-    assert flags == {name: set(text.split()) for name, text in FLAGS.items()}
+    for name, promised in FLAGS.items():
+        flags = {flag for x in commands[name].params for flag in (*x.opts, *x.secondary_opts)}
+        assert flags >= set(promised.split())
 
 
 def test_a_folder_of_format_version_1_opens_whole(root, tmp_path):

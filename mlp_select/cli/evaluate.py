@@ -1,39 +1,39 @@
 """`mlp-select evaluate`."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from mlp_select.cli import output
-from mlp_select.cli.arguments import read_data
-from mlp_select.errors import InputError, within
-from mlp_select.evaluation.comparison import Comparison, compare
-from mlp_select.evaluation.evaluate import cross_validate, evaluate
-from mlp_select.evaluation.result import Evaluation
-from mlp_select.files.atomic import check_file, write_file
-from mlp_select.gemm.sizes import label
-from mlp_select.report.tables import score_tables
-from mlp_select.store.loading import load
-from mlp_select.training.config import Config
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Context, Exit, Option
+
+from mlp_select.cli import flags, output
+
+if TYPE_CHECKING:
+    from mlp_select.evaluation.comparison import Comparison
+    from mlp_select.evaluation.result import Evaluation
 
 log = logging.getLogger(__name__)
 
-_WORST_SIZES, _SLOWER_SIZES = 5, 50
+_SLOWER_SIZES = 50
 
 
 def _print(evaluation: Evaluation) -> None:
+    from mlp_select.report.tables import score_tables
+    from mlp_select.workflows.evaluate import WORST_SIZES
+
     output.print_scores(score_tables(evaluation))
     rows = [
         (
-            label(x["size"]),
+            output.size_label(x["size"]),
             f"{x['efficiency']:.3f}" if x["status"] == "ok" else x["status"].replace("_", " "),
             "yes" if x["trained_on"] else "no",
             x["picked"],
             x["best"],
         )
-        for x in evaluation.worst_sizes(_WORST_SIZES)
+        for x in evaluation.worst_sizes(WORST_SIZES)
     ]
     if rows:
         print("Worst sizes:")
@@ -49,7 +49,7 @@ def _print_comparison(comparison: Comparison, old: Path) -> None:
     )
     rows = [
         (
-            label(x["size"]),
+            output.size_label(x["size"]),
             f"{x['slowdown']:.1%}",
             x["status"].replace("_", " "),
             x["old"],
@@ -65,56 +65,60 @@ def _print_comparison(comparison: Comparison, old: Path) -> None:
         print("--json lists them all.")
 
 
-def run(
-    path: Path,
-    data: Sequence[str],
-    reading: Mapping[str, Any],
-    folds: int | None,
-    against: Path | None,
-    max_slowdown: float | None,
-    report: Path | None,
-    *,
-    force: bool,
-    json: bool,
-) -> bool:
-    """Whether no size slowed down by more than `max_slowdown`."""
-    if max_slowdown is not None and (against is None or not max_slowdown < 1):
-        raise InputError("--max-slowdown needs --against, and a share below 1, such as 0.05")
+def evaluate(
+    context: Context,
+    selector: flags.SelectorPath,
+    data: flags.Data,
+    folds: Annotated[
+        int | None,
+        Option(min=2, help="Cross-validate the selector's config instead, with this many folds."),
+    ] = None,
+    against: Annotated[
+        Path | None, Option(help="An older selector, or a GridBased logic file.")
+    ] = None,
+    max_slowdown: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="With --against, exit with 1 if any size loses more than this share of its speed.",
+        ),
+    ] = None,
+    report: Annotated[Path | None, Option(help="Also write an HTML report.")] = None,
+    unit: flags.Unit = None,
+    problem_type: flags.ProblemType = None,
+    gpu: flags.Gpu = None,
+    exclude: flags.Exclude = None,
+    solutions: flags.Solutions = None,
+    workload: flags.Workload = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Score a selector against measurements and baselines."""
+    from mlp_select.files.atomic import check_file, write_file
+    from mlp_select.store.loading import load
+    from mlp_select.workflows.evaluate import EvaluateOptions, assess
+
+    options = EvaluateOptions(folds, against, max_slowdown)
     if report:
         check_file(report, force=force)
-    selector = load(path, problem_type=reading.get("problem_type"), gpu=reading.get("gpu"))
-    benchmarks = read_data(data, reading)
-    comparison = compare(selector, against, benchmarks) if against else None
-    if folds:
-        with within(f"{path}: config"):
-            config = Config(**selector.provenance.config)
-        with output.progress_bar("Cross-validating") as progress:
-            evaluation = cross_validate(benchmarks, config, folds=folds, progress=progress)
-    else:
-        evaluation = evaluate(selector, benchmarks)
-        if not len(selector.provenance.sizes):
-            log.warning("%s has no card, so the sizes that it was trained on are unknown", path)
+    loaded = load(selector, problem_type=problem_type, gpu=gpu)
+    benchmarks = output.read_and_warn(data, flags.read_options(context))
+    with output.progress_bar("Cross-validating") if folds else nullcontext() as progress:
+        assessment = assess(loaded, benchmarks, options, progress)
     if report:
-        from mlp_select.report.html import render_report  # plotting is slow to import
+        from mlp_select.report.html import render_report
 
-        write_file(report, render_report(selector, evaluation).encode(), force=force)
+        write_file(report, render_report(loaded, assessment.evaluation).encode(), force=force)
 
+    comparison = assessment.comparison
     if json:
-        trained_on = evaluation.benchmarks.sizes[evaluation.trained_on].tolist()
-        details = {
-            "worst_sizes": evaluation.worst_sizes(_WORST_SIZES),
-            "trained_on_sizes": trained_on,
-        }
-        output.print_json(
-            {**evaluation.to_dict(), **details, "against": comparison and asdict(comparison)}
-        )
+        output.print_json(assessment.to_dict())
     else:
-        _print(evaluation)
+        _print(assessment.evaluation)
         if comparison and against:
             _print_comparison(comparison, against)
-    if comparison and max_slowdown is not None and comparison.worst_slowdown > max_slowdown:
-        log.warning(
-            "a size got %.1f%% slower, past --max-slowdown", 100 * comparison.worst_slowdown
-        )
-        return False
-    return True
+    if comparison and not assessment.passed:
+        slower = 100 * comparison.worst_slowdown
+        log.warning("a size got %.1f%% slower, past --max-slowdown", slower)
+        raise Exit(1)

@@ -1,12 +1,15 @@
 """`mlp-select inspect`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
-from mlp_select.cli import output
-from mlp_select.cli.arguments import simulated_data
-from mlp_select.data.benchmarks import Note
-from mlp_select.workflows.inspect import Summary, summarise, summarise_tables
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context
+
+from mlp_select.cli import flags, output
+
+if TYPE_CHECKING:
+    from mlp_select.workflows.inspect import Summary
 
 _MEANINGS = {
     "timings": "timings",
@@ -68,11 +71,24 @@ def _print_workload(summary: Summary) -> None:
     output.print_table(("problem type", "sizes"), summary["problem_types"].items())
 
 
-def run(paths: Sequence[str], options: Mapping[str, Any], *, json: bool) -> None:
-    simulated = simulated_data(paths)
-    summary = summarise(paths, **options) if simulated is None else summarise_tables([simulated])
+def inspect(
+    context: Context,
+    files: Annotated[list[str], Argument(help=f"A selector or a workload. Or: {flags.DATA_HELP}")],
+    unit: flags.Unit = None,
+    problem_type: flags.ProblemType = None,
+    gpu: flags.Gpu = None,
+    exclude: flags.Exclude = None,
+    solutions: flags.Solutions = None,
+    json: flags.Json = False,
+) -> None:
+    """Validate and describe a selector or benchmark files."""
+    from mlp_select.data.notes import Note
+    from mlp_select.workflows.inspect import summarise
+
+    summary = summarise(files, flags.read_options(context))
     if json:
-        return output.print_json(summary)
+        output.print_json(summary)
+        return
     printers = {
         "selector": _print_selector,
         "benchmarks": _print_benchmarks,
@@ -81,4 +97,3 @@ def run(paths: Sequence[str], options: Mapping[str, Any], *, json: bool) -> None
     printers[summary["kind"]](summary)
     if notes := summary.get("notes"):
         print("\nDropped or doubtful:", *(f"  {Note(**note)}" for note in notes), sep="\n")
-    return None

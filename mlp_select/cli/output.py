@@ -1,19 +1,17 @@
 """Printing. Text from files is never taken as markup."""
 
+from __future__ import annotations
+
 import json
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
-from rich.text import Text
-
-from mlp_select.data.benchmarks import Note
+if TYPE_CHECKING:
+    from mlp_select.data.benchmarks import Benchmarks
+    from mlp_select.data.reading import ReadOptions
+    from mlp_select.report.tables import ScoreTable
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +20,7 @@ To switch it on: copy {path} into hipBLASLt's logic tree, rebuild (with --experi
 below a folder named Experimental), and run with TENSILE_SOLUTION_SELECTION_METHOD=1."""
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
@@ -30,6 +28,11 @@ def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)
 ) -> None:
     """Never wrapped or cut, so that a kernel's name can be copied."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, title in enumerate(header):
         table.add_column(title, justify="left" if i in left else "right")
@@ -41,25 +44,34 @@ def print_table(
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def print_scores(tables: Iterable[Any]) -> None:
+def print_scores(tables: Iterable[ScoreTable]) -> None:
     for table in tables:
         print(f"{table.title}:")
         print_table(table.header, table.rows)
         print(f"{table.footer}\n")
 
 
-def warn_about(notes: Iterable[Note]) -> None:
-    """One line for each kind of note. `inspect` lists them all."""
-    by_kind = defaultdict(list)
-    for note in notes:
-        by_kind[note.kind].append(note)
-    for first, *rest in by_kind.values():
-        more = f" (and likewise in {len(rest)} more files; see inspect)" if rest else ""
-        log.warning("%s%s", first, more)
+def size_label(size: Sequence[int]) -> str:
+    return "x".join(map(str, size))
+
+
+def read_and_warn(data: Sequence[str], options: ReadOptions) -> Benchmarks:
+    """The table that the command's DATA names, with its notes as warnings."""
+    from mlp_select.data.notes import warn_about
+    from mlp_select.data.reading import read_table
+
+    benchmarks = read_table(data, options)
+    if benchmarks.simulated:
+        log.warning("this data is simulated, and describes no real GPU")
+    warn_about(benchmarks.notes)
+    return benchmarks
 
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
     with Progress(console=Console(stderr=True)) as bar:
         task = bar.add_task(title, total=1)
         yield lambda share: bar.update(task, completed=share)

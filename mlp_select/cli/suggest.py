@@ -1,42 +1,34 @@
 """`mlp-select suggest`."""
 
-import logging
-from pathlib import Path
+from __future__ import annotations
 
-from mlp_select.cli import output
-from mlp_select.data.workload import read_workload
-from mlp_select.errors import InputError
-from mlp_select.store.loading import load
-from mlp_select.workflows.suggest import suggest
+import logging
+from typing import Annotated
+
+from typer import Option
+
+from mlp_select.cli import flags, output
 
 log = logging.getLogger(__name__)
 
 
-def run(
-    path: Path,
-    count: int,
-    file: Path | None,
-    problem_type: str | None,
-    gpu: str | None,
-    *,
-    json: bool,
+def suggest(
+    selector: flags.SelectorPath,
+    count: Annotated[int, Option("--count", "-n", min=1, help="How many sizes.")] = 20,
+    workload: flags.Workload = None,
+    problem_type: flags.ProblemType = None,
+    gpu: flags.Gpu = None,
+    json: flags.Json = False,
 ) -> None:
-    selector = load(path, problem_type=problem_type, gpu=gpu)
-    if file is None:
-        sizes = suggest(selector, count)
+    """Name the sizes most worth benchmarking next, as a Tensile config takes them."""
+    from mlp_select.store.loading import load
+    from mlp_select.workflows.suggest import suggest, suggest_for_workload
+
+    loaded = load(selector, problem_type=problem_type, gpu=gpu)
+    if workload is None:
+        sizes = suggest(loaded, count)
     else:
-        workload = read_workload(file, problem_type=problem_type)
-        output.warn_about(workload.notes)
-        fits = workload.fits(selector.problem)
-        if not fits.any():
-            raise InputError(f"{file}: no call is of the selector's {selector.problem}")
-        if not fits.all():
-            log.warning(
-                "%s: %d sizes are of another problem type, so left out", file, (~fits).sum()
-            )
-        sizes = suggest(
-            selector, count, candidates=workload.sizes[fits], calls=workload.calls[fits]
-        )
+        sizes = suggest_for_workload(loaded, count, workload, problem_type)
     if len(sizes) < count:
         log.warning("there are only %d unmeasured sizes to suggest", len(sizes))
     if json:

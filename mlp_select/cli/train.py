@@ -1,24 +1,21 @@
 """`mlp-select train`."""
 
+from __future__ import annotations
+
 import json as jsonlib
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated
 
-from mlp_select.cli import output
-from mlp_select.cli.arguments import read_data
+from typer import Context, Option
+
+from mlp_select.cli import flags, output
 from mlp_select.errors import InputError
-from mlp_select.evaluation.result import SELECTOR
-from mlp_select.inference.metadata import Metadata
-from mlp_select.report.tables import score_tables
-from mlp_select.store.folder import LOGIC, replaceable_files
-from mlp_select.store.loading import load
-from mlp_select.tensile.logic_writer import export_errors, export_warnings, retarget
-from mlp_select.training.config import Config, load_config
-from mlp_select.training.fit import provenance_entries
-from mlp_select.workflows.train import Trained, train
+
+if TYPE_CHECKING:
+    from mlp_select.inference.metadata import Metadata
+    from mlp_select.workflows.train import Trained
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +40,14 @@ def _with_entries(metadata: Metadata, entries: Sequence[str]) -> Metadata:
 
 
 def _print(trained: Trained, folder: Path) -> None:
+    from mlp_select.report.tables import score_tables
+
     if trained.held_out is None:
         print("No sizes were held out, so there is no figure for unseen sizes.\n")
     else:
         output.print_scores(score_tables(trained.held_out))
     selector, measured = trained.selector, trained.measured
-    score = measured.scores[SELECTOR]
+    score = measured.scores["selector"]
     figures = (
         f"agreement {score.agreement:.3f}"
         if score.mean is None
@@ -60,57 +59,92 @@ def _print(trained: Trained, folder: Path) -> None:
         f"Wrote {folder}: {len(selector.kernels)} of {len(measured.benchmarks.kernels):,} kernels, "
         f"{selector.network.macs:,} multiply-adds."
     )
-    if missing := export_errors(selector.solutions):
-        print(f"No {LOGIC}: {'; '.join(missing)}. `mlp-select export` then writes one.")
+    if missing := trained.logic_needs:
+        print(f"No logic.yaml: {'; '.join(missing)}. `mlp-select export` then writes one.")
     else:
-        print(output.HOW_TO_ENABLE.format(path=folder / LOGIC))
+        print(output.HOW_TO_ENABLE.format(path=folder / "logic.yaml"))
 
 
-def run(
-    data: Sequence[str],
-    folder: Path,
-    preset: str | None,
-    settings: Mapping[str, Any],
-    reading: Mapping[str, Any],
-    target: Mapping[str, Any],
-    init_path: Path | None,
-    entries: Sequence[str],
-    *,
-    force: bool,
-    json: bool,
+def train(
+    context: Context,
+    data: flags.Data,
+    path: Annotated[Path, Option("--output", "-o", help="The selector folder to write.")],
+    config: Annotated[
+        str | None,
+        Option("--config", "-c", help="A YAML file, or a preset: default, fast, small or large."),
+    ] = None,
+    blocks: Annotated[
+        str | None, Option(help="Exactly these blocks, as HIDDENxOUT,...; or none.")
+    ] = None,
+    encoder: Annotated[
+        bool | None,
+        Option(help="Start with the fixed encoder blocks. On unless --blocks is given."),
+    ] = None,
+    max_macs: Annotated[
+        int | None, Option(help="Multiply-adds for each pick. [default: 30000]")
+    ] = None,
+    max_kernels: Annotated[int | None, Option(help="Keep at most this many kernels.")] = None,
+    keep_kernels: Annotated[
+        bool | None, Option(help="Drop no kernel; with --init, keep its kernels and their order.")
+    ] = None,
+    require_parameters: Annotated[
+        bool | None,
+        Option(help="If only some kernels have parameters, use only those. On by default."),
+    ] = None,
+    steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
+    batch_size: Annotated[int | None, Option(help="Sizes in each step.")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Unmeasured sizes that the teacher labels; 0 for none.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same bytes.")] = None,
+    holdout: Annotated[
+        float | None, Option(help="The share of sizes to score on; 0 for none. [default: 0.2]")
+    ] = None,
+    folds: Annotated[
+        int | None, Option(help="Cross-validate instead, with this many folds.")
+    ] = None,
+    init: Annotated[Path | None, Option(help="A selector to fine-tune.")] = None,
+    meta: Annotated[
+        list[str] | None, Option(help="A card entry, NAME=VALUE or NAME:TYPE=VALUE. Repeatable.")
+    ] = None,
+    unit: flags.Unit = None,
+    problem_type: flags.ProblemType = None,
+    gpu: flags.Gpu = None,
+    exclude: flags.Exclude = None,
+    solutions: flags.Solutions = None,
+    workload: flags.Workload = None,
+    architecture: flags.Architecture = None,
+    cu_count: flags.CuCount = None,
+    device_names: flags.DeviceNames = None,
+    tensile_version: flags.TensileVersion = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
 ) -> None:
-    # Whatever can be refused is refused before the training, not after it.
-    config = (load_config(preset) if preset else Config()).replace(**settings)
-    replaceable_files(folder, force=force)
-    choice = {name: reading.get(name) for name in ("problem_type", "gpu")}
-    init = load(init_path, **choice) if init_path else None
-    benchmarks = read_data(data, reading)
-    retarget(benchmarks.solutions, **target)
-    metadata = _with_entries(provenance_entries(benchmarks, config, init), entries)
+    """Fit, score on held-out sizes, and write a selector folder."""
+    from mlp_select.store.folder import replaceable_files
+    from mlp_select.store.loading import load
+    from mlp_select.training.config import Config, load_config
+    from mlp_select.training.provenance import provenance_entries
+    from mlp_select.workflows.train import train
 
+    # Whatever can be refused is refused before the training, not after it.
+    settings = load_config(config) if config else Config()
+    settings = settings.replace(**flags.given(context, Config.model_fields))
+    replaceable_files(path, force=force)
+    old = load(init, problem_type=problem_type, gpu=gpu) if init else None
+    benchmarks = output.read_and_warn(data, flags.read_options(context))
+    metadata = _with_entries(provenance_entries(benchmarks, settings, old), meta or [])
+    target = flags.given(context, flags.TARGET)
     with output.progress_bar("Training") as progress:
-        trained = train(benchmarks, config, init=init, progress=progress)
-    kernels = retarget(trained.selector.solutions, **target)
-    missing = export_errors(kernels)
-    trained = replace(
-        trained,
-        selector=trained.selector.replace(solutions=kernels, metadata=metadata),
-        warnings=(*trained.warnings, *(() if missing else export_warnings(kernels))),
-    )
-    trained.save(folder, force=force)
+        trained = train(
+            benchmarks, settings, init=old, progress=progress, metadata=metadata, **target
+        )
+    trained.save(path, force=force)
 
     for warning in trained.warnings:
         log.warning("%s", warning)
-    if not json:
-        return _print(trained, folder)
-    return output.print_json(
-        {
-            "folder": str(folder),
-            "kernels": len(kernels),
-            "macs": trained.selector.network.macs,
-            **trained.selector.provenance.scores,
-            "logic": None if missing else str(folder / LOGIC),
-            "logic_needs": missing,
-            "warnings": trained.warnings,
-        }
-    )
+    if json:
+        output.print_json(trained.to_dict(path))
+    else:
+        _print(trained, path)

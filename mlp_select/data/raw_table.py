@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select import limits
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Kind, Note
+from mlp_select.data.benchmarks import Kind
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED, check_extent
+from mlp_select.data.notes import Note
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import INT64_MAX, Size
@@ -121,8 +122,3 @@ def tables_of_cells(cells: Iterable[Cell], kind: Kind, log: ReadLog) -> list[Raw
     for cell in cells:
         by_problem[cell.problem].append(cell)
     return [_raw_table(problem, cells, kind, log) for problem, cells in by_problem.items()]
-
-
-def check_extent(sizes: int, kernels: int) -> None:
-    limits.check(kernels, limits.KERNELS, "kernels")
-    limits.check(sizes * kernels, limits.CELLS, "cells of sizes by kernels")

@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlp_select.data import screening
-from mlp_select.data.benchmarks import Benchmarks, Note, with_note
+from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.discovery import Paths, as_list, find_files
 from mlp_select.data.merge import group, merge
+from mlp_select.data.notes import Note
 from mlp_select.data.raw_table import RawTable, ReadLog
 from mlp_select.data.readers.formats import (
     FileContents,
@@ -19,14 +22,28 @@ from mlp_select.data.readers.formats import (
     solutions_file_of,
 )
 from mlp_select.data.readers.long_csv import UNITS
+from mlp_select.data.simulation import simulated_table
 from mlp_select.data.workload import read_workload, weighted_by
-from mlp_select.errors import InputError, within
+from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import PathLike, sha256
-from mlp_select.gemm.kernels import Kernel, distinct_names
+from mlp_select.gemm.kernels import Kernel, with_distinct_names
 from mlp_select.gemm.problem import choose, listing
 from mlp_select.tensile.solutions import problem_of
 
+_NOTES_IN_ERROR = 10
 _SHORT_NAME = 200  # Tensile's names of every parameter are longer than this
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How benchmark files are read. `read_benchmarks` explains each."""
+
+    unit: str | None = None
+    problem_type: str | None = None
+    gpu: str | None = None
+    exclude: str | Paths = ()
+    solutions: Paths = ()
+    workload: PathLike | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,7 @@ def _shared(contents: FileContents, seen: dict[Any, Kernel]) -> FileContents:
 def read_files(paths: Paths, *, unit: str | None = None) -> list[File]:
     """Every file, read. One that a folder holds but that is of no use gets a note, not an error."""
     if unit is not None and (unit := unit.lower()) not in UNITS:
-        raise InputError(f"--unit must be one of {', '.join(UNITS)}, found {unit!r}")
+        raise InputError(f"{option('unit')} must be one of {', '.join(UNITS)}, found {unit!r}")
     named = find_files(paths)
     siblings = {sibling for path in named if (sibling := solutions_file_of(path))}
     files: list[File] = []
@@ -82,7 +99,7 @@ def read_solutions(paths: Paths) -> tuple[Kernel, ...]:
     kernels = list({x: x for file in files for x in file.contents.solutions})
     if not kernels:
         raise InputError(f"{', '.join(map(str, as_list(paths)))}: no solutions found")
-    return tuple(replace(x, name=y) for x, y in zip(kernels, distinct_names(kernels), strict=True))
+    return with_distinct_names(kernels)
 
 
 def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
@@ -98,35 +115,41 @@ def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Be
     return with_note(table, "short_names", short * (len(raw_tables) > 1), text)
 
 
+def _screened(table: Benchmarks, options: ReadOptions) -> Benchmarks:
+    table = screening.exclude(table, screening.exclusion_patterns(options.exclude))
+    if table.kind == "timings" and table.solutions and not table.simulated:
+        table = screening.trust_measurements(screening.screen_too_fast(table))
+    return screening.set_aside_unrun_sizes(table)
+
+
+def simulated_tables(paths: Paths, options: ReadOptions) -> list[Benchmarks]:
+    """The built-in example, if that is what `paths` names."""
+    match as_list(paths):
+        case [str(source)] if (table := simulated_table(source)) is not None:
+            return [_screened(table, options)]
+    return []
+
+
 def tables_of(
-    files: Sequence[File],
-    *,
-    problem_type: str | None = None,
-    gpu: str | None = None,
-    exclude: str | Paths = (),
-    solutions: Paths = (),
-    only_one: bool = False,
+    files: Sequence[File], options: ReadOptions, *, only_one: bool = False
 ) -> list[Benchmarks]:
     """A table for each problem type and GPU that the options choose."""
     groups = group([raw for file in files for raw in file.contents.raw_tables if len(raw.sizes)])
     if not groups:
         return []
-    chosen = choose(groups, problem_type, gpu)
+    chosen = choose(groups, options.problem_type, options.gpu)
     if only_one and len(chosen) > 1:
         raise InputError(
             f"the data mixes {len(chosen)} problem types or GPUs, whose kernels do not compete. "
             f"Choose one:\n{listing(chosen)}"
         )
     known = [x for file in files for x in file.contents.solutions]
-    known += read_solutions(solutions) if solutions else ()
-    patterns, tables = screening.exclusion_patterns(exclude), []
+    known += read_solutions(options.solutions) if options.solutions else ()
+    tables = []
     for problem in chosen:
         fitting = [kernel for kernel in known if problem_of(kernel).agrees_with(problem)]
-        table = screening.exclude(merge(groups[problem], problem, fitting), patterns)
-        table = _with_pooling_notes(table, groups[problem])
-        if table.kind == "timings" and table.solutions:
-            table = screening.trust_measurements(screening.screen_too_fast(table))
-        tables.append(screening.drop_unrun_sizes(table))
+        table = _with_pooling_notes(merge(groups[problem], problem, fitting), groups[problem])
+        tables.append(_screened(table, options))
     return tables
 
 
@@ -136,6 +159,39 @@ def all_notes(files: Sequence[File], tables: Sequence[Benchmarks]) -> tuple[Note
 
 def _digests(path: Path) -> list[tuple[str, str]]:
     return [(str(x), sha256(x)) for x in (path, solutions_file_of(path)) if x]
+
+
+def _table_in_files(paths: Paths, options: ReadOptions) -> Benchmarks:
+    """The one table, with the notes of all files and the hashes of those that it came from."""
+    files = read_files(paths, unit=options.unit)
+    with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
+        digests = {
+            file.path: pool.submit(_digests, file.path)
+            for file in files
+            if file.contents.raw_tables
+        }
+        tables = tables_of(files, options, only_one=True)
+    notes = all_notes(files, tables)
+    table = tables[0] if tables else Benchmarks(np.empty((0, 4), int), np.empty((0, 0)), ())
+    used = [
+        file
+        for file in files
+        if any(x.problem.agrees_with(table.problem) for x in file.contents.raw_tables)
+    ]
+    hashes = dict(pair for file in used for pair in digests[file.path].result())
+    return replace(table, notes=notes, files=hashes)
+
+
+def read_table(paths: Paths, options: ReadOptions) -> Benchmarks:
+    """`read_benchmarks`, with its options as one value."""
+    paths = as_list(paths)
+    (table,) = simulated_tables(paths, options) or [_table_in_files(paths, options)]
+    if not len(table.sizes):
+        reasons = "".join(f"\n  {note}" for note in table.notes[:_NOTES_IN_ERROR])
+        raise InputError(f"{', '.join(map(str, paths))}: no measurements found{reasons}")
+    if options.workload is None:
+        return table
+    return weighted_by(table, read_workload(options.workload), str(options.workload))
 
 
 def read_benchmarks(
@@ -153,33 +209,8 @@ def read_benchmarks(
     `unit` is that of a long CSV whose header has none. `problem_type` and `gpu` choose where the
     data mixes several. `exclude` has kernel names, patterns or files of them. `solutions` are
     further files with the kernels' parameters. `workload` is a file whose calls weight the sizes.
+
+    >>> read_benchmarks("simulated:20x5", exclude="simulated4_*").speed.shape
+    (20, 4)
     """
-    files = read_files(paths, unit=unit)
-    with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
-        digests = {
-            file.path: pool.submit(_digests, file.path)
-            for file in files
-            if file.contents.raw_tables
-        }
-        tables = tables_of(
-            files,
-            problem_type=problem_type,
-            gpu=gpu,
-            exclude=exclude,
-            solutions=solutions,
-            only_one=True,
-        )
-    notes = all_notes(files, tables)
-    if not tables or not len(tables[0].sizes):
-        reasons = "".join(f"\n  {note}" for note in notes[:10])
-        raise InputError(f"{', '.join(map(str, as_list(paths)))}: no measurements found{reasons}")
-    used = [
-        file
-        for file in files
-        if any(x.problem.agrees_with(tables[0].problem) for x in file.contents.raw_tables)
-    ]
-    hashes = dict(pair for file in used for pair in digests[file.path].result())
-    benchmarks = replace(tables[0], notes=notes, files=hashes)
-    if workload is None:
-        return benchmarks
-    return weighted_by(benchmarks, read_workload(workload), str(workload))
+    return read_table(paths, ReadOptions(unit, problem_type, gpu, exclude, solutions, workload))

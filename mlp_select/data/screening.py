@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
 from mlp_select.data.discovery import Paths, as_list
-from mlp_select.errors import InputError, first_few, quote, within
+from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.text import read_text
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
@@ -76,11 +76,14 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
         speed = speed.copy()
         speed[rows[dropped], columns[dropped]] = np.nan
         benchmarks = replace(benchmarks, speed=speed)
+    suspicious = (
+        f"timings beat the other kernels by over {_SUSPECT_LEAD} times; they are kept, so check "
+        f"the results or leave the kernel out with {option('exclude')}"
+    )
     for kind, mask, text in (
         ("impossibly_fast", dropped, "timings are impossibly fast, so taken as not measured"),
-        ("suspiciously_fast", ~dropped, f"timings beat the other kernels by over {_SUSPECT_LEAD} "
-         "times; they are kept, so check the results or --exclude the kernel"),
-    ):  # fmt: skip
+        ("suspiciously_fast", ~dropped, suspicious),
+    ):
         names = first_few(benchmarks.kernels[i] for i in np.unique(columns[mask]))
         benchmarks = with_note(benchmarks, kind, mask.sum(), f"{text}: {names}")
     beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
@@ -89,11 +92,10 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
     )
 
 
-def drop_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
-    if (ran := benchmarks.best > 0).all():
-        return benchmarks
-    text = "sizes have no timing from any kernel, so dropped"
-    return with_note(benchmarks.take(ran), "no_kernel_ran", (~ran).sum(), text)
+def set_aside_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
+    text = "sizes have no timing from any kernel, so they are not trained on"
+    unrun = np.count_nonzero(benchmarks.best <= 0)
+    return with_note(with_failed_apart(benchmarks), "no_kernel_ran", unrun, text)
 
 
 def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:

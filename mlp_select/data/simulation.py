@@ -1,12 +1,14 @@
 """A simulated GPU, for examples, tests and scale benchmarks. It models no real device."""
 
 import itertools
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks
-from mlp_select.data.raw_table import check_extent
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import CANNOT_RUN, check_extent
 from mlp_select.errors import InputError
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.sizes import flops
@@ -90,3 +92,12 @@ def simulate(
         for i, (tile_m, tile_n, depth, split, vector) in enumerate(np.concatenate(shapes[:5]).T)
     )
     return Benchmarks(drawn, speed, tuple(map(Kernel, names)), simulated=True)
+
+
+def simulated_table(source: str) -> Benchmarks | None:
+    """The table that `simulated` or `simulated:SIZESxKERNELS` names, unless a file is so named."""
+    if source.partition(":")[0] != "simulated" or Path(source).exists():
+        return None
+    if not (extent := re.fullmatch(r"simulated(?::(\d{1,12})x(\d{1,12}))?", source)):
+        raise InputError(f"{source}: expected simulated:SIZESxKERNELS, such as simulated:500x32")
+    return simulate(*(int(count) for count in extent.groups() if count))

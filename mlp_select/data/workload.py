@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, Note
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.notes import Note
 from mlp_select.data.raw_table import ReadLog
 from mlp_select.data.readers.calls import SIZE_FORMS, read_calls
 from mlp_select.errors import InputError, within
@@ -64,7 +65,7 @@ def weighted_by(benchmarks: Benchmarks, workload: Workload, file: str) -> Benchm
     if not calls.any():
         raise InputError(
             f"{file}: none of its calls has a measured size of {benchmarks.problem}, so there is "
-            "nothing to weight; `suggest --workload` lists the sizes to benchmark"
+            "nothing to weight; `suggest` lists the sizes to benchmark"
         )
     left_out = (
         ("other_problem_calls", ~fits, "calls are of another problem type, and weight nothing"),

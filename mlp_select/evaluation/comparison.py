@@ -10,7 +10,6 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.raw_table import ReadLog
 from mlp_select.data.readers.formats import YAML_ENDINGS, winners_table
 from mlp_select.errors import InputError, within
-from mlp_select.evaluation.baselines import winners
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.outcomes import Outcomes, outcomes, require_shared_kernels
 from mlp_select.evaluation.result import SELECTOR
@@ -47,7 +46,7 @@ def _grid_outcomes(document: list[Any], benchmarks: Benchmarks) -> Outcomes:
     part = winners_table(table, ReadLog())
     require_shared_kernels(part.kernels, benchmarks, "this logic file")
     grid = Benchmarks(part.sizes, part.speed, part.kernels)
-    picks = gridbased_picks(grid.sizes, winners(grid), grid.solutions, benchmarks.sizes)
+    picks = gridbased_picks(grid.sizes, grid.winners, grid.solutions, benchmarks.sizes)
     return outcomes(benchmarks, grid.solutions, picks)
 
 

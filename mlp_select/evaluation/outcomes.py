@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, efficiency_of
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.errors import InputError, first_few
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
@@ -34,7 +35,7 @@ def concatenate(parts: Sequence[Outcomes]) -> Outcomes:
 
 
 def of_speed(benchmarks: Benchmarks, kernel: np.ndarray, speed: np.ndarray) -> Outcomes:
-    return Outcomes(kernel, speed, np.where(speed > 0, speed / benchmarks.best.astype(float), 0))
+    return Outcomes(kernel, speed, efficiency_of(speed, benchmarks.best.astype(float)))
 
 
 def outcomes(benchmarks: Benchmarks, kernels: Sequence[Kernel], picks: np.ndarray) -> Outcomes:

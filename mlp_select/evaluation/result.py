@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.evaluation.baselines import winners
 from mlp_select.evaluation.outcomes import Outcomes
 from mlp_select.evaluation.scores import Score, score, share_past_clamp
 
@@ -77,7 +76,7 @@ class Evaluation:
                 "best": worst.kernels[best],
                 "trained_on": bool(self.trained_on[row]),
             }
-            for row, status, best in zip(rows, picks.status[rows], winners(worst), strict=True)
+            for row, status, best in zip(rows, picks.status[rows], worst.winners, strict=True)
             if picks.efficiency[row] < 1
         ]
 

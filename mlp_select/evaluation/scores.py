@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.evaluation.outcomes import TOP_K, Outcomes
 from mlp_select.gemm.sizes import clamp, flops
 
@@ -101,7 +101,7 @@ def clamp_ceiling(benchmarks: Benchmarks) -> float:
     total = float((members == 1).sum())
     for rows in np.split(np.argsort(group), np.cumsum(members)[:-1]):
         if len(rows) > 1:
-            efficiency = np.fmax(benchmarks.speed[rows], 0) / benchmarks.best[rows, None]
+            efficiency = efficiency_of(benchmarks.speed[rows], benchmarks.best[rows, None])
             total += float(efficiency.sum(axis=0, dtype=np.float64).max())
     return total / len(group)
 

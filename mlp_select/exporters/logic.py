@@ -1,17 +1,19 @@
 """The logic file that a hipBLASLt build takes."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mlp_select.data.discovery import Paths
 from mlp_select.data.reading import read_solutions
-from mlp_select.errors import InputError
-from mlp_select.files.atomic import is_first_process, write_file
+from mlp_select.errors import InputError, option
+from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.inference.selector import Selector
-from mlp_select.tensile.logic_writer import encode_logic, export_warnings, retarget
+from mlp_select.tensile.logic_writer import encode_logic, export_warnings
+from mlp_select.tensile.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +26,14 @@ def _with_solutions(selector: Selector, known: tuple[Kernel, ...]) -> Selector:
             kernels.append(kernel)
         else:
             rule = kernel.rule if kernel.identity else known[i].rule
-            kernels.append(replace(known[i], name=kernel.name, rule=rule))
+            kernels.append(replace(known[i], name=kernel.name, rule=rule, index=kernel.index))
     unseen = [x for x, old in zip(kernels, selector.solutions, strict=True) if x.rule != old.rule]
     if restricted := sum(not kernel.rule.is_general for kernel in unseen):
         log.warning(
-            "%d kernels reject some sizes, which training did not know; train with --solutions so "
-            "that the network avoids them there and general kernels come first",
+            "%d kernels reject some sizes, which training did not know; train with %s so that "
+            "the network avoids them there and general kernels come first",
             restricted,
+            option("solutions"),
         )
     return selector.replace(solutions=tuple(kernels))
 
@@ -44,6 +47,7 @@ def export_logic(
     cu_count: int | None = None,
     tensile_version: str | None = None,
     force: bool = False,
+    device_names: Sequence[str] | None = None,
 ) -> None:
     """Write the logic file for a hipBLASLt build.
 
@@ -55,11 +59,11 @@ def export_logic(
         raise InputError(f"{path}: the build finds a logic file only if its name ends in .yaml")
     if solutions:
         selector = _with_solutions(selector, read_solutions(solutions))
-    kernels = retarget(
-        selector.solutions, architecture=architecture, cu_count=cu_count, version=tensile_version
+    target = Target(architecture, cu_count, device_names, tensile_version)
+    selector = selector.replace(
+        solutions=target.kernels(selector.solutions),
+        problem=target.problem(selector.problem, selector.solutions),
     )
-    content = encode_logic(selector.replace(solutions=kernels))
-    if is_first_process():
-        write_file(path, content, force=force)
-        for caution in export_warnings(kernels):
-            log.warning("%s", caution)
+    write_file(path, encode_logic(selector), force=force)
+    for warning in export_warnings(selector):
+        log.warning("%s", warning)

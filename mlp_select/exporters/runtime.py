@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mlp_select.errors import InputError, within
-from mlp_select.files.atomic import is_first_process, write_file
+from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike, ending
 from mlp_select.files.yaml_writer import dump_yaml
 from mlp_select.inference.selector import Selector
@@ -27,5 +27,4 @@ def export_runtime(
     if path.suffix.lower() not in (*MSGPACK_ENDINGS, ".yaml"):
         raise InputError(f"{path}: the name of a runtime file must end in .dat or .yaml")
     content = runtime.pack(document) if ending(path) in MSGPACK_ENDINGS else dump_yaml(document)
-    if is_first_process():
-        write_file(path, content, force=force)
+    write_file(path, content, force=force)

@@ -1,6 +1,7 @@
 """Writing a file or a folder whole or not at all, whatever interrupts it."""
 
 import ctypes
+import errno
 import os
 import shutil
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, option
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -57,17 +58,30 @@ def is_first_process() -> bool:
     return jax is None or jax.process_index() == 0
 
 
+def resolved(path: Path) -> Path:
+    """The absolute path behind any symbolic links. It need not exist."""
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{path}: its symbolic links form a loop") from None
+    return path.resolve()
+
+
 def check_file(path: Path, *, force: bool) -> None:
     """Refuse a path that `write_file` should not write."""
+    resolved(path)
     if path.exists() and not path.is_file():
         raise InputError(f"{path}: exists and is not a regular file")
     if path.exists() and not force:
-        raise InputError(f"{path}: exists already; pass --force to replace it")
+        raise InputError(f"{path}: exists already; pass {option('force', True)} to replace it")
 
 
 def write_file(path: Path, content: bytes, *, force: bool) -> None:
+    if not is_first_process():
+        return
     check_file(path, force=force)
-    target = path.resolve()
+    target = resolved(path)
     with _staging_beside(target) as staging:
         _write(staging, content)
         staging.replace(target)
@@ -75,7 +89,7 @@ def write_file(path: Path, content: bytes, *, force: bool) -> None:
 
 def write_folder(path: Path, files: Mapping[str, bytes], *, replaces: Collection[str]) -> None:
     """Make `path` hold `files`. What it holds already stays, except the names in `replaces`."""
-    target = path.resolve()
+    target = resolved(path)
 
     def replaced(folder: str, names: list[str]) -> list[str]:
         return [name for name in names if name in replaces and Path(folder) == target]

@@ -11,6 +11,12 @@ import numpy as np
 
 from mlp_select.gemm.sizes import INT32_MAX, as_int32
 
+# One kernel's number, or an array of those of many kernels. Plain ints, NumPy and JAX share their
+# operators, but no type that a checker could follow through them.
+Number = Any
+
+_LOWEST_ADDRESS_LIMIT = 2**16  # a bound above this comes from 32-bit addresses, not from the kernel
+
 
 class Rule(NamedTuple):
     """One kernel's size conditions or, with arrays for numbers, those of many kernels.
@@ -18,23 +24,22 @@ class Rule(NamedTuple):
     The default accepts every size. Tuples of four follow (M, N, batch, K). A limit of 0 is none.
     """
 
-    low: Any = (1, 1, 1, 1)
-    high: Any = (INT32_MAX,) * 4  # from the 32-bit address limits
-    multiple: Any = (1, 1, 1, 1)
-    tile: Any = (1, 1)
-    max_tiles: Any = 0  # tiles * batch that the launch grid holds
-    max_synchronised_tiles: Any = 0  # tiles * batch that the split-K synchroniser holds
-    max_outputs: Any = 0  # M * N * batch that the workspace holds
-    intensity: Any = (0.0, 0.0)  # least and most flops per byte
-    element_bytes: Any = (4.0, 4.0, 4.0)  # of A, B and C
+    low: tuple[Number, ...] = (1, 1, 1, 1)
+    high: tuple[Number, ...] = (INT32_MAX,) * 4  # from the 32-bit address limits
+    multiple: tuple[Number, ...] = (1, 1, 1, 1)
+    tile: tuple[Number, ...] = (1, 1)  # for the next two limits only; `Kernel.shape` always has it
+    max_tiles: Number = 0  # tiles * batch that the launch grid holds
+    max_synchronised_tiles: Number = 0  # tiles * batch that the split-K synchroniser holds
+    max_outputs: Number = 0  # M * N * batch that the workspace holds
+    intensity: tuple[Number, ...] = (0.0, 0.0)  # least and most flops per byte
+    element_bytes: tuple[Number, ...] = (4.0, 4.0, 4.0)  # of A, B and C
 
     @property
     def is_general(self) -> bool:
         """Whether every size is accepted, address and launch-grid limits aside."""
         restricted = self.max_synchronised_tiles or self.max_outputs or any(self.intensity)
-        lowest_address_limit = 2**16
         return not restricted and (
-            max(*self.low, *self.multiple) == 1 and min(self.high) >= lowest_address_limit
+            max(*self.low, *self.multiple) == 1 and min(self.high) >= _LOWEST_ADDRESS_LIMIT
         )
 
 
@@ -52,15 +57,15 @@ def stack(rules: Sequence[Rule]) -> Rule:
     return Rule(*column(rules, ANY_SIZE))
 
 
-def _product_at_most(limit: Any, a: Any, b: Any, c: Any) -> Any:
+def _product_at_most(limit: Number, a: Number, b: Number, c: Number) -> Number:
     return (limit == 0) | (a <= limit // b // c)
 
 
-def _as_float(value: Any) -> Any:
+def _as_float(value: Number) -> Number:
     return value.astype(np.float32) if hasattr(value, "astype") else value
 
 
-def _intensity_fits(rule: Rule, size: Sequence[Any]) -> Any:
+def _intensity_fits(rule: Rule, size: Sequence[Number]) -> Number:
     m, n, _, k = map(_as_float, size)
     bytes_a, bytes_b, bytes_c = rule.element_bytes
     least, most = rule.intensity
@@ -68,7 +73,7 @@ def _intensity_fits(rule: Rule, size: Sequence[Any]) -> Any:
     return (ratio >= least) & ((most == 0) | (ratio <= most))
 
 
-def passes(rule: Rule, size: Sequence[Any]) -> Any:
+def passes(rule: Rule, size: Sequence[Number]) -> Number:
     """Tensile's problem predicate, for `size = (M, N, batch, K)`."""
     m, n, batch, _ = size
     tiles = ((m - 1) // rule.tile[0] + 1, (n - 1) // rule.tile[1] + 1, batch)
@@ -79,7 +84,7 @@ def passes(rule: Rule, size: Sequence[Any]) -> Any:
     return verdict
 
 
-def can_run(rule: Rule, size: Sequence[Any]) -> Any:
+def can_run(rule: Rule, size: Sequence[Number]) -> Number:
     """`passes`, and the workspace check that the runtime's MLP path skips."""
     return passes(rule, size) & _product_at_most(rule.max_outputs, *size[:3])
 

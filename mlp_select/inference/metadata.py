@@ -95,6 +95,14 @@ class Metadata(Mapping[str, Entry]):
             self.read(name, type)
         return Metadata({**self, name: _entry(name, value, type)})
 
+    def update(self, values: Mapping[str, Any]) -> "Metadata":
+        """A copy with each of these plain values or entries `set`."""
+        metadata = self
+        for name, value in values.items():
+            typed = (value.value, value.type) if isinstance(value, Entry) else (value,)
+            metadata = metadata.set(name, *typed)
+        return metadata
+
     def read(self, name: str, type: str) -> Any:
         """The value of an entry, which must have this type."""
         if self[name].type != type:

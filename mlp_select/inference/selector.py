@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mlp_select.errors import InputError, quote
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import ANY_SIZE, stack
 from mlp_select.gemm.problem import Problem
@@ -19,21 +20,27 @@ from mlp_select.inference.batched import RowFunction, over_sizes
 from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.numpy_pick import SinglePicker
 from mlp_select.inference.provenance import Provenance
-from mlp_select.network.weights import Network, forward, scores
+from mlp_select.network.ranges import Ranges
+from mlp_select.network.weights import Network, scores
 
-_Arrays = tuple[Network, pick_rule.KernelArrays]
+_Arrays = tuple[Network, Ranges | None, pick_rule.KernelArrays]
+
+
+def _logits(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
+    network, ranges, _ = arrays
+    return scores(network, sizes, ranges).T
 
 
 def _pick(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
-    network, solutions = arrays
-    return pick_rule.pick(scores(network, sizes), solutions, sizes)
+    network, ranges, kernels = arrays
+    return pick_rule.pick(scores(network, sizes, ranges), kernels, sizes)
 
 
 @cache
 def _top_k(k: int) -> RowFunction:
     def top_k(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
-        network, solutions = arrays
-        return pick_rule.top_k(scores(network, sizes), solutions, sizes, k)
+        network, ranges, kernels = arrays
+        return pick_rule.top_k(scores(network, sizes, ranges), kernels, sizes, k)
 
     return top_k
 
@@ -47,6 +54,9 @@ class Selector:
 
     `kernels` and `table` give each logit's kernel name and solution index. `pick` and `top_k`
     return solution indices. In a selector that we trained, these are the logits' positions.
+
+    With `ranges`, sizes past Tensile's clamp get other biases. `replace(ranges=None)` is the plain
+    network, which is what `library.yaml` and a logic file hold.
     """
 
     network: Network
@@ -55,6 +65,7 @@ class Selector:
     problem: Problem = dataclasses.field(default_factory=Problem)
     metadata: Metadata = dataclasses.field(default_factory=Metadata)
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
+    ranges: Ranges | None = None
 
     def __post_init__(self) -> None:
         if not self.table:
@@ -62,13 +73,17 @@ class Selector:
         if len(self.table) != len(self.solutions):
             raise InputError(f"{len(self.solutions)} kernels, but a table of {len(self.table)}")
 
+    @property
+    def device(self) -> Device:
+        return self.problem.device
+
     @cached_property
     def kernels(self) -> tuple[str, ...]:
         return tuple(kernel.name for kernel in self.solutions)
 
     def logits(self, sizes: Any) -> jax.Array:
         """The network's scores, `[..., kernels]`."""
-        return over_sizes(forward, self._arrays[0], sizes)
+        return over_sizes(_logits, self._arrays, sizes)
 
     def pick(self, sizes: Any) -> jax.Array:
         """The solution that the runtime would launch, `[...]`; -1 where none accepts the size.
@@ -93,7 +108,8 @@ class Selector:
         plain = type(m) is type(n) is type(k) is type(batch) is int
         if not (plain and min(size) > 0 and max(size) <= INT32_MAX):
             size = _plain_size(size)
-        position = self._single.position(size)
+        box = None if self.ranges is None else self.ranges.box_of(size)
+        position = self._singles[box].position(size)
         if position is None:
             position = int(logit_positions(self, self.pick(size)))
         if position == pick_rule.NONE:
@@ -107,7 +123,13 @@ class Selector:
         return self.kernels[position]
 
     def replace(self, **changes: Any) -> "Selector":
-        """A copy with other fields, such as `network` or `metadata`."""
+        """A copy with other fields, such as `network` or `metadata`.
+
+        Another `network` comes without the ranges and the encoder that belonged to this one.
+        """
+        if "network" in changes:
+            provenance = dataclasses.replace(self.provenance, encoder_blocks=None)
+            changes = {"ranges": None, "provenance": provenance, **changes}
         return dataclasses.replace(self, **changes)
 
     @cached_property
@@ -120,12 +142,19 @@ class Selector:
         stacked = stack(rules) if set(rules) != {ANY_SIZE} else None
         table, order = np.array(self.table, np.int32), np.array(self._order, np.int32)
         with jax.ensure_compile_time_eval():  # a caller's trace must not get into the cache
-            return jax.device_put((self.network, pick_rule.KernelArrays(table, order, stacked)))
+            return jax.device_put(
+                (self.network, self.ranges, pick_rule.KernelArrays(table, order, stacked))
+            )
 
     @cached_property
-    def _single(self) -> SinglePicker:
+    def _singles(self) -> dict[int | None, SinglePicker]:
+        """For the plain network, and for each range."""
         rules = [ANY_SIZE if x.rule == ANY_SIZE else x.rule for x in self.solutions]
-        return SinglePicker(jax.device_get(self.network), rules, self._order)
+        network, ranges = jax.device_get((self.network, self.ranges))
+        networks: dict[int | None, Network] = {None: network}
+        if ranges is not None:
+            networks.update((box, ranges.folded(network, box)) for box in range(len(ranges.boxes)))
+        return {box: SinglePicker(x, rules, self._order) for box, x in networks.items()}
 
     def __repr__(self) -> str:
         return f"Selector({len(self.solutions)} kernels, {self.problem})"
@@ -151,6 +180,6 @@ def logit_positions(selector: Selector, indices: Any) -> np.ndarray:
 
 jax.tree_util.register_dataclass(
     Selector,
-    data_fields=["network"],
+    data_fields=["network", "ranges"],
     meta_fields=["solutions", "table", "problem", "metadata", "provenance"],
 )

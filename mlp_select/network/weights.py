@@ -1,14 +1,14 @@
 """Tensile's network as immutable arrays, and its forward pass.
 
-Inference uses these directly, because importing Flax also imports optax. `model.py` wraps the
-same functions in NNX modules.
+Inference uses these directly, because importing Flax also imports optax. `flax_module.py` has
+the same network as NNX modules.
 
 Between layers an array is `[units, ...]`. The layers are narrow and the sizes many, so with the
 sizes along the last axis a CPU's vector lanes are full, whatever the widths.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mlp_select.network.features import features
+
+if TYPE_CHECKING:
+    from mlp_select.network.ranges import Ranges
 
 Array = jax.Array | np.ndarray
 
@@ -32,6 +35,8 @@ class Block(NamedTuple):
 
 
 class Network(NamedTuple):
+    """The weights of Tensile's network: a scaler, residual blocks and a final layer."""
+
     mean: Array  # [12]
     scale: Array  # [12]
     blocks: tuple[Block, ...]
@@ -80,10 +85,28 @@ def apply_block(block: Block, x: jax.Array) -> jax.Array:
     return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x))
 
 
-def _through_blocks(network: Network, sizes: ArrayLike) -> jax.Array:
+def _apply_ranged_block(
+    block: Block, x: jax.Array, ranges: "Ranges", sizes: ArrayLike
+) -> jax.Array:
+    size = tuple(jnp.moveaxis(jnp.asarray(sizes), -1, 0))
+    inside = jnp.stack([box.holds(size) for box in ranges.boxes]).astype(jnp.float32)
+    hidden_shift, out_shift = (
+        jnp.tensordot(shift.T, inside, axes=1, precision="highest")
+        for shift in (ranges.linear1, ranges.res)
+    )
+    hidden = jax.nn.relu(apply_layer(block.linear1, x) + hidden_shift)
+    return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x) + out_shift)
+
+
+def _through_blocks(
+    network: Network, sizes: ArrayLike, ranges: "Ranges | None" = None
+) -> jax.Array:
     x = standardise(network.mean, network.scale, features(sizes, axis=0))
-    for block in network.blocks:
-        x = apply_block(block, x)
+    for number, block in enumerate(network.blocks):
+        if ranges is not None and number == ranges.block:
+            x = _apply_ranged_block(block, x, ranges, sizes)
+        else:
+            x = apply_block(block, x)
     return x
 
 
@@ -92,11 +115,6 @@ def embed(network: Network, sizes: ArrayLike) -> jax.Array:
     return jnp.moveaxis(_through_blocks(network, sizes), 0, -1)
 
 
-def scores(network: Network, sizes: ArrayLike) -> jax.Array:
+def scores(network: Network, sizes: ArrayLike, ranges: "Ranges | None" = None) -> jax.Array:
     """`[..., (M, N, batch, K)] -> [kernels, ...]`."""
-    return apply_layer(network.dense, _through_blocks(network, sizes))
-
-
-def forward(network: Network, sizes: ArrayLike) -> jax.Array:
-    """`[..., (M, N, batch, K)] -> [..., kernels]`."""
-    return jnp.moveaxis(scores(network, sizes), 0, -1)
+    return apply_layer(network.dense, _through_blocks(network, sizes, ranges))

@@ -5,17 +5,18 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from mlp_select.errors import InputError, first_few, within
-from mlp_select.files.atomic import is_first_process, write_folder
+from mlp_select.errors import InputError, first_few, option, within
+from mlp_select.files.atomic import is_first_process, resolved, write_folder
 from mlp_select.files.text import PathLike, read_text
 from mlp_select.files.yaml_reader import parse_yaml, read_yaml
 from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.gemm.kernels import Kernel, match
+from mlp_select.gemm.kernels import Kernel, Source, match
 from mlp_select.inference.selector import Selector
 from mlp_select.store.card import Card, decode_card, encode_card, with_card
 from mlp_select.tensile.library import decode_node, encode_node
 from mlp_select.tensile.logic_reader import is_mlp_logic, mlp_logic_kernels
 from mlp_select.tensile.logic_writer import encode_logic, export_errors
+from mlp_select.tensile.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,13 @@ def matches_card(folder: Path) -> bool:
     return _digest(library) == read_card(folder).library_sha256
 
 
+def _described(kernel: Kernel, in_logic: Kernel) -> Kernel:
+    """A card of version 1 has neither source nor shape."""
+    if kernel.source == Source():
+        kernel = replace(kernel, source=in_logic.source, shape=in_logic.shape)
+    return replace(kernel, parameters=in_logic.parameters)
+
+
 def _with_parameters(kernels: tuple[Kernel, ...], logic: Path) -> tuple[Kernel, ...]:
     """The picks do not need the logic file, so a damaged one costs only the parameters."""
     try:
@@ -52,10 +60,7 @@ def _with_parameters(kernels: tuple[Kernel, ...], logic: Path) -> tuple[Kernel, 
     except InputError as error:
         log.warning("%s: %s. It is ignored", logic, error)
         return kernels
-    return tuple(
-        replace(kernel, parameters=known[i].parameters, source=known[i].source)
-        for kernel, i in zip(kernels, positions, strict=True)
-    )
+    return tuple(_described(x, known[i]) for x, i in zip(kernels, positions, strict=True))
 
 
 def load_folder(folder: Path) -> Selector:
@@ -73,13 +78,15 @@ def load_folder(folder: Path) -> Selector:
     with within(folder / CARD):
         selector = with_card(selector, card)
     if LOGIC in card.files and (folder / LOGIC).exists():
-        return selector.replace(solutions=_with_parameters(selector.solutions, folder / LOGIC))
+        kernels = _with_parameters(selector.solutions, folder / LOGIC)
+        problem = Target().problem(selector.problem, kernels)
+        return selector.replace(solutions=kernels, problem=problem)
     return selector
 
 
 def replaceable_files(folder: Path, *, force: bool) -> set[str]:
     """The files that a new selector replaces. Raises `InputError` if it may not be saved here."""
-    blocker = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    blocker = next(path for path in (folder, *resolved(folder).parents) if path.exists())
     if not blocker.is_dir():
         raise InputError(f"{blocker}: exists and is not a folder")
     if not folder.exists():
@@ -90,7 +97,9 @@ def replaceable_files(folder: Path, *, force: bool) -> set[str]:
             "name a folder inside it"
         )
     if not force and any(folder.iterdir()):
-        raise InputError(f"{folder}: exists already; pass --force to replace the selector in it")
+        what = "replace the selector in it" if is_selector_folder(folder) else "add one to it"
+        state = "exists already" if is_selector_folder(folder) else "holds other files, no selector"
+        raise InputError(f"{folder}: {state}; pass {option('force', True)} to {what}")
     try:
         ours = set(read_card(folder).files) & set(_NAMES)
     except InputError:
@@ -116,7 +125,7 @@ def save(
         return
     replaces = replaceable_files(Path(folder), force=force)
     files = {LIBRARY: dump_yaml(encode_node(selector))}
-    if not export_errors(selector.solutions):
+    if not export_errors(selector):
         files[LOGIC] = encode_logic(selector)
     if report is not None:
         files[REPORT] = report.encode()

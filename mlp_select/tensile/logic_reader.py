@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mlp_select.errors import InputError, quote, raise_faults
-from mlp_select.gemm.kernels import Kernel, Source, distinct_names
+from mlp_select.gemm.device import Device
+from mlp_select.gemm.kernels import Kernel, Source, with_distinct_names
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile.library import decode_network, logit_order
 from mlp_select.tensile.solutions import kernels_of, problem_of, version_in
@@ -18,7 +19,6 @@ class WinnerTable(NamedTuple):
     kernels: tuple[Kernel, ...]
     sizes: list[list[int]]
     winners: list[int]  # positions in `kernels`
-    values: list[Any]  # in no fixed unit, and often 0
 
 
 def _source(version: Any, schedule: Any, architecture: Any, devices: Any, cu_count: Any) -> Source:
@@ -27,7 +27,7 @@ def _source(version: Any, schedule: Any, architecture: Any, devices: Any, cu_cou
     names = tuple(map(str, devices)) if isinstance(devices, list) else ()
     texts = (str(text or "") for text in (version, schedule, architecture))
     version, schedule, architecture = texts
-    return Source(version, schedule, architecture, names, cu_count)
+    return Source(version, schedule, Device(architecture, cu_count=cu_count, names=names))
 
 
 def _kernels(solutions: Any, problem_type: Any, source: Source, path: str) -> tuple[Kernel, ...]:
@@ -54,16 +54,15 @@ def winner_table(document: list[Any]) -> WinnerTable:
         cu_count, device = device.get("CUCount"), device.get("Architecture")
     source = _source(version_in(document), schedule, device, device_names, cu_count)
     kernels = _kernels(solutions, problem_type, source, "item 5")
-    table = WinnerTable(str(document[11] or "") if len(document) > 11 else "", kernels, [], [], [])
+    table = WinnerTable(str(document[11] or "") if len(document) > 11 else "", kernels, [], [])
     for position, row in enumerate(rows if isinstance(rows, list) else []):
         match row:
-            case [[int(), int(), int(), *_] as key, [int(winner), *values]] if 0 <= winner < len(
+            case [[int(), int(), int(), *_] as key, [int(winner), *_]] if 0 <= winner < len(
                 kernels
             ) and all(isinstance(x, int) for x in key):
                 unbatched = len(key) in (3, 7)
                 table.sizes.append([*key[:2], 1, key[2]] if unbatched else key[:4])
                 table.winners.append(winner)
-                table.values.append(values[0] if values else None)
             case _:
                 raise InputError(
                     f"item 7[{position}] must be [[M, N, batch, K], [solution, value]], "
@@ -90,7 +89,7 @@ def _with_provenance(kernels: tuple[Kernel, ...], provenance: Any) -> tuple[Kern
     match provenance:
         case {"Kernels": list(notes)} if len(notes) == len(kernels):
             kernels = tuple(map(restored, kernels, notes))
-    return tuple(replace(x, name=y) for x, y in zip(kernels, distinct_names(kernels), strict=True))
+    return with_distinct_names(kernels)
 
 
 def mlp_logic_kernels(document: dict[str, Any]) -> tuple[Kernel, ...]:

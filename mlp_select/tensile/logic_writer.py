@@ -1,33 +1,24 @@
 """The logic file that a hipBLASLt build takes."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from mlp_select.errors import InputError, first_few, quote, raise_faults
+from mlp_select.errors import first_few, option, quote, raise_faults
 from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.gemm.kernels import Kernel, Source
+from mlp_select.gemm.kernels import Kernel
 from mlp_select.inference.selector import Selector
 from mlp_select.network.weights import Layer
 from mlp_select.tensile.library import encode_node
 from mlp_select.tensile.logic_reader import PROVENANCE
 from mlp_select.tensile.rules import rule_from_parameters
 from mlp_select.tensile.solutions import is_classic
+from mlp_select.tensile.target import build_target
 from mlp_select.tensile.types import operands
 from mlp_select.tensile.validation import LIBRARY_TYPE
 
-_SCHEDULES = {
-    "gfx906": "vega20",
-    "gfx908": "arcturus",
-    "gfx90a": "aldebaran",
-    "gfx942": "aquavanjaram",
-}
 _NAME_KEYS = ("SolutionNameMin", "KernelNameMin", "CustomKernelName")
-_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 
 
 def is_retyped(text: str) -> bool:
@@ -39,67 +30,39 @@ def is_retyped(text: str) -> bool:
     return True
 
 
-def build_target(kernels: Sequence[Kernel]) -> Source:
-    """What the kernels' files agree on. Of several Tensile versions, the latest."""
-
-    def agreed(field: str, unknown: Any) -> Any:
-        values = {getattr(kernel.source, field) for kernel in kernels} - {unknown}
-        return values.pop() if len(values) == 1 else unknown
-
-    versions = (x.source.version for x in kernels if _VERSION.fullmatch(x.source.version))
-    return Source(
-        max(versions, key=lambda version: [int(x) for x in version.split(".")], default=""),
-        agreed("schedule", ""),
-        agreed("architecture", ""),
-        agreed("devices", ()),
-        agreed("cu_count", None),
-    )
-
-
-def retarget(kernels: Sequence[Kernel], **given: Any) -> tuple[Kernel, ...]:
-    """The kernels with the fields of `Source` that the user gave, where they are not None."""
-    given = {field: value for field, value in given.items() if value is not None}
-    if (cu_count := given.get("cu_count", 1)) < 1:
-        raise InputError(f"--cu-count must be at least 1, found {cu_count}")
-    if not re.fullmatch(r"gfx[0-9a-f]{3,4}", wanted := given.get("architecture", "gfx000")):
-        raise InputError(f"--architecture must look like gfx942, found {quote(wanted)}")
-    found = build_target(kernels).architecture
-    if found and given.get("architecture", found) != found:
-        raise InputError(f"--architecture is {wanted}, but the solutions are for {found}")
-    if not _VERSION.fullmatch(version := given.get("version", "0.0.0")):
-        raise InputError(f"--tensile-version must look like 4.33.0, found {quote(version)}")
-    return tuple(replace(x, source=replace(x.source, **given)) if given else x for x in kernels)
-
-
-def export_errors(kernels: Sequence[Kernel]) -> list[str]:
-    """Why no logic file can be written for these kernels, with the flag that would help."""
+def export_errors(selector: Selector) -> list[str]:
+    """Why no logic file can be written for this selector, with the argument that would help."""
+    kernels = selector.solutions
     if bare := [kernel.name for kernel in kernels if kernel.parameters is None]:
         return [
             f"the parameters of {len(bare)} of {len(kernels)} kernels are unknown "
-            f"({first_few(map(quote, bare), 1)}); pass --solutions with their solutions or logic file"
+            f"({first_few(map(quote, bare), 1)}); "
+            f"pass {option('solutions')} with their solutions or logic file"
         ]
     solutions = [kernel.parameters or {} for kernel in kernels]
-    target, found = build_target(kernels), []
-    if not target.architecture:
-        found.append("the solutions name no single architecture; pass --architecture")
+    target, found = build_target(selector.device, kernels), []
+    if not target.device.architecture:
+        found.append(f"the solutions name no single architecture; pass {option('architecture')}")
     if not target.version:
-        found.append("the solutions give no Tensile version as x.y.z; pass --tensile-version")
+        found.append(f"the solutions give no Tensile version; pass {option('tensile_version')}")
     if len({operands(solution["ProblemType"]) for solution in solutions}) > 1:
-        found.append("the solutions differ in problem type; train on one, with --problem-type")
+        found.append(f"the solutions differ in problem type; choose with {option('problem_type')}")
     names = [solution.get(key, "") for solution in solutions for key in _NAME_KEYS]
-    names += [target.schedule, *target.devices, *(kernel.name for kernel in kernels)]
+    names += [target.schedule, *target.device.names, *(kernel.name for kernel in kernels)]
     found += [
-        f"Tensile's loader would not read the name {name!r} as text; rename or --exclude it"
+        f"Tensile's loader would not read the name {name!r} as text; "
+        f"rename it, or leave it out with {option('exclude')}"
         for name in dict.fromkeys(map(str, names))
         if is_retyped(name)
     ]
     return found
 
 
-def export_warnings(kernels: Sequence[Kernel]) -> list[str]:
-    """What the user should know before building a logic file with these kernels."""
+def export_warnings(selector: Selector) -> list[str]:
+    """What the user should know before building this selector's logic file."""
+    kernels = selector.solutions
     solutions = [kernel.parameters or {} for kernel in kernels]
-    target, found = build_target(kernels), []
+    target, found = build_target(selector.device, kernels), []
     if any(map(is_classic, solutions)):
         found.append(
             "these are classic Tensile solutions, which are not for hipBLASLt; "
@@ -113,10 +76,10 @@ def export_warnings(kernels: Sequence[Kernel]) -> list[str]:
         found.append(
             "the solutions' ProblemType mappings differ in detail; all get the first one's"
         )
-    if target.cu_count is None:
+    if target.device.cu_count is None:
         found.append(
-            f"without --cu-count the network serves every {target.architecture} device, but an "
-            "ordinary library for a device's exact CU count answers before it"
+            f"without {option('cu_count')} the network serves every {target.device.architecture} "
+            "device, but an ordinary library for a device's exact CU count answers before it"
         )
     return found
 
@@ -141,21 +104,20 @@ def _provenance(kernel: Kernel) -> dict[str, Any]:
 
 
 def encode_logic(selector: Selector) -> bytes:
-    raise_faults(export_errors(selector.solutions))
+    raise_faults(export_errors(selector))
     selector = _in_runtime_order(selector)
-    node, target = encode_node(selector), build_target(selector.solutions)
+    node, target = encode_node(selector), build_target(selector.device, selector.solutions)
     solutions = [kernel.parameters or {} for kernel in selector.solutions]
     problem_type = solutions[0]["ProblemType"]
-    schedule = target.schedule or _SCHEDULES.get(target.architecture, target.architecture)
     return dump_yaml(
         {
             "MinimumRequiredVersion": target.version,
             "LibraryType": LIBRARY_TYPE,
             "PerfMetric": "ExperimentalMLP",
-            "ScheduleName": schedule,
-            "ArchitectureName": target.architecture,
-            **({"DeviceNames": target.devices} if target.devices else {}),
-            "CUCount": target.cu_count,
+            "ScheduleName": target.schedule,
+            "ArchitectureName": target.device.architecture,
+            **({"DeviceNames": target.device.names} if target.device.names else {}),
+            "CUCount": target.device.cu_count,
             "ProblemType": problem_type,
             "Library": {
                 "problemFeatures": node["problemFeatures"],

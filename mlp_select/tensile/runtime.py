@@ -3,13 +3,13 @@
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgpack
 
 from mlp_select import limits
-from mlp_select.errors import InputError, first_few, quote, raise_faults, within
+from mlp_select.errors import InputError, first_few, option, quote, raise_faults, within
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem, choose, listing
 from mlp_select.inference.selector import Selector
@@ -97,10 +97,12 @@ def _problem(solution: dict[str, Any]) -> Problem:
     tests = _mappings([solution.get("hardwarePredicate")], "", limits.NESTING)
     device = {str(test.get("type")): test.get("value") for _, test in tests}
     typed = _operands(solution).problem if "problemType" in solution else Problem()
+    cu_count = device.get("CUCount")
     return typed | Problem(
         family=name_prefix(str(solution.get("name"))),
-        gpu=str(device.get("Processor", "")),
-        cu_count=str(device.get("CUCount", "")),
+        device=Device(
+            str(device.get("Processor", "")), cu_count=cu_count if type(cu_count) is int else None
+        ),
     )
 
 
@@ -122,7 +124,7 @@ def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _Found:
         with within(f"solutions[{position}].problemPredicate"):
             rule = rule_from_runtime(solution, _operands(solution))
         name = solution.get("name") or f"solution {solution['index']}"
-        kernels.append(Kernel(str(name), rule=rule))
+        kernels.append(Kernel(str(name), rule=rule, index=solution["index"]))
     used = [solutions[positions[i]] for i in order]
     table = tuple(solution["index"] for solution in used)
     network = decode_network(node["mlp"])
@@ -171,7 +173,7 @@ def _is_same_kernel(kernel: Kernel, solution: dict[str, Any]) -> bool:
 
 def _difference(selector: Selector, found: _Found) -> str | None:
     ours, theirs = selector.solutions, found.selector.kernels
-    if not replace(selector.problem, family="").agrees_with(found.selector.problem):
+    if not selector.problem.is_compatible(found.selector.problem):
         return f"the selector is for {selector.problem}, the file for {found.selector.problem}"
     if len(ours) != len(theirs):
         return f"the selector has {len(ours)} kernels, the file {len(theirs)}"
@@ -189,8 +191,8 @@ def replace_network(document: dict[str, Any], selector: Selector) -> None:
         raise InputError("several networks have these kernels; use the files of a lazy build")
     if None not in differences:
         raise InputError(
-            f"the kernels differ: {first_few(differences, 1)}. Retrain with --init on this file and "
-            "--keep-kernels, or export a logic file and rebuild"
+            f"the kernels differ: {first_few(differences, 1)}. Retrain with {option('init')} on "
+            f"this file and {option('keep_kernels', True)}, or export a logic file and rebuild"
         )
     found = networks[differences.index(None)]
     if tuple(kernel.plain_name for kernel in selector.solutions) != found.selector.kernels:

@@ -12,8 +12,10 @@ from typing import Any
 from mlp_select import limits
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.yaml_reader import Aliases, parse_yaml
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel, Source
 from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.shape import shape_of
 from mlp_select.tensile.rules import rule_from_parameters
 from mlp_select.tensile.types import Operands, name_prefix, operands, problem_of_prefix
 
@@ -24,6 +26,7 @@ _NOT_IDENTITY = frozenset(
     | {"CUOccupancy", "MathClocksUnrolledLoop"}
 )
 _CLASSIC_KEYS = ("AssertMinApproxSize", "AssertStrideAEqual", "PersistentKernel")
+_SHAPE_KEYS = ("MacroTile0", "MacroTile1", "DepthU", "GlobalSplitU", "StreamK")
 _ENTRY_START = re.compile(r"\n  (?=[^\s#-])")
 
 
@@ -59,9 +62,10 @@ def kernel_of(parameters: Any, source: Source) -> Kernel:
     digest = identity(parameters)
     name = parameters.get("SolutionNameMin") or parameters.get("CustomKernelName")
     rule = rule_from_parameters(parameters, operands(parameters.get("ProblemType")))
-    if not source.architecture:
-        source = replace(source, architecture=architecture(parameters))
-    return Kernel(str(name or f"solution-{digest[:8]}"), digest, rule, parameters, source)
+    if not source.device.architecture:
+        source = replace(source, device=source.device | Device(architecture(parameters)))
+    shape = shape_of({key: parameters.get(key) for key in _SHAPE_KEYS})
+    return Kernel(str(name or f"solution-{digest[:8]}"), digest, rule, parameters, source, shape)
 
 
 def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Kernel, ...]:
@@ -74,8 +78,8 @@ def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Ker
 
 
 @lru_cache(maxsize=256)
-def _union(types: Operands, named: Problem, device: Problem) -> Problem:
-    return types.problem | named | device
+def _union(types: Operands, named: Problem, device: Device) -> Problem:
+    return types.problem | named | Problem(device=device)
 
 
 def problem_of(kernel: Kernel) -> Problem:
@@ -83,8 +87,7 @@ def problem_of(kernel: Kernel) -> Problem:
     named = problem_of_prefix(name_prefix(kernel.name))
     if kernel.parameters is None:
         return named
-    device = Problem(gpu=kernel.source.architecture, cu_count=str(kernel.source.cu_count or ""))
-    return _union(operands(kernel.parameters["ProblemType"]), named, device)
+    return _union(operands(kernel.parameters["ProblemType"]), named, kernel.source.device)
 
 
 def _items_by_entry(text: str) -> list[Any]:

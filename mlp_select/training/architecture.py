@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mlp_select import limits
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, option
 from mlp_select.network.features import FEATURES
 from mlp_select.network.flax_module import random_network
 from mlp_select.network.weights import Block, Layer, Network, count_macs
@@ -57,7 +57,7 @@ def _plan(
             return encoder, widths
     raise InputError(
         f"the network needs {needed:,} multiply-adds for {kernels} kernels, but the limit is "
-        f"{macs:,}; change --max-macs, --max-kernels or --blocks"
+        f"{macs:,}; change {option('max_macs')}, {option('max_kernels')} or {option('blocks')}"
     )
 
 
@@ -74,7 +74,7 @@ def split_network(network: Network, fixed: int, logits: np.ndarray) -> tuple[Net
     """The same two parts of a trained network. Output i is its logit `logits[i]`, or new if -1."""
     network = jax.device_get(network)
     kernel, bias = (np.asarray(x)[..., logits] for x in network.dense)
-    new = (logits < 0) | (bias <= _SILENT_LOGIT)
+    new = logits < 0
     kernel[:, new] = network.dense.kernel.mean(axis=1, keepdims=True)
     bias[new] = np.median(network.dense.bias)
     head = network._replace(blocks=network.blocks[fixed:], dense=Layer(kernel, bias))
@@ -106,6 +106,11 @@ def standardised(head: Network, inputs: np.ndarray, *, trained: bool) -> Network
     scale = np.maximum(inputs.std(axis=0, dtype=np.float64), _LEAST_SPREAD).astype(np.float32)
     head = _with_inputs(head, *((scale, mean) if trained else (varies, np.zeros_like(mean))))
     return head._replace(mean=mean, scale=scale)
+
+
+def masked_logits(network: Network) -> np.ndarray:
+    """What `mask_logits` did to a network that has no card to say so."""
+    return np.asarray(network.dense.bias) <= _SILENT_LOGIT
 
 
 def mask_logits(network: Network, kernels: np.ndarray) -> Network:

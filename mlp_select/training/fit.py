@@ -1,21 +1,15 @@
 """`fit`: choose the kernels, label sizes with a teacher, and train the network on them."""
 
-import importlib.metadata
-import os
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from mlp_select import __version__
-from mlp_select.data.benchmarks import Benchmarks, require_comparable
+from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.data.screening import is_excluded
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, option
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.inference.batched import over_sizes
-from mlp_select.inference.metadata import Metadata
-from mlp_select.inference.provenance import Provenance, pack_sizes
 from mlp_select.inference.selector import Selector
 from mlp_select.network.features import FEATURES
 from mlp_select.network.weights import Layer, Network, count_macs, embed
@@ -26,26 +20,12 @@ from mlp_select.training.encoder import constructed_blocks
 from mlp_select.training.kernel_subset import choose_kernels, with_known_kernels
 from mlp_select.training.loop import Lessons, train_head
 from mlp_select.training.losses import Loss
+from mlp_select.training.provenance import measurements_of, provenance_entries
 from mlp_select.training.targets import targets_for
 
 FEW_SIZES = 100
 _STEPS, _STEPS_FOR_FEW_SIZES = 8000, 2000
 _FINE_TUNING_RATE = 0.3  # of the learning rate
-_LIBRARIES = ("jax", "flax", "optax", "scikit-learn", "numpy")
-
-
-def provenance_entries(benchmarks: Benchmarks, config: Config, init: Selector | None) -> Metadata:
-    """Provenance, and the user's own entries of the selector that is fine-tuned."""
-    entries: dict[str, Any] = {"seed": config.seed, "simulated": benchmarks.simulated}
-    entries |= {"fine_tuned": init is not None, "version.mlp-select": __version__}
-    entries |= {f"version.{name}": importlib.metadata.version(name) for name in _LIBRARIES}
-    paths = {Path(file).absolute(): digest for file, digest in benchmarks.files.items()}
-    root = os.path.commonpath([path.parent for path in paths]) if paths else ""
-    entries |= {f"sha256.{path.relative_to(root).as_posix()}": paths[path] for path in paths}
-    inherited = {
-        x: entry for x, entry in (init.metadata if init else {}).items() if x not in entries
-    }
-    return Metadata({**entries, **inherited})
 
 
 def _without_idle(
@@ -72,12 +52,22 @@ def _start(
         bias = (4 * (mean - mean.max())).astype(np.float32)
         return fixed, head._replace(dense=Layer(head.dense.kernel, bias))
     if config.blocks is not None or config.encoder is not None:
-        raise InputError("--init keeps its network's shape, so blocks and encoder cannot be set")
+        raise InputError(
+            f"{option('init')} keeps its network's shape; blocks and encoder cannot be set"
+        )
+    fixed_blocks = init.provenance.encoder_blocks
+    masked = np.isin(init.kernels, init.provenance.masked)
+    if fixed_blocks is None:  # a foreign file, or an old card
+        fixed_blocks = constructed_blocks(init.network)
+        masked |= architecture.masked_logits(init.network)
     logits = match(kernels, init.solutions)
-    fixed, head = architecture.split_network(init.network, constructed_blocks(init.network), logits)
+    logits[masked[logits]] = -1
+    fixed, head = architecture.split_network(init.network, fixed_blocks, logits)
     macs = count_macs(FEATURES, init.network.widths, len(kernels))
     if config.max_macs is not None and macs > config.max_macs:
-        raise InputError(f"--init needs {macs:,} multiply-adds, above --max-macs")
+        raise InputError(
+            f"{option('init')} needs {macs:,} multiply-adds, above {option('max_macs')}"
+        )
     return fixed, head
 
 
@@ -96,7 +86,7 @@ def fit(
     `progress` is called with the share of the steps that are done.
     """
     config = config or Config()
-    require_comparable(benchmarks)
+    benchmarks = comparable(benchmarks)
     if init is not None:
         benchmarks = with_known_kernels(benchmarks, init)
     label_rng, batch_rng = np.random.default_rng(config.seed).spawn(2)
@@ -119,15 +109,19 @@ def fit(
         rng=batch_rng,
     )
 
-    excluded = is_excluded(kernels, benchmarks.excluded)  # only --keep-kernels leaves any
-    seen = np.concatenate([benchmarks.sizes, init.provenance.sizes]) if init else benchmarks.sizes
+    excluded = is_excluded(kernels, benchmarks.excluded)  # only `keep_kernels` leaves any
     return Selector(
         architecture.mask_logits(architecture.fold_scaler(fixed, head), excluded),
         kernels,
         table=init.table if init and config.keep_kernels else (),
         problem=benchmarks.problem,
         metadata=provenance_entries(benchmarks, config, init),
-        provenance=Provenance(
-            config.model_dump(mode="json"), {}, curve, pack_sizes(np.unique(seen, axis=0))
+        provenance=replace(
+            measurements_of(benchmarks, init),
+            config=config.model_dump(mode="json"),
+            curve=curve,
+            loss="" if loss is None else getattr(loss, "__name__", type(loss).__name__),
+            encoder_blocks=len(fixed.blocks),
+            masked=tuple(x.name for x, masked in zip(kernels, excluded, strict=True) if masked),
         ),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.screening import is_excluded
-from mlp_select.errors import InputError, first_few
+from mlp_select.errors import InputError, first_few, option
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.inference.selector import Selector
 from mlp_select.training import pruning
@@ -30,13 +30,19 @@ def candidates(benchmarks: Benchmarks, config: Config) -> np.ndarray:
     return np.flatnonzero(described if config.require_parameters and described.any() else timed)
 
 
+def _too_many(kernels: int) -> InputError:
+    return InputError(
+        f"{option('keep_kernels')} keeps {kernels} kernels, above {option('max_kernels')}"
+    )
+
+
 def _same_as(old: Selector, benchmarks: Benchmarks, config: Config) -> KernelSubset:
     if config.max_kernels is not None and config.max_kernels < len(old.solutions):
-        raise InputError(f"--keep-kernels keeps {len(old.solutions)} kernels, above --max-kernels")
+        raise _too_many(len(old.solutions))
     if is_excluded(old.solutions, benchmarks.excluded)[np.argsort(old.table)[:2]].any():
         raise InputError(
             "an excluded kernel is one of the two that the runtime falls back to, whatever the "
-            "network says; train without --keep-kernels, and rebuild"
+            f"network says; train without {option('keep_kernels')}, and rebuild"
         )
     columns = match(old.solutions, benchmarks.solutions)
 
@@ -50,12 +56,14 @@ def _same_as(old: Selector, benchmarks: Benchmarks, config: Config) -> KernelSub
 
 def with_known_kernels(benchmarks: Benchmarks, old: Selector) -> Benchmarks:
     """The benchmarks, with what the old selector knows about kernels that they only name."""
-    if not replace(old.problem, family="", cu_count="").agrees_with(benchmarks.problem):
-        raise InputError(f"--init is for {old.problem}, but the data for {benchmarks.problem}")
+    if not old.problem.is_compatible(benchmarks.problem):
+        raise InputError(
+            f"{option('init')} is for {old.problem}, the data for {benchmarks.problem}"
+        )
     positions = match(benchmarks.solutions, old.solutions)
     if positions.max() < 0:
         raise InputError(
-            f"the data has none of the kernels of --init ({first_few(old.kernels, 1)})"
+            f"the data has none of the kernels of {option('init')} ({first_few(old.kernels, 1)})"
         )
     kernels = (
         old.solutions[i] if i >= 0 and not kernel.identity else kernel
@@ -69,10 +77,10 @@ def choose_kernels(benchmarks: Benchmarks, config: Config, old: Selector | None)
         return _same_as(old, benchmarks, config)
     columns = candidates(benchmarks, config)
     efficiency, weights = pruning.efficiency_table(benchmarks, columns)
-    first = pruning.fallbacks(efficiency, weights, pruning.is_general(benchmarks)[columns])
+    first = pruning.fallbacks(efficiency, weights, benchmarks.general[columns])
     if config.keep_kernels:
         if config.max_kernels is not None and config.max_kernels < len(columns):
-            raise InputError(f"--keep-kernels keeps {len(columns)} kernels, above --max-kernels")
+            raise _too_many(len(columns))
         chosen = list(dict.fromkeys([*first, *range(len(columns))]))
     else:
         most, required = config.max_kernels or affordable_kernels(config), first

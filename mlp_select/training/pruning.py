@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.gemm.predicates import can_run_table
 from mlp_select.training.targets import columns_of, row_weights
 
@@ -20,14 +20,8 @@ def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.nd
     )
     speed, weights = columns_of(benchmarks, columns, rows), row_weights(benchmarks)[rows]
     runs = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes[rows])
-    efficiency = np.where(runs & (speed > 0), speed / benchmarks.best[rows, None], np.float32(0))
+    efficiency = efficiency_of(speed, benchmarks.best[rows, None]) * runs
     return efficiency, (weights / weights.sum()).astype(np.float32)
-
-
-def is_general(benchmarks: Benchmarks) -> np.ndarray:
-    """For each kernel: its rule accepts every size, and it is never -1."""
-    by_rule = np.array([kernel.rule.is_general for kernel in benchmarks.solutions])
-    return by_rule & (np.fmin.reduce(benchmarks.speed, axis=0) > CANNOT_RUN)
 
 
 def fallbacks(efficiency: np.ndarray, weights: np.ndarray, general: np.ndarray) -> list[int]:

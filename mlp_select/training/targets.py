@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import can_run_table
 

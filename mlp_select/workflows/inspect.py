@@ -8,10 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.data.raw_table import UNNAMED
 from mlp_select.data.readers.formats import YAML_ENDINGS, NotBenchmarks
-from mlp_select.data.reading import File, all_notes, read_files, tables_of
+from mlp_select.data.reading import (
+    File,
+    ReadOptions,
+    all_notes,
+    read_files,
+    simulated_tables,
+    tables_of,
+)
 from mlp_select.data.workload import Workload, read_workload
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
@@ -20,7 +28,6 @@ from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import is_selector_folder
 from mlp_select.store.loading import MSGPACK_ENDINGS, load
 from mlp_select.tensile.logic_writer import export_errors
-from mlp_select.training.pruning import is_general
 
 Summary = dict[str, Any]
 
@@ -39,7 +46,7 @@ def summarise_selector(selector: Selector) -> Summary:
         "blocks": [list(widths) for widths in selector.network.widths],
         "macs": selector.network.macs,
         "sizes": len(selector.provenance.sizes),
-        "can_export_logic": not export_errors(selector.solutions),
+        "can_export_logic": not export_errors(selector),
         "scores": dict(selector.provenance.scores),
         "metadata": selector.metadata.to_dict(),
     }
@@ -69,7 +76,7 @@ def _summarise_table(table: Benchmarks) -> Summary:
         "kernels": int(named.sum()),
         "measured_kernels": int((named & (table.speed > 0).any(axis=0)).sum()),
         "kernels_with_parameters": sum(x.parameters is not None for x in table.solutions),
-        "general_kernels": int((named & is_general(table)).sum()) if rows else 0,
+        "general_kernels": int((named & table.general).sum()) if rows else 0,
         "cells": _cells([table.speed]),
         "past_clamp": share_past_clamp(table.sizes) if rows else 0.0,
     }
@@ -111,7 +118,7 @@ def _summarise_workload(workload: Workload) -> Summary:
     }
 
 
-def _holds_selector(path: Path) -> bool:
+def holds_selector(path: Path) -> bool:
     """Every YAML file with a network is a mapping, and every one with benchmarks is a list."""
     if not path.is_file():
         return is_selector_folder(path)
@@ -122,25 +129,22 @@ def _holds_selector(path: Path) -> bool:
         )
 
 
-def summarise(
-    paths: Sequence[str],
-    *,
-    unit: str | None = None,
-    problem_type: str | None = None,
-    gpu: str | None = None,
-    **options: Any,
-) -> Summary:
-    """`options` are the rest of those of `tables_of`."""
-    if len(paths) == 1 and _holds_selector(Path(paths[0])):
-        return summarise_selector(load(paths[0], problem_type=problem_type, gpu=gpu))
+def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summary:
+    """What `mlp-select inspect` does."""
+    options = options or ReadOptions()
+    if len(paths) == 1 and holds_selector(Path(paths[0])):
+        selector = load(paths[0], problem_type=options.problem_type, gpu=options.gpu)
+        return summarise_selector(selector)
+    if simulated := simulated_tables(paths, options):
+        return summarise_tables(simulated)
     try:
-        files = read_files(paths, unit=unit)
+        files = read_files(paths, unit=options.unit)
     except NotBenchmarks as error:
         try:
             (path,) = paths
-            return _summarise_workload(read_workload(path, problem_type=problem_type))
+            return _summarise_workload(read_workload(path, problem_type=options.problem_type))
         except ValueError:
             raise InputError(str(error)) from None
     if not files:
         raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
-    return summarise_tables(tables_of(files, problem_type=problem_type, gpu=gpu, **options), files)
+    return summarise_tables(tables_of(files, options), files)

@@ -1,16 +1,52 @@
 """Picks as plain data, with the reasons for them on request."""
 
-from collections.abc import Iterator
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from mlp_select.data.notes import warn_about
+from mlp_select.data.readers.calls import parse_size
+from mlp_select.data.workload import read_workload
+from mlp_select.errors import InputError, option
 from mlp_select.gemm.predicates import can_run, passes
-from mlp_select.gemm.sizes import DIMENSIONS, as_int32, clamp
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import DIMENSIONS, as_int32, as_sizes, clamp
 from mlp_select.inference.pick_rule import NONE
 from mlp_select.inference.selector import Selector, logit_positions
 
+log = logging.getLogger(__name__)
+
 _NEAREST = 3
+
+
+def _sizes_in(argument: str, problem: Problem, problem_type: str | None) -> np.ndarray:
+    if not os.path.exists(argument):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        try:
+            return as_sizes([parse_size(argument)])
+        except InputError as error:
+            raise InputError(f"{argument}: neither a file nor a size: {error}") from None
+    workload = read_workload(argument, problem_type=problem_type)
+    warn_about(workload.notes)
+    if others := int((~workload.fits(problem)).sum()):
+        log.warning(
+            "%s: %d sizes are not of the selector's %s; see %s",
+            argument,
+            others,
+            problem,
+            option("problem_type"),
+        )
+    return workload.sizes
+
+
+def read_sizes(arguments: Sequence[str], problem: Problem, problem_type: str | None) -> np.ndarray:
+    """The sizes `[rows, 4]` that are typed out, or are in the files that are named."""
+    if all(re.fullmatch(r"(\w+=)?\d+,?", argument) for argument in arguments):
+        arguments = [" ".join(arguments)]  # one size, typed with spaces
+    return np.concatenate([_sizes_in(argument, problem, problem_type) for argument in arguments])
 
 
 def _range_warnings(size: np.ndarray, measured: np.ndarray) -> Iterator[str]:

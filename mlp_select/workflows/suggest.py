@@ -1,14 +1,21 @@
 """Which sizes are most worth benchmarking next."""
 
+import logging
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
+from mlp_select.data.notes import warn_about
+from mlp_select.data.workload import read_workload
 from mlp_select.errors import InputError
+from mlp_select.files.text import PathLike
 from mlp_select.gemm.sizes import as_sizes, clamp, find_rows
 from mlp_select.inference.selector import Selector
 from mlp_select.training import sampling
+
+log = logging.getLogger(__name__)
 
 _MOST_CANDIDATES = 3000
 
@@ -47,11 +54,14 @@ def suggest(
         raise InputError(f"the count must be at least 1, found {count}")
     measured, rng = selector.provenance.sizes, np.random.default_rng(seed)
     if candidates is None and not len(measured):
-        raise InputError("this selector records no measured sizes to start from; pass --workload")
+        raise InputError(
+            "this selector records no measured sizes to start from; name a workload's sizes"
+        )
     given = _invented(measured, rng) if candidates is None else as_sizes(candidates).reshape(-1, 4)
     sizes, inverse = np.unique(given, axis=0, return_inverse=True)
     demand = np.bincount(inverse, None if calls is None else np.asarray(calls, float))
-    rows = rng.permutation(np.flatnonzero(find_rows(sizes, measured) < 0))
+    tried = np.concatenate([measured, selector.provenance.failed_sizes])
+    rows = rng.permutation(np.flatnonzero(find_rows(sizes, tried) < 0))
     rows = rows[np.argsort(-demand[rows], kind="stable")[:_MOST_CANDIDATES]]
     sizes, demand = sizes[rows], demand[rows]
     if not len(sizes):
@@ -71,3 +81,17 @@ def suggest(
         chosen.append(int(gain.argmax()))
         gap = np.minimum(gap, apart[:, chosen[-1]])
     return sizes[chosen]
+
+
+def suggest_for_workload(
+    selector: Selector, count: int, file: PathLike, problem_type: str | None
+) -> np.ndarray:
+    """`suggest`, among a workload's calls of the selector's problem type."""
+    workload = read_workload(file, problem_type=problem_type)
+    warn_about(workload.notes)
+    fits = workload.fits(selector.problem)
+    if not fits.any():
+        raise InputError(f"{file}: no call is of the selector's {selector.problem}")
+    if not fits.all():
+        log.warning("%s: %d sizes are of another problem type, so left out", file, (~fits).sum())
+    return suggest(selector, count, candidates=workload.sizes[fits], calls=workload.calls[fits])

@@ -1,34 +1,59 @@
 """The main job: score the recipe on held-out sizes, then fit the selector that ships."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, require_comparable
-from mlp_select.evaluation.evaluate import evaluate, held_out, random_folds, stage
+from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.errors import option
+from mlp_select.evaluation.cross_validation import held_out, stage
+from mlp_select.evaluation.evaluate import evaluate, random_folds
 from mlp_select.evaluation.result import Evaluation
 from mlp_select.evaluation.scores import clamp_ceiling
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import match
 from mlp_select.inference.selector import Selector
 from mlp_select.report.html import render_report
-from mlp_select.store.folder import save
+from mlp_select.store.folder import LOGIC, save
+from mlp_select.tensile.logic_writer import export_errors, export_warnings
+from mlp_select.tensile.target import Target
 from mlp_select.training import pruning
 from mlp_select.training.config import Config
 from mlp_select.training.fit import FEW_SIZES, fit
 from mlp_select.training.kernel_subset import candidates
 from mlp_select.training.losses import Loss
+from mlp_select.training.provenance import provenance_entries, with_held_out
 
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of `train`: the selector that ships, and how good it is."""
+
     selector: Selector  # fitted to all the data
     held_out: Evaluation | None  # the honest figure; None if nothing was held out
     measured: Evaluation  # the selector on the sizes that it was trained on
     ceiling: float  # the most that the clamp allows for `measured`'s mean
     warnings: tuple[str, ...]
+
+    @property
+    def logic_needs(self) -> list[str]:
+        """What is missing for a `logic.yaml`. Empty if the folder gets one."""
+        return export_errors(self.selector)
+
+    def to_dict(self, folder: PathLike) -> dict[str, Any]:
+        """The result as plain data, once it is saved in `folder`."""
+        return {
+            "folder": str(folder),
+            "kernels": len(self.selector.kernels),
+            "macs": self.selector.network.macs,
+            **self.selector.provenance.scores,
+            "logic": None if self.logic_needs else str(Path(folder, LOGIC)),
+            "logic_needs": self.logic_needs,
+            "warnings": self.warnings,
+        }
 
     def save(self, folder: PathLike, *, force: bool = False) -> None:
         """Write the selector folder, with its `report.html`."""
@@ -65,20 +90,18 @@ def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
             f"only {len(kept):,} of {len(timed):,} timed kernels have parameters, and only "
             f"those are used. That caps mean efficiency at {weights @ reach:.3f}, "
             f"a cost of {1 - weights @ reach:.1%}, and leaves {(reach == 0).sum()} sizes with no "
-            "timed kernel. Add the rest with --solutions, or pass --no-require-parameters and do "
-            "without logic.yaml"
+            f"timed kernel. Add the rest with {option('solutions')}, or pass "
+            f"{option('require_parameters', False)} and do without logic.yaml"
         )
 
 
 def _selector_warnings(
     selector: Selector, benchmarks: Benchmarks, estimate: Evaluation | None
 ) -> Iterator[str]:
-    in_data = np.append(pruning.is_general(benchmarks), True)[
-        match(selector.solutions, benchmarks.solutions)
-    ]
-    general = (in_data & [x.rule.is_general for x in selector.solutions])[
-        np.argsort(selector.table)
-    ]
+    columns = match(selector.solutions, benchmarks.solutions)
+    never_fails = (columns < 0) | benchmarks.general[columns]
+    by_rule = np.array([kernel.rule.is_general for kernel in selector.solutions])
+    general = (never_fails & by_rule)[np.argsort(selector.table)]
     if not general.any():
         yield (
             "there is no general kernel, one that runs every size. Where no kernel accepts a size, "
@@ -102,10 +125,31 @@ def train(
     init: Selector | None = None,
     loss: Loss | None = None,
     progress: Callable[[float], None] | None = None,
+    metadata: Mapping[str, object] | None = None,
+    architecture: str | None = None,
+    cu_count: int | None = None,
+    device_names: Sequence[str] | None = None,
+    tensile_version: str | None = None,
 ) -> Trained:
-    """What `mlp-select train` does. The arguments are those of `fit`."""
+    """What `mlp-select train` does: score the recipe on held-out sizes, then fit to all of them.
+
+    `config`, `init`, `loss` and `progress` are those of `fit`. `metadata` has entries of your own
+    for the card. The rest state the device and the build, where the data does not.
+
+    >>> import mlp_select as ms
+    >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
+    >>> trained = ms.train(ms.simulate(100, 4), config, cu_count=104, metadata={"rack": 7})
+    >>> trained.held_out, trained.selector.device.cu_count
+    (Evaluation(20 sizes, held out from training), 104)
+    """
     config = config or Config()
-    require_comparable(benchmarks)
+    target = Target(architecture, cu_count, device_names, tensile_version)
+    benchmarks = replace(
+        comparable(benchmarks),
+        solutions=target.kernels(benchmarks.solutions),
+        problem=target.problem(benchmarks.problem, benchmarks.solutions),
+    )
+    entries = provenance_entries(benchmarks, config, init).update(metadata or {})
     folds = _folds(benchmarks, config)
 
     def fit_stage(data: Benchmarks, number: int) -> Selector:
@@ -124,5 +168,12 @@ def train(
         *_data_warnings(benchmarks, config),
         *_selector_warnings(selector, benchmarks, estimate),
     )
-    selector = selector.replace(provenance=replace(selector.provenance, scores=scores))
+    provenance = replace(selector.provenance, scores=scores)
+    if estimate is not None:
+        provenance = with_held_out(provenance, estimate.benchmarks.sizes, estimate.efficiency)
+    selector = selector.replace(
+        solutions=target.kernels(selector.solutions), metadata=entries, provenance=provenance
+    )
+    if not export_errors(selector):
+        warnings += tuple(export_warnings(selector))
     return Trained(selector, estimate, measured, ceiling, warnings)

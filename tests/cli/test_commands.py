@@ -40,7 +40,7 @@ def test_train_prints_the_scores_and_writes_the_folder(cli, tuning, tiny, tmp_pa
     assert sorted(files) == ["card.yaml", "library.yaml", "logic.yaml", "report.html"]
     card = yaml.safe_load(files["card.yaml"])
     assert (card["format_version"], card["config"]["steps"], card["library_sha256"]) == (
-        1,
+        2,
         100,
         sha256(out / "library.yaml"),
     )
@@ -196,3 +196,37 @@ def test_suggest_prints_what_a_tensile_config_takes(cli, folder, tmp_path):
     assert cli("suggest", folder, "--workload", tmp_path / "sizes.txt", "--json").json == [
         [5, 6, 1, 7]
     ]
+
+
+def test_a_size_at_which_every_kernel_failed_is_not_suggested_again(cli, tiny, tmp_path):
+    rows = [((8, 8, 1, 8), [5, 6]), ((16, 8, 1, 8), [6, 5]), ((99, 99, 1, 99), [-1, -1])]
+    data = samples.wide_csv(tmp_path / "a.csv", ["a", "b"], rows)
+    assert cli("train", data, "-o", tmp_path / "out", "-c", tiny, "--holdout", 0).code == 0
+    (tmp_path / "sizes.txt").write_text("99 99 99\n5 6 7\n")
+    suggested = cli("suggest", tmp_path / "out", "--workload", tmp_path / "sizes.txt", "--json")
+    assert suggested.json == [[5, 6, 1, 7]]
+    assert ms.load(tmp_path / "out").provenance.sizes.tolist() == [[8, 8, 1, 8], [16, 8, 1, 8]]
+
+
+def test_a_file_of_kernels_to_exclude_applies_to_simulated_data(cli, tmp_path):
+    (tmp_path / "bad.txt").write_text("simulated1_*\nsimulated3_*\n")
+    options = ["simulated:20x5", "--exclude", tmp_path / "bad.txt", "--json"]
+    selector = always(tmp_path, ms.simulate(20, 5).kernels[1])
+    assert cli("inspect", *options).json["kernels"] == 3
+    assert "none of the kernels" in cli("evaluate", selector, *options).err
+
+
+def test_folds_do_not_silently_score_another_recipe(cli, tuned, tuning, tiny, tmp_path):
+    def own_loss(logits, efficiency, progress):
+        return -(logits * efficiency).mean(axis=1) * 0
+
+    benchmarks, config = ms.read_benchmarks(tuning), ms.load_config(tiny).replace(max_macs=None)
+    ms.save(ms.fit(benchmarks, config, loss=own_loss), tmp_path / "custom")
+    ms.save(ms.fit(benchmarks, config, init=tuned), tmp_path / "tuned")
+    assert "own_loss" in cli("evaluate", tmp_path / "custom", tuning, "--folds", 2).err
+    assert "fine-tuned" in cli("evaluate", tmp_path / "tuned", tuning, "--folds", 2).err
+    usual, custom = (
+        ms.cross_validate(benchmarks, config, folds=2, loss=x) for x in (None, own_loss)
+    )
+    assert usual.efficiency.mean() > custom.efficiency.mean()
+    assert ms.cross_validate(benchmarks, config, folds=2, init=tuned).trained_on.all()

@@ -7,7 +7,6 @@ import samples
 from samples import NAMES, SOLUTIONS, constant_node
 
 import mlp_select as ms
-from mlp_select.evaluation import evaluating
 from mlp_select.evaluation.scores import clamp_ceiling
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import Rule
@@ -131,7 +130,7 @@ def test_held_out_sizes_are_never_trained_on(monkeypatch):
         return ranking(*train.kernels)
 
     seen, benchmarks = [], ms.simulate(120, 3)
-    monkeypatch.setattr("mlp_select.training.fit.fit", fit)
+    monkeypatch.setattr("mlp_select.evaluation.cross_validation.fit", fit)
     monkeypatch.setattr("mlp_select.workflows.train.fit", fit)
     evaluation = ms.cross_validate(benchmarks, folds=4)
     assert all(
@@ -139,7 +138,7 @@ def test_held_out_sizes_are_never_trained_on(monkeypatch):
     )
     assert np.array_equal(
         evaluation.efficiency,
-        evaluating.evaluate(ranking(*benchmarks.kernels), benchmarks).efficiency,
+        ms.evaluate(ranking(*benchmarks.kernels), benchmarks).efficiency,
     )
     held_out = set(map(tuple, ms.train(benchmarks).held_out.benchmarks.sizes.tolist()))
     assert (len(held_out), len(held_out & seen[-2]), len(seen[-1])) == (24, 0, 120)
@@ -186,5 +185,5 @@ def test_suggest_covers_what_is_unmeasured_and_follows_calls():
         [also_far, near, far],
     )
     assert ms.suggest(selector, 1, candidates=candidates, calls=[1, 10**6, 1, 1]).tolist() == [near]
-    with pytest.raises(ms.InputError, match="--workload"):
+    with pytest.raises(ms.InputError, match="no measured sizes"):
         ms.suggest(ranking("a"))

@@ -67,7 +67,7 @@ def test_export_later_from_a_selector_plus_solutions(tmp_path, cli):
 
 def test_what_the_input_lacks_is_never_guessed(tmp_path):
     selector = selector_of([samples.solution(ISA=[0, 0, 0])], Source())
-    with pytest.raises(ms.InputError, match=r"(?s)--architecture.*--tensile-version"):
+    with pytest.raises(ms.InputError, match=r"(?s)`architecture`.*`tensile_version`"):
         ms.export_logic(selector, tmp_path / "l.yaml")
     ms.export_logic(selector, tmp_path / "l.yaml", architecture="gfx90a", tensile_version="4.33.0")
     assert yaml.safe_load((tmp_path / "l.yaml").read_text())["ScheduleName"] == "aldebaran"
@@ -78,7 +78,7 @@ def test_what_the_input_lacks_is_never_guessed(tmp_path):
 def test_cautions(tmp_path, caplog):
     ms.export_logic(selector_of([samples.solution(PersistentKernel=0)]), tmp_path / "l.yaml")
     assert "classic Tensile solutions, which are not for hipBLASLt" in caplog.text
-    assert "without --cu-count" in caplog.text
+    assert "without `cu_count`" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["no", "YES", "1e5", "17", "nan", "1_000"])

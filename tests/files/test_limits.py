@@ -65,12 +65,12 @@ CASES = {
     "kernels.csv": (
         "read_benchmarks",
         text(lambda: wide_text([f"k{i}" for i in range(limits.KERNELS + 1)], [])),
-        "kernels",
+        f"more than {limits.KERNELS:,} kernels",
     ),
     "cells.csv": (
         "read_benchmarks",
         text(lambda: "m,n,k,kernel,us\n" + "".join(f"{i},1,1,k{i},1\n" for i in range(1, 20_000))),
-        "cells",
+        f"more than {limits.CELLS:,} cells",
     ),
 }
 
@@ -82,7 +82,7 @@ def test_refused_under_a_cap_on_memory_and_time(python, tmp_path, name):
     write(tmp_path / name)
     result = python("-c", CAPPED, reader, tmp_path / name)
     assert result.out.startswith(str(tmp_path / name))
-    assert message in result.out
+    assert message in result.out.removeprefix(str(tmp_path / name))
 
 
 def test_network_size(tmp_path):

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from samples import constant_node, random_selector, random_sizes
+from samples import constant_node, problem_type, random_selector, random_sizes, with_ranges
 
 import mlp_select as ms
+from mlp_select.gemm.kernels import Source
 from mlp_select.gemm.predicates import Rule, passes
 from mlp_select.tensile.library import decode_node
+from mlp_select.tensile.solutions import kernel_of
 
 
 def with_rules(selector, rules):
@@ -142,3 +144,37 @@ def test_a_selector_is_immutable_and_can_be_pickled(picky):
         picky.table = ()
     sizes = random_sizes(10)
     assert pickle.loads(pickle.dumps(picky)).pick(sizes).tolist() == picky.pick(sizes).tolist()
+
+
+def test_a_selector_keeps_its_own_target_and_problem_type_through_jit(tuned):
+    def variant(cu_count, use_bias):
+        kernels = (
+            kernel_of(
+                {**x.parameters, "ProblemType": problem_type(UseBias=use_bias)},
+                Source("4.33.0", device=ms.Device(cu_count=cu_count)),
+            )
+            for x in tuned.solutions
+        )
+        return tuned.replace(solutions=tuple(kernels))
+
+    same = jax.jit(lambda selector: selector)
+    for cu_count, use_bias in ((304, 0), (80, 0), (80, 1)):
+        kernel = same(variant(cu_count, use_bias)).solutions[0]
+        assert kernel.source.device.cu_count == cu_count
+        assert kernel.parameters["ProblemType"]["UseBias"] == use_bias
+
+
+def test_a_range_has_its_own_biases_on_every_path(tmp_path):
+    selector = with_ranges(random_selector(6))
+    sizes = random_sizes(300) * [3, 1, 1, 3]
+    expected = np.array(selector.replace(ranges=None).logits(sizes))
+    for number, box in enumerate(selector.ranges.boxes):
+        inside = box.holds(sizes.T)
+        folded = selector.replace(network=selector.ranges.folded(selector.network, number))
+        assert not np.allclose(expected[inside], folded.logits(sizes[inside]), atol=0.01)
+        expected[inside] = folded.logits(sizes[inside])
+    ms.save(selector, tmp_path / "s")
+    for own in (selector, ms.load(tmp_path / "s"), jax.jit(lambda x: x)(selector)):
+        np.testing.assert_allclose(own.logits(sizes), expected, rtol=1e-4, atol=1e-5)
+        assert own.pick(sizes).tolist() == expected.argmax(axis=1).tolist()
+        assert [select(own, x) for x in sizes.tolist()] == [own.name(i) for i in own.pick(sizes)]

@@ -52,7 +52,7 @@ def test_force_is_needed_and_keeps_other_files(folder):
     (folder / "notes/library.yaml").write_text("mine")
     (folder / "link").symlink_to("nowhere")
     before = contents(folder)
-    with pytest.raises(ms.InputError, match="--force"):
+    with pytest.raises(ms.InputError, match="force=True"):
         ms.save(random_selector(), folder)
     assert contents(folder) == before
     ms.save(random_selector(), folder, force=True)
@@ -142,7 +142,7 @@ def test_other_line_ends_are_no_change(tuned, folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "from a later release"),
+        ({"format_version": 3}, "from a later release"),
         ({"kernels": ["one"]}, "kernels has 1 entries"),
         ({"kernels": [False]}, "kernels[0]"),
         ({"metadata": {"seed": {"type": "s64", "value": "x"}}}, "metadata.seed"),
@@ -177,3 +177,11 @@ def test_names_stay_text_in_the_card(tmp_path):
     )
     assert ms.load(tmp_path / "s").kernels == names
     assert yaml.safe_load((tmp_path / "s/card.yaml").read_bytes())["kernels"] == list(names)
+
+
+def test_a_link_that_loops_and_a_folder_of_other_files_are_named_as_such(cli, folder, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for target in (tmp_path / "loop", tmp_path / "loop/below.yaml"):
+        assert "form a loop" in cli("train", "simulated", "-o", target).err
+    assert "form a loop" in cli("export", folder, "-o", target).err
+    assert "holds other files, no selector" in cli("train", "simulated", "-o", tmp_path).err

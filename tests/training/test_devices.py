@@ -14,11 +14,31 @@ CONFIG = "steps: 30\nsamples: 1000\ntrees: 6\nmax_macs: 15000\n"
 FIT = """
 import sys, jax, numpy as np, mlp_select as ms
 data, config, out = sys.argv[1:]
+splits = []  # the pieces into which a training batch, and then a batch of picks, are cut
+
+
+def watch(owner, name):
+    place = getattr(owner, name)
+
+    def watched(*arguments, **options):
+        placed = place(*arguments, **options)
+        for x in jax.tree.leaves(placed):
+            if hasattr(x, "addressable_shards") and not isinstance(x, jax.core.Tracer):
+                splits[-1] = max(splits[-1], len({str(y.index) for y in x.addressable_shards}))
+        return placed
+
+    setattr(owner, name, watched)
+
+
+watch(jax, "make_array_from_callback")
+watch(jax, "device_put")
+splits.append(1)
 selector = ms.fit(ms.read_benchmarks(data), ms.load_config(config))
+splits.append(1)
 ms.save(selector, out)
 sizes = np.load(out + "/../sizes.npy")
 np.save(out + ".npy", ms.load(out + "/../1").pick(sizes))
-print(jax.device_count())
+print(*splits)
 """
 SIZES = samples.random_sizes(20_001)
 
@@ -30,11 +50,9 @@ def fits(python, tuning, tmp_path_factory):
     (folder / "config.yaml").write_text(CONFIG)
     np.save(folder / "sizes.npy", SIZES)
     for count in ("1", "4"):
-        env = {**CPU, "JAX_NUM_CPU_DEVICES": count, "JAX_LOG_COMPILES": "1"}
+        env = {**CPU, "JAX_NUM_CPU_DEVICES": count}
         result = python("-c", FIT, tuning, folder / "config.yaml", folder / count, env=env)
-        assert result.out.strip() == count
-    assert "P(None, 'batch')" in result.err.replace("PartitionSpec", "P")
-    assert "P('rows'" in result.err.replace("PartitionSpec", "P")
+        assert result.out.split() == [count, count]
     return folder
 
 

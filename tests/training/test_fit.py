@@ -173,7 +173,7 @@ def test_given_blocks_are_the_network():
 def test_the_subset_is_close_to_the_best_possible():
     benchmarks = ms.simulate(200, 14)
     efficiency, weights = pruning.efficiency_table(benchmarks, np.arange(14))
-    first = pruning.fallbacks(efficiency, weights, pruning.is_general(benchmarks))
+    first = pruning.fallbacks(efficiency, weights, benchmarks.general)
     chosen = pruning.best_subset(efficiency, weights, first, 5)
     best = max(
         efficiency[:, [*first, *x]].max(axis=1).mean() for x in itertools.combinations(range(14), 3)
@@ -245,7 +245,7 @@ def test_fine_tuning_adds_and_removes_kernels_and_keeps_what_it_knew():
         new.network.blocks[0].linear1.kernel, old.network.blocks[0].linear1.kernel
     )
     assert new.metadata.read("owner", "string") == "me"
-    with pytest.raises(ms.InputError, match="none of the kernels of --init"):
+    with pytest.raises(ms.InputError, match="none of the kernels of `init`"):
         ms.fit(ms.simulate(5, 2), TINY, init=old)
 
 
@@ -300,3 +300,15 @@ def test_the_simulation_is_seeded_and_has_restrictions():
     assert (len(np.unique(first.sizes, axis=0)), len(set(first.kernels))) == (300, 700)
     assert (first.speed[:, :2] > 0).all()
     assert (first.speed == -1).any()
+
+
+def test_the_card_not_the_weights_says_what_is_encoder_and_what_is_masked(tuned, tuning, tmp_path):
+    config = ms.Config(steps=1, samples=500, trees=3, keep_kernels=True)
+    masked = ms.fit(ms.read_benchmarks(tuning, exclude=NAMES[0]), config, init=tuned)
+    ms.save(jax.tree.map(lambda x: x * np.float32(0.999999), masked), tmp_path / "s")
+    loaded = ms.load(tmp_path / "s")
+    assert loaded.provenance.masked == (NAMES[0],)
+    again = ms.fit(ms.read_benchmarks(tuning), config, init=loaded)
+    assert again.provenance.encoder_blocks == tuned.provenance.encoder_blocks > 0
+    assert np.array_equal(again.network.blocks[0].res.kernel, loaded.network.blocks[0].res.kernel)
+    assert again.network.dense.bias.min() > -1000

@@ -10,6 +10,7 @@ from mlp_select.data.readers.client_log import log_number
 from mlp_select.data.readers.csv_text import whole
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import read_lines
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem, type_label
 from mlp_select.gemm.sizes import Size
 from mlp_select.tensile.types import element_type
@@ -87,7 +88,7 @@ def _timings(path: Path, log: ReadLog) -> list[_Timing]:
         elif (found := _KERNEL.match(line)) and open_timing and line.endswith("\n"):
             setattr(open_timing, found[1], found[2])
         elif found := _DEVICE.search(line):
-            device = Problem(gpu=found[2], model=found[1].split(" ")[-1])
+            device = Problem(device=Device(found[2], found[1].split(" ")[-1]))
         elif found := _BUILD.search(line):
             build = found[1]
         elif line.strip() == "Winner:":

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.data.raw_table import Cell, RawTable, ReadLog, tables_of_cells
 from mlp_select.data.readers.csv_text import split, whole
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import read_lines
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 from mlp_select.tensile.types import name_prefix, problem_of_prefix
@@ -51,7 +52,7 @@ def _cells(path: Path, log: ReadLog) -> Iterator[Cell]:
                 gpu = found[1]
             elif HEADER in line:
                 header = line[line.index(HEADER) :].strip().split(",")
-                device, size_of, skipped = Problem(unit="per-device", gpu=gpu), {}, {}
+                device, size_of, skipped = Problem(unit="per-device", device=Device(gpu)), {}, {}
                 if missing := [name for name in _NEEDED if name not in header]:
                     raise InputError(f"the header has no column {missing[0]}")
             elif header and (found := _ROW.match(line)):

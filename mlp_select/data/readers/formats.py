@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.raw_table import UNNAMED, RawTable, ReadLog, check_extent, tables_of_cells
+from mlp_select.data.cells import check_extent
+from mlp_select.data.raw_table import UNNAMED, RawTable, ReadLog, tables_of_cells
 from mlp_select.data.readers import bench_log, client_log, long_csv, tunableop, wide_csv
 from mlp_select.data.readers.calls import CALL_LINE
 from mlp_select.data.readers.csv_text import find_header
-from mlp_select.errors import InputError, within
+from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.tensile import logic_reader, solutions
@@ -63,7 +64,7 @@ def winners_table(table: logic_reader.WinnerTable, log: ReadLog) -> RawTable:
 def _read_yaml(path: Path, log: ReadLog) -> FileContents:
     text = read_text(path)
     if "function: matmul" in text[:1000]:
-        raise InputError("a workload, which has no timings; pass it with --workload")
+        raise InputError(f"a workload, which has no timings; pass it with {option('workload')}")
     document = solutions.parse_list(text)
     if logic_reader.is_list_logic(document):
         table = logic_reader.winner_table(document)
@@ -137,7 +138,7 @@ def _read_log(path: Path, log: ReadLog) -> FileContents:
                 "not a benchmark file: found no header with SizeI and SizeJ, or with m, n, k and "
                 "kernel, and no lines of a Tensile, hipblaslt-bench or TunableOp run"
             )
-    raise NotBenchmarks("a workload, which has no timings; pass it with --workload")
+    raise NotBenchmarks(f"a workload, which has no timings; pass it with {option('workload')}")
 
 
 def read_file(path: Path, unit: str | None, log: ReadLog) -> FileContents:

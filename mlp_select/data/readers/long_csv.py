@@ -9,7 +9,8 @@ import numpy as np
 
 from mlp_select.data.raw_table import Cell, RawTable, ReadLog, looks_cut, tables_of_cells
 from mlp_select.data.readers.csv_text import CsvFile, fitted, header_cells, key
-from mlp_select.errors import InputError, first_few, quote, within
+from mlp_select.errors import InputError, first_few, option, quote, within
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem, type_label
 from mlp_select.tensile.types import element_type, name_prefix, problem_of_prefix
 
@@ -90,9 +91,11 @@ def _value_column(header: Sequence[str], unit: str | None) -> tuple[int, str]:
     if len(fitting) > 1:
         raise InputError(f"the columns {names} could each be the measurement; keep one")
     if not fitting and unit:
-        raise InputError(f"--unit {unit} does not fit the column {names}")
+        raise InputError(f"{option('unit')} {unit} does not fit the column {names}")
     if not fitting:
-        raise InputError(f"the column {names} has no unit; pass --unit ({', '.join(UNITS)})")
+        raise InputError(
+            f"the column {names} has no unit; pass {option('unit')} ({', '.join(UNITS)})"
+        )
     return fitting[0], str(units[fitting[0]])
 
 
@@ -115,7 +118,7 @@ def _columns(header: list[str], unit: str | None) -> _Columns:
 @lru_cache(maxsize=1024)
 def _problem(prefix: str, trans_a: str, trans_b: str, dtype: str, gpu: str) -> Problem:
     element = element_type(dtype).label
-    stated = Problem((trans_a + trans_b).upper(), type_label(*[element] * 3), gpu=gpu)
+    stated = Problem((trans_a + trans_b).upper(), type_label(*[element] * 3), device=Device(gpu))
     return stated | problem_of_prefix(prefix) | Problem(unit="per-device")
 
 

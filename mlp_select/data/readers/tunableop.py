@@ -8,6 +8,7 @@ from mlp_select.data.raw_table import UNNAMED, Cell, ReadLog
 from mlp_select.data.readers.csv_text import split
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import read_lines
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem
 from mlp_select.tensile.types import element_type
 
@@ -37,7 +38,7 @@ def tunableop_cells(path: Path, log: ReadLog) -> Iterator[Cell]:
             transposes=operator[3],
             types=element_type(operator[2]).label,
             family=first,
-            gpu=validators.get("GCN_ARCH_NAME", "").partition(":")[0],
+            device=Device(validators.get("GCN_ARCH_NAME", "").partition(":")[0]),
             build="+".join(
                 filter(None, map(validators.get, ("HIPBLASLT_VERSION", "ROCBLAS_VERSION")))
             ),

@@ -8,7 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from mlp_select.data.raw_table import RawTable, ReadLog, check_extent, looks_cut, usable
+from mlp_select.data.cells import check_extent
+from mlp_select.data.raw_table import RawTable, ReadLog, looks_cut, usable
 from mlp_select.data.readers.csv_text import CsvFile, Row, fitted, header_cells, key
 from mlp_select.errors import InputError, quote, within
 from mlp_select.gemm.kernels import Kernel

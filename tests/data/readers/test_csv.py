@@ -81,7 +81,7 @@ def test_files_as_people_save_them(tmp_path, text, way):
         (LONG.replace("4096", "4.10E+03"), "line 2: '4.10E+03' may have been rounded"),
         (LONG.replace("4096", "40.5"), "line 2: expected a whole number"),
         (WIDE.replace("1.125", "fast"), "line 3: column 'y': expected a number, found 'fast'"),
-        (LONG.replace("gflops", "time"), "has no unit; pass --unit"),
+        (LONG.replace("gflops", "time"), "has no unit; pass `unit`"),
         (LONG.replace("gflops", "colour"), "no column holds a time or a rate"),
         ("m,n,k,kernel,mean_us,median_us\n1,1,1,a,1,2\n", "could each be the measurement"),
         ("m,M,n,k,kernel,us\n1,1,1,1,a,1\n", "two columns are named m"),
@@ -141,7 +141,7 @@ def test_units(tmp_path, header, value, unit):
 
 
 def test_a_flag_cannot_contradict_the_header(tmp_path):
-    with pytest.raises(ms.InputError, match="--unit ms does not fit the column 'gflops'"):
+    with pytest.raises(ms.InputError, match="`unit` ms does not fit the column 'gflops'"):
         read(tmp_path, LONG, unit="ms")
 
 

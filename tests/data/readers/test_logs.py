@@ -95,7 +95,7 @@ def test_tunableop_is_winners_and_a_workload(tmp_path):
     assert ms.read_workload(path).calls.tolist() == [1, 2]
     untuned = write(tmp_path, "GemmTunableOp_float_NN,nn_16_16_16_ld_1_1_1\n", "untuned.csv")
     assert ms.read_workload(untuned).sizes.tolist() == [list(B)]
-    with pytest.raises(ms.InputError, match="--workload"):
+    with pytest.raises(ms.InputError, match="`workload`"):
         ms.read_benchmarks(untuned)
 
 

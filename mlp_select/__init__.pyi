@@ -1,0 +1,34 @@
+from .data.benchmarks import Benchmarks as Benchmarks
+from .data.reading import read_benchmarks as read_benchmarks
+from .data.simulation import simulate as simulate
+from .data.workload import Workload as Workload
+from .data.workload import read_workload as read_workload
+from .errors import InputError as InputError
+from .errors import TrainingError as TrainingError
+from .evaluation.comparison import Comparison as Comparison
+from .evaluation.comparison import compare as compare
+from .evaluation.cross_validation import cross_validate as cross_validate
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.result import Evaluation as Evaluation
+from .evaluation.scores import Score as Score
+from .exporters.logic import export_logic as export_logic
+from .exporters.runtime import export_runtime as export_runtime
+from .gemm.device import Device as Device
+from .gemm.kernels import Kernel as Kernel
+from .gemm.problem import Problem as Problem
+from .gemm.shape import KernelShape as KernelShape
+from .inference.metadata import Metadata as Metadata
+from .inference.selector import Selector as Selector
+from .network.flax_module import MLPNet as MLPNet
+from .network.weights import Network as Network
+from .report.html import render_report as render_report
+from .store.folder import save as save
+from .store.loading import load as load
+from .training.config import Config as Config
+from .training.config import load_config as load_config
+from .training.fit import fit as fit
+from .workflows.suggest import suggest as suggest
+from .workflows.train import Trained as Trained
+from .workflows.train import train as train
+
+__version__: str

@@ -1,0 +1,98 @@
+"""The timings that a selector carries in its card, so that it can be deployed without its data.
+
+Deploying needs each measured size's best kernels, kept in the network or not, and the speed of
+whichever kernel the stock library turns out to pick there.
+"""
+
+import zlib
+from typing import NamedTuple
+
+import msgpack
+import numpy as np
+
+from mlp_select import limits
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import UNTRIED, check_extent
+from mlp_select.errors import InputError
+from mlp_select.gemm.kernels import Kernel
+
+# About a megabyte of card. Past this, each size keeps only its fastest kernels.
+_MOST_CELLS = 250_000
+_LEAST_CELLS_IN_ROW = 3
+
+
+class Timings(NamedTuple):
+    benchmarks: Benchmarks
+    held_out: np.ndarray  # [rows]: the efficiency of a selector that never saw the size, or NaN
+
+
+def _in_a_library(kernel: Kernel) -> bool:
+    return kernel.index is not None or kernel.name.startswith(("Cij", "Custom_"))
+
+
+def _kept_cells(speed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    kept = ~np.isnan(speed)
+    most = max(_MOST_CELLS // len(speed), _LEAST_CELLS_IN_ROW)
+    if np.count_nonzero(kept) > _MOST_CELLS and most < speed.shape[1]:
+        slowest_kept = -np.partition(-speed, most - 1, axis=1)[:, most - 1 : most]
+        kept &= ~(speed < slowest_kept)
+    rows, columns = np.nonzero(kept)
+    return rows, columns
+
+
+def pack_timings(benchmarks: Benchmarks, held_out: np.ndarray | None = None) -> bytes:
+    """Empty for kernels that no hipBLASLt library can hold, which are never deployed."""
+    if not any(map(_in_a_library, benchmarks.solutions)):
+        return b""
+    rows, columns = _kept_cells(benchmarks.speed)
+    used, positions = np.unique(columns, return_inverse=True)
+    unknown = np.full(len(benchmarks.sizes), np.nan)
+    baseline = unknown if benchmarks.baseline is None else benchmarks.baseline
+    calls = np.zeros(len(unknown)) if benchmarks.calls is None else benchmarks.calls
+    kernels = (benchmarks.solutions[i] for i in used)
+    document = {
+        "kind": benchmarks.kind,
+        "kernels": [[x.name, x.identity, x.index, x.launch] for x in kernels],
+        "sizes": benchmarks.sizes.astype("<i8").tobytes(),
+        "rows": rows.astype("<i4").tobytes(),
+        "columns": positions.astype("<i4").tobytes(),
+        "speed": benchmarks.speed[rows, columns].astype("<f4").tobytes(),
+        "baseline": baseline.astype("<f4").tobytes(),
+        "calls": calls.astype("<f8").tobytes(),
+        "held_out": (unknown if held_out is None else held_out).astype("<f4").tobytes(),
+    }
+    return zlib.compress(msgpack.packb(document))
+
+
+def _unpack(packed: bytes) -> Timings:
+    document = msgpack.unpackb(zlib.decompressobj().decompress(packed, limits.DOCUMENT_BYTES))
+
+    def array(name: str, dtype: str) -> np.ndarray:
+        return np.frombuffer(document[name], dtype)
+
+    kernels = tuple(
+        Kernel(name, identity, index=index, launch=launch)
+        for name, identity, index, launch in document["kernels"]
+    )
+    sizes = array("sizes", "<i8").reshape(-1, 4)
+    check_extent(len(sizes), len(kernels))
+    speed = np.full((len(sizes), len(kernels)), UNTRIED, np.float32)
+    speed[array("rows", "<i4"), array("columns", "<i4")] = array("speed", "<f4")
+    baseline, calls = array("baseline", "<f4"), array("calls", "<f8")
+    benchmarks = Benchmarks(
+        sizes,
+        speed,
+        kernels,
+        kind=document["kind"],
+        calls=calls if calls.any() else None,
+        baseline=None if np.isnan(baseline).all() else baseline,
+    )
+    return Timings(benchmarks, array("held_out", "<f4").reshape(len(sizes)))
+
+
+def unpack_timings(packed: bytes) -> Timings | None:
+    """None if the selector carries no timings."""
+    try:
+        return _unpack(packed) if packed else None
+    except (zlib.error, ValueError, TypeError, LookupError):
+        raise InputError("the timings in the selector's card are damaged") from None

@@ -1,0 +1,99 @@
+"""The job of `evaluate`: scores, or cross-validation, and a comparison with what came before."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.errors import InputError, option, within
+from mlp_select.evaluation.comparison import Comparison, compare
+from mlp_select.evaluation.evaluate import evaluate
+from mlp_select.evaluation.result import Evaluation
+from mlp_select.files.text import PathLike
+from mlp_select.inference.selector import Selector
+
+log = logging.getLogger(__name__)
+
+WORST_SIZES = 5
+
+
+@dataclass(frozen=True)
+class EvaluateOptions:
+    folds: int | None = None  # cross-validate the selector's config instead
+    against: Selector | PathLike | None = None
+    max_slowdown: float | None = None  # the share of its speed that any size may lose
+
+    def __post_init__(self) -> None:
+        if self.max_slowdown is not None and (self.against is None or not self.max_slowdown < 1):
+            raise InputError(
+                f"{option('max_slowdown')} needs {option('against')}, "
+                "and a share below 1, such as 0.05"
+            )
+
+
+@dataclass(frozen=True)
+class Assessment:
+    evaluation: Evaluation
+    comparison: Comparison | None
+    passed: bool  # no size slowed down by more than `max_slowdown`
+
+    def to_dict(self) -> dict[str, Any]:
+        evaluation = self.evaluation
+        return {
+            **evaluation.to_dict(),
+            "worst_sizes": evaluation.worst_sizes(WORST_SIZES),
+            "trained_on_sizes": evaluation.benchmarks.sizes[evaluation.trained_on].tolist(),
+            "against": self.comparison and asdict(self.comparison),
+        }
+
+
+def _unrepeatable(selector: Selector) -> list[str]:
+    """What was done to make this selector that its config does not hold."""
+    provenance, found = selector.provenance, []
+    if not provenance.config:
+        found.append("has no card, so its settings are unknown")
+    if provenance.loss:
+        found.append(f"was trained with the loss {provenance.loss}")
+    if "fine_tuned" in selector.metadata and selector.metadata["fine_tuned"].value:
+        found.append("was fine-tuned from another")
+    return found
+
+
+def _cross_validated(
+    selector: Selector, benchmarks: Benchmarks, folds: int, progress: Callable[[float], None] | None
+) -> Evaluation:
+    # Scoring alone should not load the trainer.
+    from mlp_select.evaluation.cross_validation import cross_validate
+    from mlp_select.training.config import Config
+
+    with within("the selector's config"):
+        config = Config(**selector.provenance.config)
+    if differences := _unrepeatable(selector):
+        log.warning(
+            "the selector %s. The folds score another recipe: a new network with the default "
+            "loss. In Python, cross_validate takes loss and init",
+            " and ".join(differences),
+        )
+    evaluation = cross_validate(benchmarks, config, folds=folds, progress=progress)
+    other = " of another recipe than the selector's" if differences else ""
+    return replace(evaluation, method=evaluation.method + other)
+
+
+def assess(
+    selector: Selector,
+    benchmarks: Benchmarks,
+    options: EvaluateOptions,
+    progress: Callable[[float], None] | None = None,
+) -> Assessment:
+    """What `mlp-select evaluate` does. Only cross-validation reports progress."""
+    comparison = compare(selector, options.against, benchmarks) if options.against else None
+    if options.folds:
+        evaluation = _cross_validated(selector, benchmarks, options.folds, progress)
+    else:
+        evaluation = evaluate(selector, benchmarks)
+        if not len(selector.provenance.sizes):
+            log.warning("the selector has no card, so the sizes that it was trained on are unknown")
+    limit = options.max_slowdown
+    too_slow = comparison is not None and limit is not None and comparison.worst_slowdown > limit
+    return Assessment(evaluation, comparison, not too_slow)
