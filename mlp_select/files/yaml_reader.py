@@ -5,7 +5,10 @@ times faster than PyYAML's constructors. No tag can run code. Scalars are typed 
 them: `1e-05` is a number, and `on` and dates are text.
 """
 
+import json
 import re
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -22,6 +25,9 @@ _WORDS_FOR_FLOATS = {".nan": "nan", ".inf": "inf", "+.inf": "inf", "-.inf": "-in
 _NUMBER = re.compile(r"[-+]?(?:([0-9]{1,40})|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)")
 _STR_TAG = "tag:yaml.org,2002:str"
 _TAGS = {f"tag:yaml.org,2002:{x}" for x in ("str", "int", "float", "bool", "null", "seq", "map")}
+# Weights are long lists of numbers, which `json` reads ten times as fast as libyaml's events come.
+_LONG_NUMBER_LIST = re.compile(r"\[[-+0-9.eE, \n]{200,}+\]")
+_LIST_TAG = "!mlp-select-numbers"
 
 
 @lru_cache(maxsize=4096)
@@ -63,14 +69,16 @@ def _mapping(items: list[Any]) -> dict[Any, Any]:
     return mapping
 
 
-def _build(parser: Any, aliases: Aliases) -> Any:
+def _build(parser: Any, aliases: Aliases, lists: deque[list[float]]) -> Any:
+    """Each empty list that has `_LIST_TAG` takes its items from `lists`."""
     stack = [_Open(None)]
     items = stack[0].items
     anchors = aliases.anchors
     try:
         while event := parser.get_event():
             kind = type(event)
-            if (tag := getattr(event, "tag", None)) and tag not in _TAGS:
+            tag = getattr(event, "tag", None)
+            if tag and tag not in _TAGS and not (tag == _LIST_TAG and lists):
                 raise InputError(f"the tag {quote(tag)} is not allowed")
             if kind is yaml.ScalarEvent:
                 is_text = event.style or tag == _STR_TAG
@@ -79,7 +87,7 @@ def _build(parser: Any, aliases: Aliases) -> Any:
                     anchors[event.anchor] = (items[-1], 0, 0)
             elif kind is yaml.SequenceStartEvent or kind is yaml.MappingStartEvent:
                 limits.check(len(stack), limits.NESTING, "levels of nesting")
-                stack.append(_Open(event.anchor))
+                stack.append(_Open(event.anchor, lists.popleft() if tag == _LIST_TAG else []))
                 items = stack[-1].items
             elif isinstance(event, yaml.CollectionEndEvent | yaml.AliasEvent):
                 if isinstance(event, yaml.AliasEvent):
@@ -109,10 +117,32 @@ def _build(parser: Any, aliases: Aliases) -> Any:
     return items[0] if items else None
 
 
+def _parse_with_number_lists(text: str) -> Any:
+    """`parse_yaml`, with each long list of numbers read apart and a tagged `[]` in its place.
+
+    Raises `ValueError` or `YAMLError` wherever the result might differ, as when such a list turns
+    out to be part of a comment or a string.
+    """
+    lists: deque[list[float]] = deque()
+
+    def set_aside(match: re.Match[str]) -> str:
+        limits.check(match[0].count(","), limits.WEIGHTS, "items in one list")
+        lists.append(json.loads(match[0], parse_int=plain_scalar))
+        return f"{_LIST_TAG} []"
+
+    document = _build(yaml.CBaseLoader(_LONG_NUMBER_LIST.sub(set_aside, text)), Aliases(), lists)
+    if lists:
+        raise ValueError("a list was not a node of the document")
+    return document
+
+
 def parse_yaml(text: str, aliases: Aliases | None = None) -> Any:
     """`aliases` carries the anchors from piece to piece of a file that is parsed in pieces."""
+    if aliases is None and _LONG_NUMBER_LIST.search(text) and _LIST_TAG not in text:
+        with suppress(ValueError, yaml.YAMLError):  # the plain parse reports a fault, with its line
+            return _parse_with_number_lists(text)
     try:
-        return _build(yaml.CBaseLoader(text), aliases or Aliases())
+        return _build(yaml.CBaseLoader(text), aliases or Aliases(), deque())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = " ".join(filter(None, (error.problem, error.context)))

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 
 from mlp_select.gemm.sizes import as_int32, as_sizes, check_shape
 
@@ -66,10 +67,11 @@ def _start(function: RowFunction, arrays: Any, sizes: np.ndarray) -> jax.Array:
 
 def _on_host(function: RowFunction, arrays: Any, sizes: np.ndarray) -> np.ndarray:
     def run(part: np.ndarray) -> np.ndarray:
-        return np.asarray(_start(function, arrays, part))[: len(part)]
+        with jax.core.eval_context():  # all is known, so compute it even inside a caller's `jit`
+            return np.asarray(_start(function, arrays, part))[: len(part)]
 
     chunk = _LENGTHS[-1] * jax.local_device_count()
-    first = run(sizes[:chunk])  # it compiles, and raises under a trace, before any thread starts
+    first = run(sizes[:chunk])  # it compiles before any thread starts
     if len(sizes) <= chunk:
         return first
     # XLA cannot spread products this small over the cores, but it runs whole chunks side by side.
@@ -81,13 +83,21 @@ def _on_host(function: RowFunction, arrays: Any, sizes: np.ndarray) -> np.ndarra
         return np.concatenate([first, *rest])
 
 
-def over_sizes(function: RowFunction, arrays: Any, sizes: Any) -> jax.Array:
+def is_traced(tree: object) -> bool:
+    """Whether a JAX transformation stands in for any of these arrays."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def over_sizes(function: RowFunction, arrays: Any, sizes: ArrayLike) -> jax.Array:
     """`function` for sizes `[..., 4]`, called directly or under a JAX transformation."""
-    try:
-        sizes = as_sizes(sizes)
-        result: Any = _on_host(function, arrays, sizes.reshape(-1, 4))
-    except jax.errors.TracerArrayConversionError:
-        sizes = jnp.asarray(as_int32(sizes) if isinstance(sizes, np.ndarray) else sizes)
-        check_shape(sizes.shape)
-        result = _compiled(function, None)(arrays, sizes.reshape(-1, 4))
-    return jax.device_put(result.reshape((*sizes.shape[:-1], *result.shape[1:])))
+    result: np.ndarray | jax.Array
+    given = jnp.asarray(sizes) if is_traced(sizes) else as_sizes(sizes)
+    check_shape(given.shape)
+    rows = given.reshape(-1, 4)
+    if not isinstance(rows, np.ndarray):
+        result = _compiled(function, None)(arrays, rows)
+    elif is_traced(arrays):
+        result = _compiled(function, None)(arrays, jnp.asarray(as_int32(rows)))
+    else:
+        result = _on_host(function, arrays, rows)
+    return jax.device_put(result.reshape((*given.shape[:-1], *result.shape[1:])))

@@ -1,73 +1,70 @@
 """Typed entries that travel with a selector: its provenance, and the user's own."""
 
 import json
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlp_select.errors import InputError, quote, within
-
-
-def _s64(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError
-    return int(np.int64(int(value)))
-
-
-def _f32(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
-        raise TypeError
-    with np.errstate(over="ignore"):
-        rounded = float(np.float32(value))
-    if not math.isfinite(rounded):
-        raise OverflowError
-    return rounded
-
-
-def _exactly(*kinds: type) -> Callable[[Any], Any]:
-    def convert(value: Any) -> Any:
-        if not isinstance(value, kinds):
-            raise TypeError
-        return kinds[0](value)
-
-    return convert
-
-
-def _array_of(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda values: tuple(map(convert, _exactly(list, tuple, np.ndarray)(values)))
-
+from mlp_select.gemm.sizes import INT64_MAX
 
 # In the order in which they are tried for a value whose type is not given.
-_TYPES: dict[str, Callable[[Any], Any]] = {
-    "bool": _exactly(bool, np.bool_),
-    "string": _exactly(str),
-    "s64": _s64,
-    "f32": _f32,
-    "s64[]": _array_of(_s64),
-    "f32[]": _array_of(_f32),
+_TYPES = ("bool", "string", "s64", "f32", "s64[]", "f32[]")
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "bool": (bool, np.bool_),
+    "string": (str,),
+    "s64": (int, np.integer),
+    "f32": (int, float, np.integer, np.floating),
 }
+_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # from here up, a number rounds to infinity
 
 
 class Entry(NamedTuple):
     type: str
-    value: Any
+    value: Any  # a bool, str, int or float, or a tuple of ints or floats, as `type` says
 
 
-def _entry(name: str, value: Any, type: str | None) -> Entry:
+def _has_type(value: object, type: str) -> bool:
+    if type.endswith("[]"):
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        return isinstance(items, list | tuple) and all(_has_type(x, type[:-2]) for x in items)
+    return isinstance(value, _PYTHON_TYPES[type]) and (
+        type == "bool" or not _has_type(value, "bool")
+    )
+
+
+def _in_range(value: Any, type: str) -> bool:
+    if type.endswith("[]"):
+        return all(_in_range(x, type[:-2]) for x in value)
+    number = value.item() if isinstance(value, np.generic) else value
+    if type == "s64":
+        return -INT64_MAX - 1 <= number <= INT64_MAX
+    return type != "f32" or abs(number) < _FLOAT32_LIMIT
+
+
+def _plain(value: Any, type: str) -> object:
+    """As Python's own immutable types, and rounded to what `type` holds."""
+    if type.endswith("[]"):
+        return tuple(_plain(x, type[:-2]) for x in value)
+    return float(np.float32(value)) if type == "f32" else _PYTHON_TYPES[type][0](value)
+
+
+def _entry(name: str, value: object, type: str | None) -> Entry:
     if not isinstance(name, str) or not name:
         raise TypeError(f"a metadata name must be text, found {quote(name)}")
-    if type is not None and (not isinstance(type, str) or type not in _TYPES):
+    if type is not None and type not in _TYPES:
         raise TypeError(f"{name}: the type must be one of {', '.join(_TYPES)}, found {quote(type)}")
-    for candidate in [type] if type else _TYPES:
-        try:
-            return Entry(candidate, _TYPES[candidate](value))
-        except TypeError:
-            continue
-        except OverflowError:
-            raise TypeError(f"{name}: {quote(value)} is out of range for {candidate}") from None
-    raise TypeError(f"{name}: {quote(value)} is not {type or 'of a metadata type'}")
+    found = next((x for x in ([type] if type else _TYPES) if _has_type(value, x)), None)
+    if found is None:
+        raise TypeError(f"{name}: {quote(value)} is not {type or 'of a metadata type'}")
+    if not _in_range(value, found):
+        raise TypeError(f"{name}: {quote(value)} is out of range for {found}")
+    return Entry(found, _plain(value, found))
+
+
+def _value_and_type(given: object) -> tuple[object, str | None]:
+    return (given.value, given.type) if isinstance(given, Entry) else (given, None)
 
 
 class Metadata(Mapping[str, Entry]):
@@ -81,26 +78,24 @@ class Metadata(Mapping[str, Entry]):
     2.0
     """
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, values: Mapping[str, object] | None = None) -> None:
         """Entries for plain values, each with the type that it has."""
         self._entries = {
-            name: _entry(name, *((v.value, v.type) if isinstance(v, Entry) else (v, None)))
-            for name, v in (values or {}).items()
+            name: _entry(name, *_value_and_type(given)) for name, given in (values or {}).items()
         }
 
-    def set(self, name: str, value: Any, type: str | None = None) -> "Metadata":
+    def set(self, name: str, value: object, type: str | None = None) -> "Metadata":
         """A copy with this entry. A new entry without `type` takes that of its value."""
         if name in self:
             type = type or self[name].type
             self.read(name, type)
         return Metadata({**self, name: _entry(name, value, type)})
 
-    def update(self, values: Mapping[str, Any]) -> "Metadata":
+    def update(self, values: Mapping[str, object]) -> "Metadata":
         """A copy with each of these plain values or entries `set`."""
         metadata = self
         for name, value in values.items():
-            typed = (value.value, value.type) if isinstance(value, Entry) else (value,)
-            metadata = metadata.set(name, *typed)
+            metadata = metadata.set(name, *_value_and_type(value))
         return metadata
 
     def read(self, name: str, type: str) -> Any:
@@ -116,7 +111,7 @@ class Metadata(Mapping[str, Entry]):
         }
 
     @classmethod
-    def from_dict(cls, stored: Any) -> "Metadata":
+    def from_dict(cls, stored: object) -> "Metadata":
         """The inverse of `to_dict`. Raises `InputError` for anything else."""
         if not isinstance(stored, dict):
             raise InputError(f"metadata must be a mapping, found {quote(stored)}")

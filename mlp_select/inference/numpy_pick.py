@@ -1,59 +1,65 @@
-"""One pick in NumPy. For a single size, a call into JAX costs more than the whole network."""
+"""A selector's `logits`, `pick` and `top_k` in NumPy, for sizes `[rows, 4]`.
 
-from collections.abc import Sequence
-from typing import Any
+For up to some thousands of sizes this is over before JAX could be imported. The results equal the
+selector's own, except where rounding settles a near-tie.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from mlp_select.gemm.predicates import ANY_SIZE, Rule, passes
-from mlp_select.gemm.sizes import Size
-from mlp_select.inference.pick_rule import walk_one
-from mlp_select.network.features import features_of_one
-from mlp_select.network.weights import Array, Network
-
-_CLOSE = 2e-5  # logits nearer than this, relatively, could swap under another order of summation
-
-
-def _affine(kernel: Array, bias: Array) -> np.ndarray:
-    """`[out + 1, in + 1]`: it takes a vector that ends in 1, and gives one."""
-    matrix = np.zeros((kernel.shape[1] + 1, kernel.shape[0] + 1), np.float32)
-    matrix[:-1, :-1], matrix[:-1, -1], matrix[-1, -1] = np.asarray(kernel).T, bias, 1
-    return matrix
+from mlp_select.gemm.predicates import Number, can_run, passes, stack
+from mlp_select.gemm.sizes import as_int32, as_sizes
+from mlp_select.inference.pick_rule import NONE, pick_one, runtime_order
+from mlp_select.inference.selector import Selector
+from mlp_select.network.features import features_in_numpy
+from mlp_select.network.weights import Layer
 
 
-class SinglePicker:
-    """The network rearranged for the fewest NumPy calls, which is what one size costs.
+def _rows(sizes: ArrayLike) -> np.ndarray:
+    return as_int32(as_sizes(sizes)).reshape(-1, 4)
 
-    Biases are folded into the matrices, and `linear1` and `res` share one product.
-    """
 
-    def __init__(self, network: Network, rules: Sequence[Rule], order: Sequence[int]) -> None:
-        self._mean = np.append(network.mean, np.float32(0))
-        self._scale = np.append(network.scale, np.float32(1))
-        self._blocks: list[tuple[Any, ...]] = []
-        for linear1, linear2, res in network.blocks:
-            first, second = _affine(*linear1), _affine(*linear2)
-            second[-1] = 0  # the 1 comes through `res`
-            zeros = (np.zeros(len(x), np.float32) for x in (first, second))
-            both = np.vstack([first, _affine(*res)])
-            self._blocks.append((both.dot, second.dot, len(first), *zeros))
-        self._dense = _affine(*network.dense)[:-1].dot
-        self._rules, self._order = rules, order
+def _apply(layer: Layer, x: np.ndarray) -> np.ndarray:
+    return x @ np.asarray(layer.kernel) + np.asarray(layer.bias)
 
-    def position(self, size: Size) -> int | None:
-        """The logit that the runtime picks: -1 if none passes, None if too close to call."""
-        x = np.array((*features_of_one(*size), 1.0), np.float32)
-        x -= self._mean
-        x /= self._scale
-        for first, second, split, hidden_zeros, out_zeros in self._blocks:
-            both = first(x)
-            x = second(np.maximum(both[:split], hidden_zeros))
-            x += both[split:]
-            x = np.maximum(x, out_zeros)
-        logits = self._dense(x)
-        top = int(logits.argmax())
-        if (rule := self._rules[top]) is not ANY_SIZE and not passes(rule, size):
-            return walk_one(logits.tolist(), self._order, lambda i: passes(self._rules[i], size))
-        best = logits.item(top)
-        logits[top] = -np.inf
-        return top if best - logits.item(logits.argmax()) > _CLOSE * (1 + abs(best)) else None
+
+def _verdicts(check: Callable[..., Number], selector: Selector, sizes: ArrayLike) -> np.ndarray:
+    """`[rows, kernels]`."""
+    rules = stack([kernel.rule for kernel in selector.solutions])
+    return check(rules, tuple(_rows(sizes).T[:, :, None]))
+
+
+def _indices(selector: Selector, positions: np.ndarray) -> np.ndarray:
+    return np.where(positions == NONE, NONE, np.array(selector.table)[positions])
+
+
+def logits(selector: Selector, sizes: ArrayLike) -> np.ndarray:
+    """The network's scores, `[rows, kernels]`."""
+    network, ranges, rows = selector.network, selector.ranges, _rows(sizes)
+    x = (features_in_numpy(rows) - np.asarray(network.mean)) / np.asarray(network.scale)
+    for number, block in enumerate(network.blocks):
+        hidden, out = _apply(block.linear1, x), _apply(block.res, x)
+        if ranges is not None and number == ranges.block:
+            inside = np.stack([box.holds(tuple(rows.T)) for box in ranges.boxes], axis=1)
+            hidden += inside @ np.asarray(ranges.linear1)
+            out += inside @ np.asarray(ranges.res)
+        x = np.maximum(_apply(block.linear2, np.maximum(hidden, 0)) + out, 0)
+    return _apply(network.dense, x)
+
+
+def pick(selector: Selector, sizes: ArrayLike) -> np.ndarray:
+    """The solution that the runtime would launch, `[rows]`; -1 where none accepts the size."""
+    order = runtime_order(selector.table)
+    rows = zip(logits(selector, sizes), _verdicts(passes, selector, sizes), strict=True)
+    positions = [pick_one(scores, order, accepted.item) for scores, accepted in rows]
+    return _indices(selector, np.array(positions, np.int64))
+
+
+def top_k(selector: Selector, sizes: ArrayLike, k: int) -> np.ndarray:
+    """The best-scored solutions that can run each size, `[rows, k]`, padded with -1."""
+    runs = _verdicts(can_run, selector, sizes)
+    scores = np.where(runs, logits(selector, sizes), -np.inf)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return _indices(selector, np.where(np.take_along_axis(runs, best, axis=1), best, NONE))

@@ -6,14 +6,14 @@ comes to once it is folded in.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from mlp_select.gemm.predicates import Number
 from mlp_select.gemm.sizes import INT32_MAX, Size
+from mlp_select.network.pytrees import pytree
 from mlp_select.network.weights import Array, Layer, Network
 
 
@@ -35,7 +35,7 @@ class Box(NamedTuple):
         return Box(tuple(low.tolist()), tuple(high.tolist())) if (low <= high).all() else None
 
 
-@jax.tree_util.register_dataclass
+@pytree("linear1", "res")
 @dataclass(frozen=True, eq=False)
 class Ranges:
     """Boxes that do not overlap, and what each adds to the biases of the block `block`.
@@ -45,8 +45,8 @@ class Ranges:
 
     linear1: Array  # [boxes, hidden]
     res: Array  # [boxes, out]
-    boxes: tuple[Box, ...] = field(metadata={"static": True})
-    block: int = field(metadata={"static": True})
+    boxes: tuple[Box, ...]
+    block: int
 
     def box_of(self, size: Size) -> int | None:
         return next((i for i, box in enumerate(self.boxes) if box.holds(size)), None)

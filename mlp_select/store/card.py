@@ -3,106 +3,48 @@
 import base64
 from dataclasses import asdict, replace
 from itertools import combinations
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, StrictInt, StrictStr
 
+from mlp_select import limits
 from mlp_select.errors import InputError, quote
-from mlp_select.files.schema import validate
+from mlp_select.files.yaml_reader import plain_scalar
 from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel, Source
 from mlp_select.gemm.predicates import ANY_SIZE, Rule
-from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.shape import KernelShape
-from mlp_select.gemm.sizes import INT32_MAX, as_sizes
+from mlp_select.gemm.sizes import as_sizes
 from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.provenance import Provenance, pack_sizes
 from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Box, Ranges
 from mlp_select.network.weights import Network
+from mlp_select.store.card_schema import Card, StoredRanges, check_card, check_solution
 from mlp_select.tensile.layout import decode_vector, encode_vector
 
 FORMAT_VERSION = 2
-
-_Limit = Annotated[StrictInt, Field(ge=0, le=INT32_MAX)]
-_Count = Annotated[StrictInt, Field(ge=1, le=INT32_MAX)]
-_Real = Annotated[float, Field(ge=0, le=INT32_MAX)]
-_Size = tuple[_Count, _Count, _Count, _Count]
-_Weight = Annotated[float, Field(ge=-3e38, le=3e38)]
-
-
-class _Solution(BaseModel):
-    """A solution's index in the table, its `Kernel`, and the fields of its `Rule` that restrict."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    index: _Limit
-    identity: StrictStr = ""
-    build_index: _Limit | None = None
-    launch: StrictStr = ""
-    shape: dict[str, _Limit] = {}
-    source: Source = Source()
-    low: tuple[_Count, _Count, _Count, _Count] = ANY_SIZE.low
-    high: tuple[_Limit, _Limit, _Limit, _Limit] = ANY_SIZE.high
-    multiple: tuple[_Count, _Count, _Count, _Count] = ANY_SIZE.multiple
-    tile: tuple[_Count, _Count] = ANY_SIZE.tile
-    max_tiles: _Limit = 0
-    max_synchronised_tiles: _Limit = 0
-    max_outputs: _Limit = 0
-    intensity: tuple[_Real, _Real] = ANY_SIZE.intensity
-    element_bytes: tuple[_Real, _Real, _Real] = ANY_SIZE.element_bytes
-
-
-class _Range(BaseModel):
-    low: _Size
-    high: _Size
-    linear1: list[_Weight]
-    res: list[_Weight]
-
-
-class _Ranges(BaseModel):
-    block: _Limit
-    boxes: Annotated[list[_Range], Field(min_length=1, max_length=1024)]
-
-
-class Card(BaseModel):
-    format_version: int
-    library_sha256: StrictStr
-    files: list[StrictStr]  # the ones that we wrote, and so may replace
-    problem: Problem = Problem()
-    device: Device = Device()
-    kernels: list[StrictStr]
-    config: dict[str, Any] = {}
-    loss: StrictStr = ""
-    encoder_blocks: _Limit | None = None
-    masked: list[StrictStr] = []
-    scores: dict[str, Any] = {}
-    metadata: Any = {}
-    solutions: list[_Solution]
-    ranges: _Ranges | None = None
-    training_curve: list[float] = []
-    measured_sizes: StrictStr = ""  # "M N batch K" lines: one scalar parses faster than many
-    failed_sizes: StrictStr = ""
-    timings: Base64Bytes = b""
+_MOST_BOXES = 1024  # every pair is checked for overlap
 
 
 def _known(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value not in (None, "", (), b"")}
+    return {name: x for name, x in fields.items() if x not in (None, "", (), b"", {})}
 
 
 def _encode_solution(index: int, kernel: Kernel) -> dict[str, Any]:
-    solution = _Solution(
-        index=index,
-        identity=kernel.identity,
-        build_index=kernel.index,
-        launch=kernel.launch,
-        shape=_known(kernel.shape._asdict()),
-        source=kernel.source,
-        **kernel.rule._asdict(),
-    )
-    return solution.model_dump(exclude_defaults=True)
+    """Its index in the table, its `Kernel`, and the fields of its `Rule` that restrict."""
+    source = asdict(kernel.source)
+    described = {
+        "index": index,
+        "identity": kernel.identity,
+        "build_index": kernel.index,
+        "launch": kernel.launch,
+        "shape": _known(kernel.shape._asdict()),
+        "source": _known(source | {"device": _known(source["device"])}),
+    }
+    rule = {name: x for name, x in kernel.rule._asdict().items() if x != getattr(ANY_SIZE, name)}
+    checked = check_solution(_known(described) | rule, quote(kernel.name))
+    return _known(described) | {name: checked[name] for name in rule}
 
 
 def _encode_ranges(ranges: Ranges) -> dict[str, Any]:
@@ -151,10 +93,11 @@ def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
     problem = document.get("problem")
     if not isinstance(problem, dict):
         return document
+    cu_count = str(problem.get("cu_count") or "")
     device = {
         "architecture": problem.get("gpu", ""),
         "model": problem.get("model", ""),
-        "cu_count": problem.get("cu_count") or None,
+        "cu_count": plain_scalar(cu_count),
     }
     return {**document, "device": device}
 
@@ -165,7 +108,7 @@ def decode_card(document: Any) -> Card:
         raise InputError(f"format_version must be a whole number, found {quote(version)}")
     if version > FORMAT_VERSION:
         raise InputError(f"format_version {version} is from a later release; upgrade mlp-select")
-    card = validate(Card, _from_version_1(document) if version == 1 else document)
+    card = check_card(_from_version_1(document) if version == 1 else document, "")
     if len(card.kernels) != len(card.solutions):
         raise InputError(
             f"kernels has {len(card.kernels)} entries, solutions {len(card.solutions)}"
@@ -180,19 +123,27 @@ def _decode_sizes(text: str, key: str) -> bytes:
         raise InputError(f"{key} must be lines of M, N, batch and K") from None
 
 
-def _decode_kernel(name: str, stored: _Solution) -> Kernel:
+def _decode_timings(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError:
+        raise InputError("timings must be base64") from None
+
+
+def _decode_kernel(name: str, stored: dict[str, Any]) -> Kernel:
     return Kernel(
         name,
-        stored.identity,
-        Rule(*(getattr(stored, field) for field in Rule._fields)),
-        source=stored.source,
-        shape=KernelShape(*map(stored.shape.get, KernelShape._fields)),
-        index=stored.build_index,
-        launch=stored.launch,
+        stored.get("identity", ""),
+        Rule(**{field: stored[field] for field in Rule._fields if field in stored}),
+        source=stored.get("source", Source()),
+        shape=stored.get("shape", KernelShape()),
+        index=stored.get("build_index"),
+        launch=stored.get("launch", ""),
     )
 
 
-def _decode_ranges(stored: _Ranges, network: Network) -> Ranges:
+def _decode_ranges(stored: StoredRanges, network: Network) -> Ranges:
+    limits.check(len(stored.boxes), _MOST_BOXES, "boxes in ranges")
     widths = {(len(x.linear1), len(x.res)) for x in stored.boxes}
     if stored.block >= len(network.blocks) or widths != {network.widths[stored.block]}:
         raise InputError(f"ranges does not fit block {stored.block} of the library's network")
@@ -206,23 +157,23 @@ def _decode_ranges(stored: _Ranges, network: Network) -> Ranges:
 
 def with_card(selector: Selector, card: Card) -> Selector:
     """A selector that was read from a library node alone, with what its card adds."""
-    if selector.table != tuple(solution.index for solution in card.solutions):
+    if selector.table != card.table:
         raise InputError("solutions does not list the indices of the library's table")
     provenance = Provenance(
         card.config,
         card.scores,
-        tuple(card.training_curve),
+        card.training_curve,
         _decode_sizes(card.measured_sizes, "measured_sizes"),
         _decode_sizes(card.failed_sizes, "failed_sizes"),
-        card.timings,
+        _decode_timings(card.timings),
         card.loss,
         card.encoder_blocks,
-        tuple(card.masked),
+        card.masked,
     )
     return selector.replace(
         solutions=tuple(map(_decode_kernel, card.kernels, card.solutions)),
         problem=replace(card.problem, device=card.device),
         metadata=Metadata.from_dict(card.metadata),
         provenance=provenance,
-        ranges=card.ranges and _decode_ranges(card.ranges, selector.network),
+        ranges=_decode_ranges(card.ranges, selector.network) if card.ranges else None,
     )

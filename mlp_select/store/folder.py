@@ -12,10 +12,10 @@ from mlp_select.files.yaml_reader import parse_yaml, read_yaml
 from mlp_select.files.yaml_writer import dump_yaml
 from mlp_select.gemm.kernels import Kernel, Source, match
 from mlp_select.inference.selector import Selector
-from mlp_select.store.card import Card, decode_card, encode_card, with_card
+from mlp_select.store.card import decode_card, encode_card, with_card
+from mlp_select.store.card_schema import Card
 from mlp_select.tensile.library import decode_node, encode_node
 from mlp_select.tensile.logic_reader import is_mlp_logic, mlp_logic_kernels
-from mlp_select.tensile.logic_writer import encode_logic, export_errors
 from mlp_select.tensile.target import Target
 
 log = logging.getLogger(__name__)
@@ -63,13 +63,14 @@ def _with_parameters(kernels: tuple[Kernel, ...], logic: Path) -> tuple[Kernel, 
     return tuple(_described(x, known[i]) for x, i in zip(kernels, positions, strict=True))
 
 
-def load_folder(folder: Path) -> Selector:
+def load_folder(folder: Path, *, parameters: bool = True) -> Selector:
+    """Picks need no `parameters` of the kernels, and `logic.yaml` is the slowest file to read."""
     if not is_selector_folder(folder):
         raise InputError(f"{folder}: not a selector folder, since it has no {LIBRARY}")
     card = read_card(folder)
     with within(folder / LIBRARY):
         text = read_text(folder / LIBRARY)
-        selector = decode_node(parse_yaml(text), known={x.index for x in card.solutions})
+        selector = decode_node(parse_yaml(text), known=set(card.table))
         if _digest(text) != card.library_sha256:
             raise InputError(
                 f"does not match the hash in {CARD}: it was changed after it was written, so the "
@@ -77,7 +78,7 @@ def load_folder(folder: Path) -> Selector:
             )
     with within(folder / CARD):
         selector = with_card(selector, card)
-    if LOGIC in card.files and (folder / LOGIC).exists():
+    if parameters and LOGIC in card.files and (folder / LOGIC).exists():
         kernels = _with_parameters(selector.solutions, folder / LOGIC)
         problem = Target().problem(selector.problem, kernels)
         return selector.replace(solutions=kernels, problem=problem)
@@ -121,6 +122,8 @@ def save(
     `force` replaces a selector that is there, and keeps every other file. In a job of several
     processes, only the first one writes.
     """
+    from mlp_select.tensile.logic_writer import encode_logic, export_errors
+
     if not is_first_process():
         return
     replaces = replaceable_files(Path(folder), force=force)

@@ -11,6 +11,7 @@ from samples import constant_node, problem_type, random_selector, random_sizes, 
 import mlp_select as ms
 from mlp_select.gemm.kernels import Source
 from mlp_select.gemm.predicates import Rule, passes
+from mlp_select.inference import numpy_pick
 from mlp_select.tensile.library import decode_node
 from mlp_select.tensile.solutions import kernel_of
 
@@ -51,6 +52,7 @@ def test_every_path_follows_the_runtimes_rule(picky):
         expected.append(-1 if position < 0 else 10 + position)
     assert len(set(expected)) > 4
     assert picky.pick(sizes).tolist() == expected
+    assert numpy_pick.pick(picky, sizes).tolist() == expected
     assert jax.jit(lambda selector, x: selector.pick(x))(picky, sizes).tolist() == expected
     assert jax.jit(jax.vmap(picky.pick))(sizes).tolist() == expected
     assert jax.jit(lambda: picky.replace().pick(sizes))().tolist() == expected
@@ -62,8 +64,9 @@ def test_every_path_follows_the_runtimes_rule(picky):
                 select(picky, size)
 
 
-def test_top_k_under_jit(picky):
+def test_top_k_under_jit_and_in_numpy(picky):
     sizes = random_sizes(50)
+    assert np.array_equal(numpy_pick.top_k(picky, sizes, 99), picky.top_k(sizes, 99))
     assert np.array_equal(jax.jit(lambda x: picky.top_k(x, 3))(sizes), picky.top_k(sizes, 3))
 
 
@@ -73,11 +76,20 @@ def test_pick_ignores_the_workspace_limit_and_top_k_does_not():
     )
     assert selector.pick([11, 10, 1, 1]) == 1
     assert selector.top_k([[10, 10, 1, 1], [11, 10, 1, 1]], 1).tolist() == [[1], [0]]
+    assert numpy_pick.top_k(selector, [[10, 10, 1, 1], [11, 10, 1, 1]], 1).tolist() == [[1], [0]]
 
 
-def test_a_tie_is_settled_by_the_batch_path():
+def test_an_exact_tie_goes_to_the_first_logit_on_every_path():
     selector = decode_node(constant_node([0, 1, 1], range(3)))
-    assert selector.select(5, 5, 5) == selector.name(selector.pick([5, 5, 1, 5]))
+    assert selector.select(5, 5, 5) == selector.name(selector.pick([5, 5, 1, 5])) == "solution 1"
+    assert numpy_pick.pick(selector, [[5, 5, 1, 5]]).tolist() == [1]
+
+
+def test_a_kernel_that_ties_with_a_failing_top_score_is_not_lost():
+    selector = decode_node(constant_node([1, 1], (1, 0)))
+    selector = with_rules(selector, [Rule(low=(9, 1, 1, 1)), Rule()])
+    assert selector.pick([5, 5, 1, 5]) == 0
+    assert selector.select(5, 5, 5) == selector.name(0)
 
 
 @pytest.mark.parametrize("shape", [(4,), (0, 4), (2, 3, 4), (70_001, 4)])
@@ -176,5 +188,6 @@ def test_a_range_has_its_own_biases_on_every_path(tmp_path):
     ms.save(selector, tmp_path / "s")
     for own in (selector, ms.load(tmp_path / "s"), jax.jit(lambda x: x)(selector)):
         np.testing.assert_allclose(own.logits(sizes), expected, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(numpy_pick.logits(own, sizes), expected, rtol=1e-4, atol=1e-5)
         assert own.pick(sizes).tolist() == expected.argmax(axis=1).tolist()
         assert [select(own, x) for x in sizes.tolist()] == [own.name(i) for i in own.pick(sizes)]

@@ -10,6 +10,7 @@ from samples import random_selector, random_sizes
 import mlp_select as ms
 from mlp_select.files import atomic
 from mlp_select.gemm.kernels import Kernel
+from mlp_select.store.folder import load_folder
 
 INTERRUPTED = """
 import os, resource, signal, sys
@@ -45,6 +46,13 @@ def test_picks_need_no_logic_file(tuned, folder, caplog):
     (folder / "logic.yaml").write_text("[")
     assert ms.load(folder / "library.yaml").pick(sizes).tolist() == tuned.pick(sizes).tolist()
     assert "It is ignored" in caplog.text
+
+
+def test_the_logic_file_is_not_read_when_no_parameters_are_wanted(tuned, folder, caplog):
+    (folder / "logic.yaml").write_text("[")
+    loaded = load_folder(folder, parameters=False)
+    assert [x.rule for x in loaded.solutions] == [x.rule for x in tuned.solutions]
+    assert not caplog.text
 
 
 def test_force_is_needed_and_keeps_other_files(folder):
@@ -146,6 +154,17 @@ def test_other_line_ends_are_no_change(tuned, folder):
         ({"kernels": ["one"]}, "kernels has 1 entries"),
         ({"kernels": [False]}, "kernels[0]"),
         ({"metadata": {"seed": {"type": "s64", "value": "x"}}}, "metadata.seed"),
+        ({"files": None}, "files must be a list, found nothing"),
+        ({"device": {"cu_count": "many"}}, "device.cu_count must be a whole number"),
+        ({"solutions": [{}]}, "solutions[0].index is missing"),
+        ({"solutions": [{"index": 0, "odd": 1}]}, "unknown key solutions[0].odd"),
+        ({"solutions": [{"index": 0, "tile": [8]}]}, "solutions[0].tile must be a list of 2"),
+        ({"solutions": [{"index": 0, "tile": [8, 0]}]}, "solutions[0].tile[1] must be a whole"),
+        ({"solutions": [{"index": 0, "intensity": [-1, 0]}]}, "intensity[0] must be a number"),
+        ({"training_curve": ["x"]}, "training_curve[0] must be a number"),
+        ({"scores": {1: 2}}, "a key of scores must be text"),
+        ({"ranges": {"block": 0, "boxes": []}}, "ranges does not fit block 0"),
+        ({"timings": "abc"}, "timings must be base64"),
         ({"measured_sizes": "1 2 3"}, "measured_sizes"),
     ],
 )
