@@ -27,6 +27,8 @@ from .store.loading import load as load
 from .training.config import Config as Config
 from .training.config import load_config as load_config
 from .training.fit import fit as fit
+from .workflows.deploy import Deployment as Deployment
+from .workflows.deploy import deploy as deploy
 from .workflows.suggest import suggest as suggest
 from .workflows.train import Trained as Trained
 from .workflows.train import train as train

@@ -20,6 +20,7 @@ FLAGS = {
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
     f"--force --json {READING} {TARGET}",
+    "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json",
     "select": "--top --explain --problem-type --gpu --csv --json",
     "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
     "export": f"--output -o --into --solutions --force --json {TARGET}",
@@ -48,6 +49,7 @@ SIGNATURES = {
     "Selector.top_k": "self sizes k",
     "compare": "selector old benchmarks",
     "cross_validate": "benchmarks config= * folds= progress=",
+    "deploy": "selectors output * library= workspace= gpu= check= force=",
     "evaluate": "selector benchmarks * baselines=",
     "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force=",
     "export_runtime": "selector path * into force=",
@@ -65,7 +67,7 @@ SIGNATURES = {
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload"
+TYPES += " TrainingError Workload Deployment"
 
 
 def test_public_names():

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 HOW_TO_ENABLE = """\
-To switch it on: copy {path} into hipBLASLt's logic tree, rebuild (with --experimental if it is
-below a folder named Experimental), and run with TENSILE_SOLUTION_SELECTION_METHOD=1."""
+To switch it on: copy {path} into a folder named Experimental in hipBLASLt's logic tree,
+rebuild with --experimental, and run with TENSILE_SOLUTION_SELECTION_METHOD=1."""
 
 
 def print_json(value: object) -> None:

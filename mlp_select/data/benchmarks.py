@@ -93,6 +93,7 @@ class Benchmarks:
     files: Mapping[str, str] = field(default_factory=dict)  # each one's SHA-256
     simulated: bool = False
     failed: "Benchmarks | None" = None
+    pickable: tuple[str, ...] = ()  # the only kernels that a new selector may pick; empty is all
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -217,6 +218,7 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
         notes=tuple(note for table in tables for note in table.notes),
         files={name: digest for table in tables for name, digest in table.files.items()},
         simulated=any(table.simulated for table in tables),
+        pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )
     return with_failed_apart(joined)
 

@@ -1,14 +1,18 @@
 """A built runtime file, with a new network in it."""
 
+import logging
 from pathlib import Path
 
 from mlp_select.errors import InputError, within
 from mlp_select.files.atomic import write_file
-from mlp_select.files.text import PathLike, ending
+from mlp_select.files.packed import ZLIB, is_packed, pack
+from mlp_select.files.text import PathLike
 from mlp_select.files.yaml_writer import dump_yaml
 from mlp_select.inference.selector import Selector
-from mlp_select.store.loading import MSGPACK_ENDINGS, read_document
+from mlp_select.store.loading import read_document
 from mlp_select.tensile import runtime
+
+log = logging.getLogger(__name__)
 
 
 def export_runtime(
@@ -24,7 +28,9 @@ def export_runtime(
         if not runtime.is_runtime(document):
             raise InputError("not a runtime file, which has the keys solutions and library")
         runtime.replace_network(document, selector)
-    if path.suffix.lower() not in (*MSGPACK_ENDINGS, ".yaml"):
-        raise InputError(f"{path}: the name of a runtime file must end in .dat or .yaml")
-    content = runtime.pack(document) if ending(path) in MSGPACK_ENDINGS else dump_yaml(document)
+    if not path.name.lower().endswith((".dat", ".msgpack", ".dat.zlib", ".yaml")):
+        raise InputError(f"{path}: the name of a runtime file must end in .dat, .dat.zlib or .yaml")
+    if path.with_name(path.name + ZLIB).exists():
+        log.warning("the runtime loads %s%s, which lies beside it, in its place", path, ZLIB)
+    content = pack(document, path.name) if is_packed(path) else dump_yaml(document)
     write_file(path, content, force=force)

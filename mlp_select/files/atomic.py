@@ -87,8 +87,26 @@ def write_file(path: Path, content: bytes, *, force: bool) -> None:
         staging.replace(target)
 
 
-def write_folder(path: Path, files: Mapping[str, bytes], *, replaces: Collection[str]) -> None:
-    """Make `path` hold `files`. What it holds already stays, except the names in `replaces`."""
+def check_folder(path: Path) -> None:
+    """Refuse a path that `write_folder` cannot write."""
+    target = resolved(path)
+    blocker = next(x for x in (path, *target.parents) if x.exists())
+    if not blocker.is_dir():
+        raise InputError(f"{blocker}: exists and is not a folder")
+    if path.exists() and (Path.cwd().is_relative_to(target) or target.is_mount()):
+        raise InputError(
+            f"{path}: a mount point or the working directory cannot be replaced in one step; "
+            "name a folder inside it"
+        )
+
+
+def write_folder(
+    path: Path, files: Mapping[str, bytes | Path], *, replaces: Collection[str]
+) -> None:
+    """Make `path` hold `files`, of which a `Path` becomes a symbolic link to it.
+
+    What the folder holds already stays, except the names in `replaces`.
+    """
     target = resolved(path)
 
     def replaced(folder: str, names: list[str]) -> list[str]:
@@ -100,7 +118,10 @@ def write_folder(path: Path, files: Mapping[str, bytes], *, replaces: Collection
         else:
             staging.mkdir()
         for name, content in files.items():
-            _write(staging / name, content)
+            if isinstance(content, Path):
+                (staging / name).symlink_to(content)
+            else:
+                _write(staging / name, content)
         if target.exists():
             _exchange(staging, target)
         else:

@@ -1,25 +1,32 @@
 """`load`: a selector from a folder, a library node, a logic file or a runtime file."""
 
 import logging
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from mlp_select.errors import InputError, within
-from mlp_select.files.text import PathLike, ending, read_bytes
+from mlp_select.files.packed import is_packed, read_packed
+from mlp_select.files.text import PathLike
 from mlp_select.files.yaml_reader import read_yaml
 from mlp_select.inference.selector import Selector
-from mlp_select.store.folder import CARD, LIBRARY, load_folder, matches_card
+from mlp_select.store.folder import CARD, LIBRARY, is_selector_folder, load_folder, matches_card
 from mlp_select.tensile import runtime
 from mlp_select.tensile.library import decode_node
 from mlp_select.tensile.logic_reader import decode_logic, is_list_logic, is_mlp_logic
 
 log = logging.getLogger(__name__)
 
-MSGPACK_ENDINGS = (".dat", ".msgpack")
+MSGPACK_ENDINGS = (".dat", ".msgpack", ".zlib")
 
 
 def read_document(path: Path) -> Any:
-    return runtime.unpack(read_bytes(path)) if ending(path) in MSGPACK_ENDINGS else read_yaml(path)
+    if not is_packed(path):
+        return read_yaml(path)
+    document = read_packed(path)
+    runtime.require_plain(document)
+    return document
 
 
 def _decode(document: Any, problem_type: str | None, gpu: str | None) -> Selector:
@@ -49,3 +56,21 @@ def load(path: PathLike, *, problem_type: str | None = None, gpu: str | None = N
         log.warning("%s does not match the hash in its %s, so the card is ignored", path, CARD)
     with within(path):
         return _decode(read_document(path), problem_type, gpu)
+
+
+def load_all(
+    selectors: Selector | PathLike | Iterable[Selector | PathLike],
+) -> list[tuple[str, Selector]]:
+    """Each selector with a name for it. A folder of selector folders stands for all of those."""
+    given = [selectors] if isinstance(selectors, Selector | str | os.PathLike) else selectors
+    loaded = []
+    for position, item in enumerate(given):
+        if isinstance(item, Selector):
+            loaded.append((f"selector {position}", item))
+            continue
+        cards = () if is_selector_folder(Path(item)) else sorted(Path(item).glob(f"[!.]*/{CARD}"))
+        paths = [card.parent for card in cards] or [Path(item)]
+        loaded += [(str(path), load(path)) for path in paths]
+    if not loaded:
+        raise InputError("no selector was given")
+    return loaded

@@ -14,12 +14,13 @@ _Key = tuple[int, ...]
 
 def _group(rows: list[_Key], start: int, size: _Key) -> tuple[int, int]:
     """The rows from `start` on whose M, then N, then batch is the next one up from the size's."""
-    low, high, prefix = start, len(rows), ()
+    low, high = start, len(rows)
+    prefix: _Key = ()
     for wanted in size[:3]:
         found = min(bisect_left(rows, (*prefix, wanted), low, high), high - 1)
         value = rows[found][len(prefix)]
         low, high = (bisect_left(rows, (*prefix, x), low, high) for x in (value, value + 1))
-        prefix = (*prefix, value)  # type: ignore[assignment]
+        prefix = (*prefix, value)
     return low, high
 
 
@@ -33,24 +34,39 @@ def _search(rows: list[_Key], size: _Key, usable: Callable[[int], bool]) -> int 
     return next(filter(usable, reversed(range(low))), None)
 
 
+class Grid:
+    """A table's sizes `[rows, 4]`, sorted as Tensile's loader sorts them."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self._order = np.lexsort(sizes.T[::-1]).tolist()
+        self._rows = list(map(tuple, sizes[self._order].tolist()))
+        self._has_batches = bool((sizes[:, 2] > 1).any())
+
+    def row(self, size: Sequence[int], usable: Callable[[int], bool]) -> int | None:
+        """The row that answers for a size, among those whose kernel is `usable` for it."""
+
+        def search(key: _Key) -> int | None:
+            return _search(self._rows, key, lambda row: usable(self._order[row]))
+
+        m, n, batch, k = size
+        row = search((m, n, batch, k)) if self._has_batches or batch == 1 else None
+        if batch > 1 and (row is None or self._rows[row][2] == 1):
+            row = search((m * batch, n, 1, k) if m > n else (m, n * batch, 1, k))
+        return None if row is None else self._order[row]
+
+
 def gridbased_picks(
     grid: np.ndarray, winners: np.ndarray, kernels: Sequence[Kernel], sizes: np.ndarray
 ) -> np.ndarray:
     """For each size a position in `kernels`, or -1. `winners` has one for each `grid` row."""
-    order = np.lexsort(grid.T[::-1])
-    rows, kernel_of = list(map(tuple, grid[order].tolist())), winners[order].tolist()
-    has_batches = bool((grid[:, 2] > 1).any())
+    table, kernel_of = Grid(grid), winners.tolist()
 
-    def pick(size: list[int], small: list[int]) -> int:
+    def pick(size: list[int], in_int32: list[int]) -> int:
         def usable(row: int) -> bool:
             rule = kernels[kernel_of[row]].rule
-            return rule is ANY_SIZE or bool(can_run(rule, small))
+            return rule is ANY_SIZE or bool(can_run(rule, in_int32))
 
-        m, n, batch, k = size
-        row = _search(rows, (m, n, batch, k), usable) if has_batches or batch == 1 else None
-        if batch > 1 and (row is None or rows[row][2] == 1):
-            folded = (m * batch, n, 1, k) if m > n else (m, n * batch, 1, k)
-            row = _search(rows, folded, usable)
+        row = table.row(size, usable)
         return -1 if row is None else kernel_of[row]
 
     return np.array(list(map(pick, sizes.tolist(), as_int32(sizes).tolist())), np.int64)

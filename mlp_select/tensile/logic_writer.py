@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from mlp_select.errors import first_few, option, quote, raise_faults
@@ -14,7 +13,7 @@ from mlp_select.tensile.library import encode_node
 from mlp_select.tensile.logic_reader import PROVENANCE
 from mlp_select.tensile.rules import rule_from_parameters
 from mlp_select.tensile.solutions import is_classic
-from mlp_select.tensile.target import build_target
+from mlp_select.tensile.target import build_target, device_names
 from mlp_select.tensile.types import operands
 from mlp_select.tensile.validation import LIBRARY_TYPE
 
@@ -76,6 +75,13 @@ def export_warnings(selector: Selector) -> list[str]:
         found.append(
             "the solutions' ProblemType mappings differ in detail; all get the first one's"
         )
+    if target.device.architecture == "gfx950" and "75a" not in " ".join(
+        device_names(target.device)
+    ):
+        found.append(
+            "on gfx950 the stock library answers before a file whose DeviceNames has no chip id; "
+            f"pass {option('device_names', 'Device 75a0')}"
+        )
     if target.device.cu_count is None:
         found.append(
             f"without {option('cu_count')} the network serves every {target.device.architecture} "
@@ -87,7 +93,7 @@ def export_warnings(selector: Selector) -> list[str]:
 def _in_runtime_order(selector: Selector) -> Selector:
     """The same picks, with logit i scoring the solution at position i."""
     order = np.argsort(selector.table)
-    dense = Layer(*(np.asarray(x)[..., order] for x in jax.device_get(selector.network.dense)))
+    dense = Layer(*(np.asarray(x)[..., order] for x in selector.network.dense))
     return selector.replace(
         network=selector.network._replace(dense=dense),
         solutions=tuple(selector.solutions[i] for i in order),
@@ -116,7 +122,7 @@ def encode_logic(selector: Selector) -> bytes:
             "PerfMetric": "ExperimentalMLP",
             "ScheduleName": target.schedule,
             "ArchitectureName": target.device.architecture,
-            **({"DeviceNames": target.device.names} if target.device.names else {}),
+            "DeviceNames": device_names(target.device),
             "CUCount": target.device.cu_count,
             "ProblemType": problem_type,
             "Library": {

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import msgpack
-
 from mlp_select import limits
 from mlp_select.errors import InputError, first_few, option, quote, raise_faults, within
 from mlp_select.gemm.device import Device
@@ -40,33 +38,10 @@ class _Found(NamedTuple):
     solutions: list[dict[str, Any]]  # in logit order
 
 
-def unpack(content: bytes) -> Any:
-    values = 0
-
-    def counted(collection: Any) -> Any:
-        nonlocal values
-        values += len(collection) + 1
-        limits.check(values, limits.PACKED_VALUES, "values")
-        return collection
-
-    try:
-        document = msgpack.unpackb(
-            content,
-            max_array_len=limits.WEIGHTS,
-            max_map_len=limits.WEIGHTS,
-            strict_map_key=False,
-            list_hook=counted,
-            object_hook=counted,
-        )
-    except (ValueError, TypeError) as error:
-        raise InputError(f"not valid MessagePack: {error or 'malformed or too deep'}") from None
+def require_plain(document: object) -> None:
+    """Refuse deep nesting and binary values, which MessagePack allows."""
     for _ in _mappings(document, "", limits.NESTING):
-        pass  # the walk refuses deep nesting and binary values
-    return document
-
-
-def pack(document: Any) -> bytes:
-    return msgpack.packb(document)
+        pass
 
 
 def _mappings(node: Any, path: str, depth: int) -> Iterator[tuple[str, dict[Any, Any]]]:
@@ -86,7 +61,7 @@ def is_runtime(document: Any) -> bool:
     return isinstance(document, dict) and "library" in document and "solutions" in document
 
 
-def _operands(solution: dict[str, Any]) -> Operands:
+def operands_of(solution: dict[str, Any]) -> Operands:
     given = solution.get("problemType")
     get = given.get if isinstance(given, dict) else {}.get
     a, b, out, compute = (element_type(get(f"{x}Type")) for x in ("a", "b", "d", "compute"))
@@ -96,7 +71,7 @@ def _operands(solution: dict[str, Any]) -> Operands:
 def _problem(solution: dict[str, Any]) -> Problem:
     tests = _mappings([solution.get("hardwarePredicate")], "", limits.NESTING)
     device = {str(test.get("type")): test.get("value") for _, test in tests}
-    typed = _operands(solution).problem if "problemType" in solution else Problem()
+    typed = operands_of(solution).problem if "problemType" in solution else Problem()
     cu_count = device.get("CUCount")
     return typed | Problem(
         family=name_prefix(str(solution.get("name"))),
@@ -122,7 +97,7 @@ def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _Found:
     for position in (positions[i] for i in order):
         solution = solutions[position]
         with within(f"solutions[{position}].problemPredicate"):
-            rule = rule_from_runtime(solution, _operands(solution))
+            rule = rule_from_runtime(solution, operands_of(solution))
         name = solution.get("name") or f"solution {solution['index']}"
         kernels.append(Kernel(str(name), rule=rule, index=solution["index"]))
     used = [solutions[positions[i]] for i in order]

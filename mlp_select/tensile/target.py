@@ -18,6 +18,10 @@ _SCHEDULES = {
     "gfx90a": "aldebaran",
     "gfx942": "aquavanjaram",
 }
+# As in hipBLASLt's own logic files. Only on gfx950 do the names matter to the runtime: there, rows
+# with a chip id are tried first, so a file with another name would never answer.
+_DEVICE_NAMES = {"gfx950": ("Device 75a0",)}
+_ANY_DEVICE = ("Device 0049", "Device 0050")
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _ARCHITECTURE = re.compile(r"gfx[0-9a-f]{3,4}")
 
@@ -47,6 +51,11 @@ def build_target(device: Device, kernels: Sequence[Kernel]) -> Source:
     schedule = _agreed((kernel.source.schedule for kernel in kernels), "")
     usual = _SCHEDULES.get(device.architecture, device.architecture)
     return Source(latest, schedule or usual, device)
+
+
+def device_names(device: Device) -> tuple[str, ...]:
+    """Newer builds refuse a logic file without `DeviceNames`."""
+    return device.names or _DEVICE_NAMES.get(device.architecture, _ANY_DEVICE)
 
 
 @dataclass(frozen=True)

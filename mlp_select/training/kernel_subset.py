@@ -26,6 +26,8 @@ class KernelSubset(NamedTuple):
 def candidates(benchmarks: Benchmarks, config: Config) -> np.ndarray:
     """The columns that may be kept: if any kernel has parameters, only such kernels."""
     timed = np.fmax.reduce(benchmarks.speed, axis=0) > 0
+    if benchmarks.pickable:
+        timed &= np.isin(benchmarks.kernels, benchmarks.pickable)
     described = timed & np.array([x.parameters is not None for x in benchmarks.solutions])
     return np.flatnonzero(described if config.require_parameters and described.any() else timed)
 

@@ -1,0 +1,102 @@
+"""What an installed library adds to the timings of its kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks, efficiency_of, with_note
+from mlp_select.data.cells import Cells, combine
+from mlp_select.errors import InputError, first_few, quote
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.tensile.stock import Lookup, StockLibrary
+from mlp_select.tensile.stock.catalogue import completed
+from mlp_select.tensile.stock.naming import find_kernels
+
+# Of mean efficiency. A network in an earlier shard hides the later ones from the exact entries.
+_LEAD_OF_AN_EARLIER_SHARD = 0.01
+
+
+def _described(benchmarks: Benchmarks, lookup: Lookup, indices: list[int | None]) -> Benchmarks:
+    """With the library's names, shapes and predicates. Two logs may have named one solution."""
+    in_library = {kernel.index: kernel for kernel in lookup.kernels}
+
+    def described(kernel: Kernel, index: int | None) -> Kernel:
+        if index is None:  # its index, if it has one, may be another solution's here
+            return replace(kernel, index=None)
+        own = in_library[index]
+        return replace(kernel, name=own.name, rule=own.rule, shape=own.shape, index=index)
+
+    kernels = tuple(map(described, benchmarks.solutions, indices))
+    _, speed, kernels, *_ = combine([Cells(benchmarks.sizes, benchmarks.speed, kernels)])
+    return replace(benchmarks, speed=speed, solutions=kernels)
+
+
+def _in_one_shard(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
+    """Only the kernels of the best shard may be picked."""
+    names, reach = {}, {}
+    for shard in lookup.open_shards:
+        own = np.isin(benchmarks.kernels, [kernel.name for kernel in lookup.shards[shard]])
+        best = np.fmax.reduce(benchmarks.speed[:, own], axis=1, initial=0)
+        if best.any():
+            names[shard] = tuple(np.array(benchmarks.kernels)[own].tolist())
+            reach[shard] = float(efficiency_of(best, benchmarks.best).mean())
+    if not reach:
+        raise InputError("none of the timed kernels is in a shard that the runtime reaches")
+    enough = max(reach.values()) - _LEAD_OF_AN_EARLIER_SHARD
+    shard = [name for name in reach if reach[name] >= enough][-1]
+    text = (
+        f"kernels are not in the shard {shard}, and a network picks within one. Without them "
+        f"the mean efficiency can reach {reach[shard]:.3f}; exact entries still use other shards"
+    )
+    others = len(benchmarks.kernels) - len(names[shard])
+    return with_note(replace(benchmarks, pickable=names[shard]), "other_shards", others, text)
+
+
+def _with_stock_picks(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
+    """A log of the stock picks themselves is the better evidence, and stays."""
+    if benchmarks.kind != "timings":
+        return benchmarks
+    names = {kernel.index: kernel.name for kernel in lookup.kernels}
+    column_of = {name: column for column, name in enumerate(benchmarks.kernels)}
+    baseline = np.full(len(benchmarks.sizes), np.nan)
+    for row, size in enumerate(benchmarks.sizes.tolist()):
+        if (name := names.get(lookup.pick(size))) in column_of:
+            baseline[row] = benchmarks.speed[row, column_of[name]]
+    baseline[baseline <= 0] = np.nan
+    if benchmarks.baseline is not None:
+        baseline = np.where(np.isnan(benchmarks.baseline), baseline, benchmarks.baseline)
+    return benchmarks if np.isnan(baseline).all() else replace(benchmarks, baseline=baseline)
+
+
+def with_library(benchmarks: Benchmarks, library: StockLibrary) -> Benchmarks:
+    """With its kernels' shapes and predicates, the stock picks as a baseline, and one shard."""
+    library = library.source
+    problem = completed(benchmarks.problem, library)
+    lookup = library.lookup(problem)
+    found = find_kernels(benchmarks.solutions, lookup, trust_indices=True)
+    pairs = zip(benchmarks.solutions, found.indices, strict=True)
+    missing = [x.name for x, index in pairs if index is None and not x.launch]
+    if set(found.indices) == {None}:
+        raise InputError(
+            f"{library.root} has none of the data's kernels for the {problem} "
+            f"({first_few((quote(x, 100) for x in benchmarks.kernels), 1)}); is it another build?"
+        )
+    problem = problem.on(architecture=lookup.call.device.architecture)
+    if found.renumbered:  # the indices are now this library's, whose revision is unknown
+        problem = problem.on(revision="")
+    benchmarks = _described(replace(benchmarks, problem=problem), lookup, found.indices)
+    for kind, number, text in (
+        (
+            "not_in_library",
+            len(missing),
+            f"kernels are not in the library: {first_few(missing, 1)}",
+        ),
+        ("renumbered", found.renumbered, "kernels are from another build, and matched by name"),
+        (
+            "by_index",
+            found.by_index_alone,
+            "kernels have no name, so their index is taken on trust",
+        ),
+    ):
+        benchmarks = with_note(benchmarks, kind, number, text)
+    return _with_stock_picks(_in_one_shard(benchmarks, lookup), lookup)

@@ -1,0 +1,96 @@
+"""What a plan is expected to change, against the stock picks, from the selector's own timings."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks, efficiency_of
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.exporters.deploy.patch import Plan
+from mlp_select.exporters.deploy.placement import Placement
+from mlp_select.exporters.deploy.tiers import tier_picks
+from mlp_select.gemm.sizes import flops
+from mlp_select.inference import numpy_pick
+from mlp_select.tensile.matching import NO_SOLUTION
+
+
+class Gain(NamedTuple):
+    """None is unknown. With winner-only data, efficiency is agreement with the winner."""
+
+    measured_sizes: int = 0  # at which the stock pick was timed
+    measured_speedup: float | None = None  # their total time with it, over that with our entries
+    held_out_sizes: int = 0  # at which the stock pick was timed
+    held_out_efficiency: float | None = None
+    stock_efficiency: float | None = None  # at the same sizes
+
+    @property
+    def is_no_better(self) -> bool:
+        ours, stock = self.held_out_efficiency, self.stock_efficiency
+        return ours is not None and stock is not None and ours <= stock
+
+
+def _stock_speed(placement: Placement, benchmarks: Benchmarks) -> np.ndarray:
+    """Where the pick cannot be worked out or was not timed, a log of the stock picks may tell."""
+    speed = placement.speed_of(placement.stock_picks)
+    speed[[pick == NO_SOLUTION for pick in placement.stock_picks]] = CANNOT_RUN
+    if benchmarks.kind == "winners":  # any other pick did not win
+        known = np.array([pick is not None for pick in placement.stock_picks])
+        return np.where(known & np.isnan(speed), SKIPPED, speed)
+    if benchmarks.baseline is not None:
+        speed = np.where(np.isnan(speed) | (speed == SKIPPED), benchmarks.baseline, speed)
+    return np.where(speed == SKIPPED, np.nan, speed)
+
+
+def _held_out(
+    plan: Plan, benchmarks: Benchmarks, scored: np.ndarray, stock: np.ndarray
+) -> np.ndarray:
+    """The held-out efficiency, except where the rows cannot give the network's own pick."""
+    placement = plan.placement
+    picks = tier_picks(placement, plan.order, plan.tiers, benchmarks.sizes)
+    own = numpy_pick.pick(placement.selector, benchmarks.sizes).tolist()
+    table = placement.selector.table
+    index_of = {table[logit]: index for index, logit in placement.logit_of.items()}
+    differs = np.array([index_of.get(x) != pick for x, pick in zip(own, picks, strict=True)])
+    speed = placement.speed_of(picks)
+    instead = np.minimum(efficiency_of(speed, benchmarks.best), scored)
+    efficiency = np.where(differs & ~np.isnan(speed), instead, scored)
+    return np.where(np.array(picks) == NO_SOLUTION, stock, efficiency)
+
+
+def _from_scores(placement: Placement) -> Gain:
+    """A selector without timings may still have been scored beside a log of the stock picks."""
+    match placement.selector.provenance.scores.get("held_out"):
+        case {
+            "sizes": int(sizes),
+            "scores": {
+                "selector": {"mean": float(ours)},
+                "library_default": {"mean": float(stock)},
+            },
+        }:
+            return Gain(held_out_sizes=sizes, held_out_efficiency=ours, stock_efficiency=stock)
+    return Gain()
+
+
+def expected_gain(plan: Plan) -> Gain:
+    if plan.placement.timings is None:
+        return _from_scores(plan.placement)
+    benchmarks, scored = plan.placement.timings
+    stock, gain = _stock_speed(plan.placement, benchmarks), Gain()
+
+    ours = np.array([plan.exact.get(tuple(x), (0, np.nan))[1] for x in benchmarks.sizes.tolist()])
+    timed = (stock > 0) & (benchmarks.kind == "timings")
+    if timed.any():
+        work = flops(benchmarks.sizes) * (1 if benchmarks.calls is None else benchmarks.calls)
+        work = work[timed] if work[timed].any() else flops(benchmarks.sizes[timed])
+        before, after = stock[timed], np.where(ours > 0, ours, stock)[timed]
+        gain = Gain(int(timed.sum()), float((work / before).sum() / (work / after).sum()))
+
+    compared = ~np.isnan(scored) & ~np.isnan(stock)
+    if not compared.any() or not plan.tiers:
+        return gain
+    stock = efficiency_of(stock, benchmarks.best)
+    return gain._replace(
+        held_out_sizes=int(compared.sum()),
+        held_out_efficiency=float(_held_out(plan, benchmarks, scored, stock)[compared].mean()),
+        stock_efficiency=float(stock[compared].mean()),
+    )

@@ -1,0 +1,108 @@
+"""A shard: the solutions of one problem type, and the rows that pick among them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlp_select.errors import InputError, within
+from mlp_select.files.packed import pack, read_packed, unpack
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.shape import KernelShape, shape_of
+from mlp_select.gemm.workspace import UNBOUNDED, Workspace, workspace_of
+from mlp_select.tensile.rules import rule_from_runtime
+from mlp_select.tensile.runtime import operands_of
+
+Node = dict[str, Any]
+
+_BLOB, _BLOB_INDEX = "solutions_blob", "solutions_index"  # the layout with `format_version: 2`
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A library has no schema to check it by, so whatever does not fit shows as it is walked."""
+    with within(path):
+        try:
+            yield
+        except InputError:
+            raise
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"not a library file as TensileLite writes them: {cause}") from None
+
+
+def _triples(numbers: list[int]) -> Iterator[tuple[int, int, int]]:
+    return zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+
+
+def _solutions(document: Node) -> dict[int, Node]:
+    if document.get("format_version", 1) not in (1, 2):
+        raise InputError(f"format_version {document['format_version']} is not one that we know")
+    if _BLOB not in document:
+        return {int(solution["index"]): solution for solution in document["solutions"]}
+    blob = document[_BLOB]
+    places = _triples(document[_BLOB_INDEX])
+    return {int(index): unpack(blob[start : start + length]) for index, start, length in places}
+
+
+def shape_in(solution: Node) -> KernelShape:
+    mapping = solution.get("sizeMapping", {})
+    tile_m, tile_n, *_ = mapping.get("macroTile", (None, None))
+    return shape_of({**mapping, "MacroTile0": tile_m, "MacroTile1": tile_n})
+
+
+def workspace_in(solution: Node, cu_count: int | None) -> Workspace:
+    """A bias gradient, an `amaxD` and a split that is chosen at run time have no known bound."""
+    mapping, problem = solution.get("sizeMapping", {}), solution.get("problemType", {})
+    if problem.get("outputAmaxD") or (problem.get("useGradient") and problem.get("useBias")):
+        return UNBOUNDED
+    shape = shape_in(solution)
+    if mapping.get("globalSplitU", 1) == 0 and not shape.stream_k:
+        return Workspace()
+    return workspace_of(
+        shape,
+        element_bytes=mapping.get("workspaceSizePerElemC", 4),
+        workgroups=cu_count and cu_count * max(mapping.get("CUOccupancy", 1), 1),
+    )
+
+
+class Shard:
+    """A solution becomes a `Kernel` when it is first asked for: a shard can hold 10,000."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path):
+            self._document: Node = read_packed(path)
+            self.solutions = _solutions(self._document)
+            self.library: Node = self._document["library"]
+        self._kernels: dict[int, Kernel] = {}
+
+    def name_of(self, index: int) -> str:
+        return str(self.solutions[index].get("name") or f"solution {index}")
+
+    def kernel(self, index: int) -> Kernel:
+        """Its name is the library's, which other solutions may share."""
+        if index not in self._kernels:
+            solution = self.solutions[index]
+            with reading(self.path), within(f"solution {index}"):
+                rule = rule_from_runtime(solution, operands_of(solution))
+                shape = shape_in(solution)
+            self._kernels[index] = Kernel(self.name_of(index), rule=rule, shape=shape, index=index)
+        return self._kernels[index]
+
+    def patched(self, library: Node, logits: Mapping[int, int]) -> bytes:
+        """The file in its own layout, with other rows and with these solutions' logits set."""
+        solutions = [
+            {**solution, "libraryLogicIndex": logits[index]} if index in logits else solution
+            for index, solution in self.solutions.items()
+        ]
+        if _BLOB not in self._document:
+            document = {**self._document, "solutions": solutions, "library": library}
+            return pack(document, self.path.name)
+        blob, places = bytearray(), []
+        for index, solution in zip(self.solutions, solutions, strict=True):
+            packed = pack(solution, "")
+            places += [index, len(blob), len(packed)]
+            blob += packed
+        document = {**self._document, _BLOB: bytes(blob), _BLOB_INDEX: places, "library": library}
+        return pack(document, self.path.name)
