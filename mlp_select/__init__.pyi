@@ -13,6 +13,7 @@ from .evaluation.result import Evaluation as Evaluation
 from .evaluation.scores import Score as Score
 from .exporters.logic import export_logic as export_logic
 from .exporters.runtime import export_runtime as export_runtime
+from .exporters.triton_prune import triton_pruner as triton_pruner
 from .gemm.device import Device as Device
 from .gemm.kernels import Kernel as Kernel
 from .gemm.problem import Problem as Problem

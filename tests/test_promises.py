@@ -63,6 +63,7 @@ SIGNATURES = {
     "simulate": "sizes= kernels= * seed= noise=",
     "suggest": "selector count= * candidates= calls= seed=",
     "train": "benchmarks config= * init= loss= progress=",
+    "triton_pruner": "selector * keep= m= n= k= batch=",
 }
 
 

@@ -1,0 +1,145 @@
+"""A selector as one C99 header. `c_header.h.jinja` has the code; this module has its numbers."""
+
+import hashlib
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from typing import NamedTuple
+
+import jinja2
+import numpy as np
+
+from mlp_select.errors import InputError, option, quote
+from mlp_select.exporters.portable import portable
+from mlp_select.gemm.predicates import Rule
+from mlp_select.gemm.sizes import CLAMP
+from mlp_select.inference.pick_rule import runtime_order
+from mlp_select.inference.selector import Selector
+from mlp_select.network.features import FEATURES
+from mlp_select.network.ranges import Ranges
+from mlp_select.network.sparsity import joined
+from mlp_select.network.weights import Layer, Network
+
+DEFAULT_PREFIX = "mlp_select"
+
+_LANES = 8  # floats in a vector of AVX, or in two of SSE and NEON
+# A layer is written out term by term if it is at most this full: a scalar term costs about as
+# much as a vector of them. The second limit keeps the compile quick.
+_SPARSE_SHARE = 1 / _LANES
+_MOST_TERMS = 2048
+_PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+
+
+class _Step(NamedTuple):
+    """A layer that reads a stretch of the array of all units, and writes the stretch after it."""
+
+    start: int
+    kernel: np.ndarray  # [in, out]
+    biases: np.ndarray  # [1, out], or [1 + boxes, out] in the block that the ranges shift
+    relu: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.kernel)
+
+    @property
+    def width(self) -> int:
+        """The outputs, padded to whole vectors."""
+        return -(-self.kernel.shape[1] // _LANES) * _LANES
+
+    @property
+    def is_sparse(self) -> bool:
+        terms = int(np.count_nonzero(self.kernel))
+        few = terms <= _SPARSE_SHARE * self.kernel.size and terms + self.width <= _MOST_TERMS
+        return few and len(self.biases) == 1
+
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        return np.pad(rows, ((0, 0), (0, self.width - rows.shape[1])))
+
+    def sums(self) -> Iterator[str]:
+        """Each output as an expression of the units `u`."""
+        for column, bias in zip(self.kernel.T, self.biases[0], strict=True):
+            terms = [f"{_number(column[i])} * u[{self.start + i}]" for i in np.flatnonzero(column)]
+            if bias or not terms:
+                terms.append(_number(bias))
+            yield " + ".join(terms).replace("+ -", "- ")
+
+
+def _steps(network: Network, ranges: Ranges | None, order: np.ndarray) -> list[_Step]:
+    """The units are laid out as: features, hidden, outputs, hidden, outputs, ..., logits."""
+    steps, start = [], 0
+    for number, block in enumerate(network.blocks):
+        variants = [block]
+        if ranges is not None and ranges.block == number:
+            variants += [ranges.folded(network, i).blocks[number] for i in range(len(ranges.boxes))]
+        for layers in ([x.linear1 for x in variants], [joined(x) for x in variants]):
+            biases = np.stack([layer.bias for layer in layers])
+            steps.append(_Step(start, np.asarray(layers[0].kernel), biases, relu=True))
+        start = steps[-1].end
+    kernel, bias = Layer(*(np.asarray(x)[..., order] for x in network.dense))
+    return [*steps, _Step(start, np.asarray(kernel), np.asarray(bias)[None], relu=False)]
+
+
+def _number(value: object) -> str:
+    """A float has the fewest digits that preserve it as a float32."""
+    return f"{np.float32(value)!s}f" if isinstance(value, float | np.floating) else str(value)
+
+
+def _numbers(values: Iterable[object]) -> str:
+    """The inside of an initialiser, on as many lines as it needs."""
+    flat = values.ravel() if isinstance(values, np.ndarray) else values
+    text = ", ".join(map(_number, flat))
+    return "\n    ".join(textwrap.wrap(text, 96, break_on_hyphens=False))
+
+
+def _rule(rule: Rule) -> str:
+    floats = rule._replace(
+        intensity=tuple(map(float, rule.intensity)),
+        element_bytes=tuple(map(float, rule.element_bytes)),
+    )
+    return ", ".join(f"{{{_numbers(x)}}}" if isinstance(x, tuple) else str(x) for x in floats)
+
+
+def _string(text: str) -> str:
+    """A literal that holds `text` in UTF-8. `?` could start a trigraph."""
+    characters = (
+        chr(byte) if ord(" ") <= byte <= ord("~") and byte not in b'"\\?' else f"\\{byte:03o}"
+        for byte in text.encode(errors="backslashreplace")
+    )
+    return '"' + "".join(characters) + '"'
+
+
+def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
+    """A header whose `<prefix>_pick(m, n, batch, k)` gives what `selector.pick` gives."""
+    if not isinstance(prefix, str) or not _PREFIX.fullmatch(prefix):
+        raise InputError(
+            f"{option('prefix')} must be a letter followed by letters, digits or underscores, "
+            f"found {quote(prefix)}"
+        )
+    network, ranges, rules, rule_of = portable(selector)
+    order = runtime_order(selector.table)
+    steps = _steps(network, ranges, order)
+    environment = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(numbers=_numbers, rule=_rule, string=_string)
+    source = files(__package__).joinpath("c_header.h.jinja").read_text()
+    code = environment.from_string(source).render(
+        p=prefix.rstrip("_"),
+        problem=selector.problem.key,
+        names=[selector.kernels[i] for i in order],
+        indices=sorted(selector.table),
+        rules=rules,
+        rule_of=rule_of[order],
+        boxes=ranges.boxes if ranges else (),
+        network=network,
+        steps=steps,
+        units=max(step.end + step.width for step in steps),
+        features=FEATURES,
+        clamp=CLAMP,
+        lanes=_LANES,
+    )
+    # Another selector under the same prefix must fail to compile, not be skipped in silence.
+    guard = f"MLP_SELECT_{hashlib.sha256(code.encode()).hexdigest()[:16].upper()}_H"
+    return f"#ifndef {guard}\n#define {guard}\n\n{code}\n#endif\n".encode()

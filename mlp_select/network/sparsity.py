@@ -1,0 +1,55 @@
+"""The zeros of a network. Its constructed first blocks are little else.
+
+Nothing here asks how a network was made, so a foreign or pruned one gains as well.
+"""
+
+import numpy as np
+
+from mlp_select.network.ranges import Ranges
+from mlp_select.network.weights import Array, Block, Layer, Network
+
+
+def _used(*kernels: Array) -> np.ndarray:
+    """Which inputs of these layers have a weight. The first is kept, so no layer is empty."""
+    used = np.count_nonzero(np.hstack(kernels), axis=1) > 0
+    used[0] |= not used.any()
+    return used
+
+
+def _cut(layer: Layer, inputs: np.ndarray, outputs: np.ndarray) -> Layer:
+    return Layer(np.asarray(layer.kernel)[np.ix_(inputs, outputs)], np.asarray(layer.bias)[outputs])
+
+
+def without_unused_units(network: Network, ranges: Ranges | None) -> tuple[Network, Ranges | None]:
+    """The same function, as NumPy arrays, less the units that no logit depends on.
+
+    Training gives no weight to an input that never varied, such as the batch in unbatched data.
+    """
+    every_feature = np.ones(len(network.mean), bool)
+    outputs = _used(network.dense.kernel) if network.blocks else every_feature
+    dense = _cut(network.dense, outputs, np.ones(len(network.dense.bias), bool))
+    blocks: list[Block] = []
+    for number, block in reversed(list(enumerate(network.blocks))):
+        linear1, linear2, res = (np.asarray(layer.kernel) for layer in block)
+        hidden = _used(linear2[:, outputs])
+        inputs = _used(linear1[:, hidden], res[:, outputs]) if number else every_feature
+        cut = Block(
+            _cut(block.linear1, inputs, hidden),
+            _cut(block.linear2, hidden, outputs),
+            _cut(block.res, inputs, outputs),
+        )
+        blocks.insert(0, cut)
+        if ranges is not None and ranges.block == number:
+            shifts = np.asarray(ranges.linear1)[:, hidden], np.asarray(ranges.res)[:, outputs]
+            ranges = Ranges(*shifts, ranges.boxes, number)
+        outputs = inputs
+    return Network(
+        np.asarray(network.mean), np.asarray(network.scale), tuple(blocks), dense
+    ), ranges
+
+
+def joined(block: Block) -> Layer:
+    """`res` and `linear2` as one layer, of the block's inputs and then its hidden units."""
+    return Layer(
+        np.vstack([block.res.kernel, block.linear2.kernel]), block.res.bias + block.linear2.bias
+    )
