@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlp_select.errors import InputError, first_few, option, within
-from mlp_select.files.atomic import is_first_process, resolved, write_folder
+from mlp_select.files.atomic import check_folder, is_first_process, write_folder
 from mlp_select.files.text import PathLike, read_text
 from mlp_select.files.yaml_reader import parse_yaml, read_yaml
 from mlp_select.files.yaml_writer import dump_yaml
@@ -87,16 +87,9 @@ def load_folder(folder: Path, *, parameters: bool = True) -> Selector:
 
 def replaceable_files(folder: Path, *, force: bool) -> set[str]:
     """The files that a new selector replaces. Raises `InputError` if it may not be saved here."""
-    blocker = next(path for path in (folder, *resolved(folder).parents) if path.exists())
-    if not blocker.is_dir():
-        raise InputError(f"{blocker}: exists and is not a folder")
+    check_folder(folder)
     if not folder.exists():
         return set()
-    if Path.cwd().is_relative_to(folder.resolve()) or folder.resolve().is_mount():
-        raise InputError(
-            f"{folder}: a mount point or the working directory cannot be replaced in one step; "
-            "name a folder inside it"
-        )
     if not force and any(folder.iterdir()):
         what = "replace the selector in it" if is_selector_folder(folder) else "add one to it"
         state = "exists already" if is_selector_folder(folder) else "holds other files, no selector"
