@@ -29,8 +29,8 @@ from common import (
 )
 
 import mlp_select as ms
-from mlp_select.data.readers.wide_csv import _named
-from mlp_select.tensile.logic_reader import winner_table
+from mlp_select.data.raw_table import named_kernel
+from mlp_select.tensile.logic_reader import read_logic
 
 BUDGETS = (7_000, 30_000, 100_000)
 
@@ -165,7 +165,7 @@ def reading() -> None:
         seconds = median_seconds(jobs, 1)
         for solutions in Path(folder).rglob("*.yaml"):
             solutions.unlink()
-        _named.cache_clear()
+        named_kernel.cache_clear()
         alone = median_seconds({"ours": jobs["ours"]}, 1)["ours"]
     peer = "`pandas.read_csv` on each CSV", seconds["pandas"]
     compared("Reading the MI350X folder", seconds["ours"], *peer)
@@ -175,7 +175,7 @@ def reading() -> None:
 def loading() -> None:
     """A network over the 550 solutions of a shipped logic file."""
     (path,) = shared_data().glob("hipblaslt-logic/gfx942/GridBased/*HF8*")
-    kernels = winner_table(yaml.load(lzma.decompress(path.read_bytes()), yaml.CSafeLoader)).kernels
+    kernels = read_logic(yaml.load(lzma.decompress(path.read_bytes()), yaml.CSafeLoader)).kernels
     selector = ms.Selector(
         ms.MLPNet.create(blocks=[(64, 48)], kernels=len(kernels)).weights(), kernels
     )

@@ -10,7 +10,7 @@ import pytest
 import samples
 
 import mlp_select as ms
-from mlp_select.data.raw_table import _NOTES
+from mlp_select.data.notes import NOTES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -60,7 +60,7 @@ def test_links_lead_somewhere():
 
 
 def test_every_setting_public_name_and_count_is_documented():
-    pages = {"training": ms.Config.model_fields, "api": ms.__all__, "inputs": _NOTES}
+    pages = {"training": ms.Config.model_fields, "api": ms.__all__, "inputs": NOTES}
     for page, names in pages.items():
         text = (ROOT / f"docs/{page}.md").read_text()
         assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []

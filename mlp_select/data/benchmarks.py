@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlp_select.data.cells import CANNOT_RUN, UNTRIED, Cells, combine
-from mlp_select.data.notes import Note
+from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
@@ -215,7 +215,7 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
         calls=calls if calls.any() else None,
         baseline=None if np.isnan(baseline).all() else baseline,
         excluded=tuple(dict.fromkeys(x for table in tables for x in table.excluded)),
-        notes=tuple(note for table in tables for note in table.notes),
+        notes=tuple(x for table in tables for x in table.notes),
         files={name: digest for table in tables for name, digest in table.files.items()},
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
@@ -223,12 +223,14 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
     return with_failed_apart(joined)
 
 
-def with_note(benchmarks: Benchmarks, kind: str, number: int | np.integer, text: str) -> Benchmarks:
+def with_note(
+    benchmarks: Benchmarks, kind: str, number: int | np.integer, detail: str = ""
+) -> Benchmarks:
     """With a note about the whole table, unless there is nothing to count."""
     if not number:
         return benchmarks
-    note = Note("", kind, int(number), text)
-    return dataclasses.replace(benchmarks, notes=(*benchmarks.notes, note))
+    notes = (*benchmarks.notes, note(kind, int(number), detail=detail))
+    return dataclasses.replace(benchmarks, notes=notes)
 
 
 def comparable(benchmarks: Benchmarks) -> Benchmarks:

@@ -1,13 +1,13 @@
-"""Several tables' cells as one: which kernels are the same, and what repeated timings give."""
+"""Several tables' cells as one, and what repeated timings give."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from mlp_select import limits
-from mlp_select.gemm.kernels import Kernel, with_distinct_names
+from mlp_select.data.identity import distinct_kernels
+from mlp_select.gemm.kernels import Kernel
 
 CANNOT_RUN, SKIPPED, UNTRIED = -1.0, 0.0, np.nan
 
@@ -31,44 +31,6 @@ class Combined(NamedTuple):
 def check_extent(sizes: int, kernels: int) -> None:
     limits.check(kernels, limits.KERNELS, "kernels")
     limits.check(sizes * kernels, limits.CELLS, "cells of sizes by kernels")
-
-
-def _twins(table: Cells) -> set[str]:
-    """The identities that one file lists under several names. They stay as many kernels."""
-    names = {(kernel.identity, kernel.name) for kernel in table.kernels if kernel.identity}
-    return {identity for identity, uses in Counter(x for x, _ in names).items() if uses > 1}
-
-
-def _columns(
-    tables: Sequence[Cells], known: Iterable[Kernel]
-) -> tuple[tuple[Kernel, ...], list[np.ndarray]]:
-    """The distinct kernels, and each table's columns among them.
-
-    A kernel is its parameters. Without them it is its name, or the one solution of that name.
-    """
-    namesakes: dict[str, dict[str, Kernel]] = defaultdict(dict)
-    for kernel in (*known, *(kernel for table in tables for kernel in table.kernels)):
-        if kernel.identity:
-            namesakes[kernel.name].setdefault(kernel.identity, kernel)
-    twins = set().union(*map(_twins, tables))
-    column_of: dict[tuple[str, str], int] = {}
-    kernels: list[Kernel] = []
-
-    def column(kernel: Kernel) -> int:
-        if not kernel.identity and len(solutions := namesakes.get(kernel.name, ())) == 1:
-            kernel = namesakes[kernel.name][next(iter(solutions))]
-        by_name = not kernel.identity or kernel.identity in twins
-        position = column_of.setdefault(
-            (kernel.identity, kernel.name if by_name else ""), len(kernels)
-        )
-        if position == len(kernels):
-            kernels.append(kernel)
-        elif kernel.name < kernels[position].name:  # whatever the order of the files
-            kernels[position] = kernel
-        return position
-
-    columns = [np.array([column(x) for x in table.kernels], np.int64) for table in tables]
-    return with_distinct_names(kernels), columns
 
 
 def _one_value_each(
@@ -95,7 +57,7 @@ def combine(tables: Sequence[Cells], known: Iterable[Kernel] = ()) -> Combined:
 
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
-    kernels, columns = _columns(tables, known)
+    kernels, columns = distinct_kernels([table.kernels for table in tables], known)
     row_of: dict[tuple[int, ...], int] = {}
     rows = [
         np.array([row_of.setdefault(tuple(x), len(row_of)) for x in table.sizes.tolist()], np.int64)

@@ -44,10 +44,7 @@ def _in_one_shard(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
         raise InputError("none of the timed kernels is in a shard that the runtime reaches")
     enough = max(reach.values()) - _LEAD_OF_AN_EARLIER_SHARD
     shard = [name for name in reach if reach[name] >= enough][-1]
-    text = (
-        f"kernels are not in the shard {shard}, and a network picks within one. Without them "
-        f"the mean efficiency can reach {reach[shard]:.3f}; exact entries still use other shards"
-    )
+    text = f"{shard}, where the mean efficiency can reach {reach[shard]:.3f}"
     others = len(benchmarks.kernels) - len(names[shard])
     return with_note(replace(benchmarks, pickable=names[shard]), "other_shards", others, text)
 
@@ -85,18 +82,7 @@ def with_library(benchmarks: Benchmarks, library: StockLibrary) -> Benchmarks:
     if found.renumbered:  # the indices are now this library's, whose revision is unknown
         problem = problem.on(revision="")
     benchmarks = _described(replace(benchmarks, problem=problem), lookup, found.indices)
-    for kind, number, text in (
-        (
-            "not_in_library",
-            len(missing),
-            f"kernels are not in the library: {first_few(missing, 1)}",
-        ),
-        ("renumbered", found.renumbered, "kernels are from another build, and matched by name"),
-        (
-            "by_index",
-            found.by_index_alone,
-            "kernels have no name, so their index is taken on trust",
-        ),
-    ):
-        benchmarks = with_note(benchmarks, kind, number, text)
+    benchmarks = with_note(benchmarks, "not_in_library", len(missing), first_few(missing, 1))
+    benchmarks = with_note(benchmarks, "renumbered", found.renumbered)
+    benchmarks = with_note(benchmarks, "by_index", found.by_index_alone)
     return _with_stock_picks(_in_one_shard(benchmarks, lookup), lookup)

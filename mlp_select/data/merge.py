@@ -1,82 +1,103 @@
-"""Raw tables to one table: which belong together, and which evidence is used."""
+"""The raw tables of one problem to one table: which evidence is used."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, with_note
-from mlp_select.data.cells import Cells, combine
+from mlp_select.data.benchmarks import Benchmarks, Kind, with_note
+from mlp_select.data.cells import CANNOT_RUN, Cells, combine
 from mlp_select.data.raw_table import UNNAMED, RawTable
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.kernels import Kernel, match, with_distinct_names
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import find_rows
 
+_Sizes = set[tuple[int, ...]]
 
-def group(raw_tables: Sequence[RawTable]) -> dict[Problem, list[RawTable]]:
-    """The raw tables by problem type and GPU.
 
-    A raw table that leaves something unknown joins the one group that it agrees with. If it does
-    not even know its transposes, it must also share a kernel name with that group.
-    """
-    names: dict[Problem, set[str]] = defaultdict(set)
+def _main_revision(raw_tables: Sequence[RawTable]) -> tuple[str, int]:
+    """The build with the most cells, and how many builds there are."""
+    cells: Counter[str] = Counter()
     for raw in raw_tables:
-        names[raw.problem].update(kernel.name for kernel in raw.kernels)
-    groups: dict[Problem, list[Problem]] = {}
-    for own in sorted(names, key=lambda x: (not x.family, x.fields.count(""), x)):
-        fitting = [
-            problem
-            for problem, members in groups.items()
-            if own.agrees_with(problem)
-            and (own.transposes or any(names[own] & names[member] for member in members))
-        ]
-        if len(fitting) == 1:
-            groups[fitting[0] | own] = [*groups.pop(fitting[0]), own]
-        else:
-            groups.setdefault(own, []).append(own)
-    return {x: [raw for raw in raw_tables if raw.problem in groups[x]] for x in sorted(groups)}
+        if revision := raw.problem.device.revision:
+            cells[revision] += raw.speed.size
+    return max(sorted(cells), key=cells.__getitem__, default=""), len(cells)
 
 
-def _table(raw_tables: Sequence[RawTable], problem: Problem, known: Iterable[Kernel]) -> Benchmarks:
+def _cells(raw: RawTable, revision: str) -> Cells:
+    """The indices of another build than `revision` would name other kernels."""
+    if raw.problem.device.revision in ("", revision):
+        return Cells(raw.sizes, raw.speed, raw.kernels)
+    kernels = tuple(replace(x, index=None) for x in with_distinct_names(raw.kernels))
+    return Cells(raw.sizes, raw.speed, kernels)
+
+
+def _table(
+    raw_tables: Sequence[RawTable], problem: Problem, kind: Kind, known: Iterable[Kernel]
+) -> Benchmarks:
+    revision, builds = _main_revision(raw_tables)
     sizes, speed, kernels, repeats, conflicts = combine(
-        [Cells(raw.sizes, raw.speed, raw.kernels) for raw in raw_tables], known
+        [_cells(raw, revision) for raw in raw_tables], known
     )
-    plain_names = {kernel.plain_name for kernel in kernels if kernel.identity}
-    namesakes = sum(bool(kernel.identity) for kernel in kernels) - len(plain_names)
-    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=raw_tables[0].kind)
-    for kind, number, text in (
-        ("repeats", repeats, "cells were timed more than once; the median is used"),
-        ("conflict", conflicts, "cells have both a timing and a -1; the -1 counts"),
-        (
-            "repeated_name",
-            namesakes,
-            "kernels share a name but not their parameters; they are kept apart, as name#digest",
-        ),
-    ):
-        table = with_note(table, kind, number, text)
-    return table
+    table = Benchmarks(sizes, speed, kernels, problem=problem.on(revision=revision), kind=kind)
+    table = with_note(table, "repeats", repeats)
+    table = with_note(table, "conflict", conflicts)
+    table = with_note(table, "several_builds", builds if builds > 1 else 0, revision)
+    told_apart = [x for x in kernels if not x.launch and (x.identity or x.index is not None)]
+    namesakes = len(told_apart) - len({kernel.plain_name for kernel in told_apart})
+    return with_note(table, "repeated_name", namesakes, "name#digest or name#index")
 
 
-def _contested(logs: Sequence[RawTable]) -> tuple[list[RawTable], list[RawTable]]:
-    """The logs' rows for sizes at which they tried several kernels, and their other rows."""
-    tried: dict[tuple[int, ...], set[str]] = defaultdict(set)
-    for raw in logs:
-        for size, speed in zip(raw.sizes.tolist(), raw.speed, strict=True):
-            names = (raw.kernels[i].name for i in np.flatnonzero(~np.isnan(speed)))
-            tried[tuple(size)].update(name for name in names if name != UNNAMED)
-    timings, baselines = [], []
-    for raw in logs:
-        several = np.array([len(tried[tuple(size)]) > 1 for size in raw.sizes.tolist()])
-        named = np.array([kernel.name != UNNAMED for kernel in raw.kernels])
-        if several.any():
-            kept = named & ~np.isnan(raw.speed[several]).all(axis=0)
-            kernels = tuple(x for x, keep in zip(raw.kernels, kept, strict=True) if keep)
-            speed = raw.speed[several][:, kept]
-            timings.append(RawTable(raw.problem, raw.sizes[several], speed, kernels))
-        if not several.all():
-            baselines.append(replace(raw, sizes=raw.sizes[~several], speed=raw.speed[~several]))
-    return timings, baselines
+def _sizes(raw_tables: Iterable[RawTable]) -> _Sizes:
+    return {tuple(size) for raw in raw_tables for size in raw.sizes.tolist()}
+
+
+def _contested(raw_tables: Sequence[RawTable]) -> _Sizes:
+    """The sizes at which these tables tried several named kernels."""
+    tried = defaultdict(set)
+    for raw in raw_tables:
+        sizes = raw.sizes.tolist()
+        for row, column in np.argwhere(~np.isnan(raw.speed)).tolist():
+            if (kernel := raw.kernels[column]).name != UNNAMED:
+                tried[tuple(sizes[row])].add((kernel.name, kernel.index, kernel.config))
+    return {size for size, kernels in tried.items() if len(kernels) > 1}
+
+
+def _at(raw_tables: Sequence[RawTable], sizes: _Sizes) -> list[RawTable]:
+    masks = ([tuple(size) in sizes for size in raw.sizes.tolist()] for raw in raw_tables)
+    return [raw.take(np.array(x)) for raw, x in zip(raw_tables, masks, strict=True) if any(x)]
+
+
+def _named(raw: RawTable) -> RawTable:
+    named = np.array([kernel.name != UNNAMED for kernel in raw.kernels])
+    kernels = tuple(kernel for kernel in raw.kernels if kernel.name != UNNAMED)
+    return replace(raw, speed=raw.speed[:, named], kernels=kernels)
+
+
+def _as_winners(raw: RawTable) -> RawTable:
+    if not raw.timed:
+        return raw
+    best = np.fmax.reduce(raw.speed, axis=1, keepdims=True)
+    speed = np.where(raw.speed == CANNOT_RUN, CANNOT_RUN, np.nan).astype(np.float32)
+    speed[(raw.speed == best) & (best > 0)] = 1
+    return replace(raw, speed=speed)
+
+
+def _with_baseline(table: Benchmarks, baselines: Sequence[RawTable]) -> Benchmarks:
+    logged = _table(baselines, table.problem, "baseline", ())
+    speed = np.append(logged.best, 0)[find_rows(table.sizes, logged.sizes)]
+    table = replace(table, baseline=np.where(speed > 0, speed, np.nan))
+    named = [kernel for kernel in logged.solutions if kernel.name != UNNAMED]
+    indices = {kernel.index for kernel in table.solutions} - {None}
+    by_index = any(x.is_known_by_index_only and x.index in indices for x in named)
+    if by_index or (match(named, table.solutions) >= 0).any():
+        return table
+    return with_note(table, "baseline_unmatched", len(named))
+
+
+def _rows(raw_tables: Iterable[RawTable]) -> int:
+    return sum(len(raw.sizes) for raw in raw_tables)
 
 
 def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
@@ -84,23 +105,32 @@ def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kern
 
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
-    of_kind = {
-        kind: [x for x in raw_tables if x.kind == kind]
+    timings, winners, baselines = (
+        [raw for raw in raw_tables if raw.kind == kind]
         for kind in ("timings", "winners", "baseline")
-    }
-    contested, baselines = _contested(of_kind["baseline"])
-    timings = of_kind["timings"] + contested
-    if not (timings or of_kind["winners"]):
-        return _table(baselines, problem, known)
-    merged = _table(timings or of_kind["winners"], problem, known)
-    if timings:
-        text = "winner-only rows are left out, since there are timings"
-        merged = with_note(
-            merged, "winners_unused", sum(len(x.sizes) for x in of_kind["winners"]), text
+    )
+    if baselines:
+        # Logs of one kernel each add up to timings. A library's own pick is one more timing
+        # beside those of the same library's other kernels.
+        contested = _contested(baselines)
+        indexed = (raw for raw in timings if any(x.index is not None for x in raw.kernels))
+        timings += map(_named, _at(baselines, contested | _sizes(indexed)))
+        baselines = _at(baselines, _sizes(baselines) - contested)
+    if timed := [raw for raw in winners if raw.timed]:
+        contested = _contested(timed)
+        rivalled = _sizes(timings) | (
+            contested if 2 * len(contested) > len(_sizes(timed)) else set()
         )
-    if timings and baselines:
-        logged = _table(baselines, problem, ())
-        speed = np.append(logged.best, 0)[find_rows(merged.sizes, logged.sizes)]
-        merged = replace(merged, baseline=np.where(speed > 0, speed, np.nan))
-    text = "log rows timed one kernel for their size: a baseline, not training data"
-    return with_note(merged, "baseline", sum(len(raw.sizes) for raw in baselines), text)
+        timings += _at(timed, rivalled)
+        winners = [raw for raw in winners if not raw.timed] + _at(timed, _sizes(timed) - rivalled)
+
+    if timings:
+        table = _table(timings, problem, "timings", known)
+        table = with_note(table, "winners_unused", _rows(winners))
+        table = _with_baseline(table, baselines) if baselines else table
+    elif winners:
+        table = _table(list(map(_as_winners, winners)), problem, "winners", known)
+        table = with_note(table, "only_winners", len(_sizes(timed)))
+    else:
+        return _table(baselines, problem, "baseline", known)
+    return with_note(table, "baseline", _rows(baselines))

@@ -1,12 +1,84 @@
-"""What a reader dropped or doubts."""
+"""What a reader dropped or doubts. docs/inputs.md gives the rule behind each kind of note."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from mlp_select.errors import option
+from mlp_select.gemm.sizes import INT64_MAX
 
 log = logging.getLogger(__name__)
 
+SUSPECT_LEAD = 5  # times the speed of the other good kernels at the same size
+MOST_ERROR = 0.05  # a share of wrong elements or a relative error; aiter's tuner has this default
+
+# Each text follows a count. `{}` is a detail, and a word in backticks is an argument.
+NOTES = {
+    "empty_file": "empty, so skipped",
+    "skipped_file": "skipped: {}",
+    "cut_row": "rows are cut short, so dropped",
+    "cut_number": "last number has no line end and looks cut short, so dropped",
+    "no_line_end": "last line has no line end; it looks whole, so it is kept",
+    "repeated_header": "headers are repeated, as by appended runs; the rows after them are read",
+    "repeated_name": "kernels share a name with another; they are kept apart, as {}",
+    "odd_spaces": "names have a no-break or invisible space, which is read as a plain one or none",
+    "text_column": "columns hold only text, so they are not kernels",
+    "unused_column": (
+        "columns vary but are not used: {}. Name those of a table that tell kernels apart in "
+        "`kernel_columns`"
+    ),
+    "pooled_argument": "arguments vary between timings that are pooled: {}",
+    "bad_dimension": "rows have a zero or negative dimension, so dropped",
+    "too_large": "rows have M*N*K*batch past 2^63, so dropped",
+    "negative": "values are negative but not -1, so taken as not measured",
+    "not_finite": "values are NaN or infinite, so taken as not measured",
+    "wrong_result": (
+        f"rows failed their check or have an error above {MOST_ERROR}, so the kernel counts as "
+        "unable to run that size"
+    ),
+    "unnamed_kernel": "rows name no kernel; they can serve only as a baseline",
+    "unnamed_skip": "solutions were skipped as slow, but the log does not tell which",
+    "winner_repeat": "Winner blocks repeat a row, and are not counted again",
+    "only_winners": "sizes have one kernel each, which is taken as the winner of a tuning run",
+    "swapped": "rows are aiter's, which is row-major, so M and N are swapped",
+    "key_assumed": "key is taken to be M, N, K; if it is not, pass `triton_key`",
+    "reordered_solutions": "solutions are in another order than the columns, so matched by tile",
+    "ranges_unused": "ranges are not sizes, so only the file's solutions are used",
+    "repeats": "cells were timed more than once; the median is used",
+    "conflict": "cells have both a timing and a -1; the -1 counts",
+    "several_builds": "library builds are pooled by kernel name; solution indices are those of {}",
+    "gpu_assumed": "tables name no GPU, and are taken to be for {}",
+    "short_names": "tables are joined by short kernel names, which different kernels can share",
+    "winners_unused": "winner-only rows are left out, since there are timings",
+    "baseline": "log rows timed one kernel for their size: a baseline, not training data",
+    "baseline_unmatched": (
+        "kernels of the baseline log match none of the data's, so it may be from another build; "
+        "only its speeds are compared"
+    ),
+    "excluded": "kernels are excluded",
+    "not_excluded": "names to exclude match no kernel: {}",
+    "impossibly_fast": "timings are impossibly fast, so taken as not measured: {}",
+    "suspiciously_fast": (
+        f"timings beat the other kernels by over {SUSPECT_LEAD} times; they are kept, so check "
+        "the results or leave the kernel out with `exclude`: {}"
+    ),
+    "faster_than_any_gpu": "sizes are faster than any GPU; check the unit",
+    "no_kernel_ran": "sizes have no timing from any kernel, so they are not trained on",
+    "limit_lifted": "kernels ran past the split-K synchroniser limit, so it is not applied to them",
+    "not_in_library": "kernels are not in the library: {}",
+    "renumbered": "kernels are from another build, and matched by name",
+    "by_index": "kernels have no name, so their index is taken on trust",
+    "other_shards": (
+        "kernels are outside the one shard within which a network picks; exact entries still use "
+        "them. The shard is {}"
+    ),
+    "other_problem_calls": "calls are of another problem type, and weight nothing",
+    "other_epilogue_calls": "calls have another epilogue, but weight the sizes since no others do",
+    "unmeasured_calls": "calls are of unmeasured sizes, and weight nothing",
+}
 _WHOLE_FILE_NOTES = ("empty_file", "skipped_file")  # these count nothing
 
 
@@ -23,11 +95,50 @@ class Note(NamedTuple):
         return f"{self.file}: {count}{self.text}" if self.file else f"{count}{self.text}"
 
 
+def note(kind: str, number: int, *, file: str = "", detail: str = "", place: str = "") -> Note:
+    """The one way to make a note. `kind` is a key of `NOTES`."""
+    text = re.sub(r"`(\w+)`", lambda found: option(found[1]), NOTES[kind]).format(detail)
+    return Note(file, kind, number, f"{text} (from {place})" if place else text)
+
+
+@dataclass
+class ReadLog:
+    """The notes on one file while it is read, each with the first line where it happened."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, tuple[int, str]] = field(default_factory=dict)  # the line and the detail
+    line_word: str = "line"  # "row" for a table that is no text
+
+    def add(self, kind: str, line: int = 0, count: int = 1, detail: str = "") -> None:
+        if count:
+            self.counts[kind] += int(count)
+            self.first.setdefault(kind, (line, detail))
+
+    def admits(self, size: Sequence[int], line: int = 0) -> bool:
+        """Whether a row with this size is kept."""
+        m, n, batch, k = size
+        if min(size) < 1:
+            self.add("bad_dimension", line)
+        elif m * n * batch * k > INT64_MAX:
+            self.add("too_large", line)
+        else:
+            return True
+        return False
+
+    def notes(self, file: str) -> list[Note]:
+        notes = []
+        for kind, (line, detail) in self.first.items():
+            place = f"{self.line_word} {line}" if line else ""
+            notes.append(note(kind, self.counts[kind], file=file, detail=detail, place=place))
+        return notes
+
+
 def warn_about(notes: Iterable[Note]) -> None:
     """One line for each kind of note. `inspect` lists them all."""
     by_kind = defaultdict(list)
-    for note in notes:
-        by_kind[note.kind].append(note)
+    for found in notes:
+        by_kind[found.kind].append(found)
     for first, *rest in by_kind.values():
-        more = f" (and likewise in {len(rest)} more files; see inspect)" if rest else ""
+        what = "files" if first.file else "problem types"
+        more = f" (and likewise in {len(rest)} more {what}; see inspect)" if rest else ""
         log.warning("%s%s", first, more)

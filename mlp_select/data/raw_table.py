@@ -1,84 +1,72 @@
 """What the reader of one format hands on: pieces of a table, still to be merged."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from mlp_select.data.benchmarks import Kind
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED, check_extent
-from mlp_select.data.notes import Note
+from mlp_select.data.notes import ReadLog
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import INT64_MAX, Size
+from mlp_select.gemm.sizes import Size
 
 UNNAMED = ""  # the kernel of a log row that names none
 
-# What a reader counts. docs/inputs.md gives the rule behind each.
-_NOTES = {
-    "empty_file": "empty, so skipped",
-    "cut_row": "rows are cut short, so dropped",
-    "cut_number": "last number has no line end and looks cut short, so dropped",
-    "no_line_end": "last line has no line end; it looks whole, so it is kept",
-    "repeated_header": "headers are repeated, as by appended runs; the rows after them are read",
-    "repeated_name": "columns repeat a kernel's name; they are kept apart, as name#2 and so on",
-    "text_column": "columns hold only text, so they are not kernels",
-    "bad_dimension": "rows have a zero or negative dimension, so dropped",
-    "too_large": "rows have M*N*K*batch past 2^63, so dropped",
-    "negative": "values are negative but not -1, so taken as not measured",
-    "not_finite": "values are NaN or infinite, so taken as not measured",
-    "unnamed_kernel": "rows name no kernel; they can serve only as a baseline",
-    "winner_repeat": "Winner blocks repeat a row, and are not counted again",
-}
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"))
 
-
-@dataclass
-class ReadLog:
-    """Counts of what was dropped from one file, each with the first line where it happened."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    first_line: dict[str, int] = field(default_factory=dict)
-
-    def add(self, kind: str, line: int = 0, count: int = 1) -> None:
-        if count:
-            self.counts[kind] += int(count)
-            self.first_line.setdefault(kind, line)
-
-    def admits(self, size: Sequence[int], line: int = 0) -> bool:
-        """Whether a row with this size is kept."""
-        m, n, batch, k = size
-        fault = "bad_dimension" if min(size) < 1 else m * n * batch * k > INT64_MAX and "too_large"
-        if fault:
-            self.add(fault, line)
-        return not fault
-
-    def notes(self, file: str) -> list[Note]:
-        def place(kind: str) -> str:
-            return f" (from line {self.first_line[kind]})" if self.first_line[kind] else ""
-
-        return [Note(file, x, count, _NOTES[x] + place(x)) for x, count in self.counts.items()]
+named_kernel = lru_cache(maxsize=1 << 16)(Kernel)  # files repeat their long names many times
 
 
 @dataclass(frozen=True)
 class RawTable:
-    """Like `Benchmarks`, but sizes and kernels can repeat."""
+    """Like `Benchmarks`, but sizes and kernels can repeat.
+
+    Merging can raise a "baseline", or "winners" that are `timed`, to timings: other files may
+    have other kernels for the same sizes.
+    """
 
     problem: Problem
     sizes: np.ndarray
     speed: np.ndarray
     kernels: tuple[Kernel, ...]
-    kind: Kind = "timings"  # "baseline" marks a log, until merging finds sizes with several kernels
+    kind: Kind = "timings"
+    timed: bool = False  # for winners: `speed` holds their timings, not 1
+
+    def take(self, rows: np.ndarray) -> "RawTable":
+        """These rows, and the kernels that have a cell in them."""
+        speed = self.speed[rows]
+        kept = np.flatnonzero(~np.isnan(speed).all(axis=0))
+        kernels = tuple(self.kernels[i] for i in kept)
+        return replace(self, sizes=self.sizes[rows], speed=speed[:, kept], kernels=kernels)
 
 
 class Cell(NamedTuple):
-    """One line of a long format."""
+    """One line of a log."""
 
     problem: Problem
     size: Size
-    kernel: str
+    kernel: Kernel
     speed: float
+
+
+def plain_spaces(text: str) -> str:
+    """Stripped, with every kind of space as a plain one, and without invisible characters."""
+    if not text.isascii():
+        text = "".join(" " if x.isspace() else x for x in text.translate(_INVISIBLE))
+    return text.strip()
+
+
+def kernel_name(text: str, log: ReadLog, line: int = 0) -> str:
+    """A name as copied from a web page or a chat must not make a second kernel."""
+    name = plain_spaces(text)
+    if name != text.strip():
+        log.add("odd_spaces", line)
+    return name
 
 
 def usable(values: np.ndarray, log: ReadLog, line: int, blank: int = 0) -> np.ndarray:
@@ -100,21 +88,48 @@ def looks_cut(last: float, others: np.ndarray) -> bool:
     return bool(len(peers)) and 0 < last < peers.min() / 2
 
 
-def _raw_table(problem: Problem, cells: list[Cell], kind: Kind, log: ReadLog) -> RawTable:
-    """A repeat of a size and kernel opens another row for that size."""
-    repeats: Counter[tuple[Size, str]] = Counter()
-    row_of: dict[tuple[Size, int], int] = {}
-    column_of: dict[str, int] = {}
-    rows, columns = [], []
-    for _, size, kernel, _ in cells:
-        rows.append(row_of.setdefault((size, repeats[size, kernel]), len(row_of)))
-        columns.append(column_of.setdefault(kernel, len(column_of)))
-        repeats[size, kernel] += 1
-    check_extent(len(row_of), len(column_of))
-    speed = np.full((len(row_of), len(column_of)), np.nan, np.float32)
-    speed[rows, columns] = usable(np.array([cell.speed for cell in cells]), log, 0)
-    sizes = np.array([size for size, _ in row_of], np.int64)
-    return RawTable(problem, sizes, speed, tuple(map(Kernel, column_of)), kind)
+def _occurrences(cells: np.ndarray) -> np.ndarray:
+    """For each entry, how many equal ones come before it."""
+    order = np.argsort(cells, kind="stable")
+    position = np.arange(len(cells), dtype=np.int32)
+    is_first = np.diff(cells[order], prepend=-1) != 0
+    position -= np.maximum.accumulate(np.where(is_first, position, 0))
+    occurrences = np.empty_like(position)
+    occurrences[order] = position
+    return occurrences
+
+
+def pivoted(
+    sizes: np.ndarray, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sizes and speeds, with each value at its row of `sizes` and its column.
+
+    A repeat of a size and kernel opens another row for that size.
+    """
+    check_extent(len(sizes), width)
+    cells = rows.astype(np.int32) * np.int32(width) + columns
+    filled = np.zeros(len(sizes) * width, bool)
+    filled[cells] = True
+    if np.count_nonzero(filled) < len(cells):
+        occurrences = _occurrences(cells)
+        depth = np.ones(len(sizes), np.int32)
+        np.maximum.at(depth, rows, occurrences + 1)
+        check_extent(int(depth.sum()), width)
+        sizes = np.repeat(sizes, depth, axis=0)
+        cells = ((np.cumsum(depth) - depth)[rows] + occurrences) * width + columns
+    speed = np.full((len(sizes), width), np.nan, np.float32)
+    speed.reshape(-1)[cells] = values
+    return sizes, speed
+
+
+def _raw_table(problem: Problem, cells: Sequence[Cell], kind: Kind, log: ReadLog) -> RawTable:
+    row_of: dict[Size, int] = {}
+    column_of: dict[Kernel, int] = {}
+    rows = np.array([row_of.setdefault(cell.size, len(row_of)) for cell in cells])
+    columns = np.array([column_of.setdefault(cell.kernel, len(column_of)) for cell in cells])
+    values = usable(np.array([cell.speed for cell in cells]), log, 0)
+    sizes, speed = pivoted(np.array(list(row_of), np.int64), rows, columns, values, len(column_of))
+    return RawTable(problem, sizes, speed, tuple(column_of), kind)
 
 
 def tables_of_cells(cells: Iterable[Cell], kind: Kind, log: ReadLog) -> list[RawTable]:

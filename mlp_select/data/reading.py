@@ -12,9 +12,10 @@ import numpy as np
 from mlp_select.data import screening
 from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.discovery import Paths, as_list, find_files
-from mlp_select.data.merge import group, merge
-from mlp_select.data.notes import Note
-from mlp_select.data.raw_table import RawTable, ReadLog
+from mlp_select.data.grouping import group
+from mlp_select.data.merge import merge
+from mlp_select.data.notes import Note, ReadLog, note
+from mlp_select.data.raw_table import RawTable
 from mlp_select.data.readers.formats import (
     FileContents,
     NotBenchmarks,
@@ -87,8 +88,8 @@ def read_files(paths: Paths, *, unit: str | None = None) -> list[File]:
             except NotBenchmarks as error:
                 if named[path]:
                     raise
-                note = Note(str(path), "skipped_file", 1, f"skipped: {error}")
-                files.append(File(path, FileContents("skipped"), [note]))
+                skipped = note("skipped_file", 1, file=str(path), detail=str(error))
+                files.append(File(path, FileContents("skipped"), [skipped]))
     return files
 
 
@@ -106,13 +107,10 @@ def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Be
     """Say where tables were joined on less than proof."""
     gpu = table.problem.gpu
     vague = sum(bool(gpu) and not raw.problem.gpu for raw in raw_tables)
-    table = with_note(
-        table, "gpu_assumed", vague, f"tables name no GPU, and are taken to be for {gpu}"
-    )
+    table = with_note(table, "gpu_assumed", vague, gpu)
     tensile_names = [raw.kernels[0] for raw in raw_tables if raw.problem.family.startswith("Ci")]
     short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
-    text = "tables are joined by short kernel names, which different kernels can share"
-    return with_note(table, "short_names", short * (len(raw_tables) > 1), text)
+    return with_note(table, "short_names", short if len(raw_tables) > 1 else 0)
 
 
 def _screened(table: Benchmarks, options: ReadOptions) -> Benchmarks:
@@ -137,7 +135,8 @@ def tables_of(
     groups = group([raw for file in files for raw in file.contents.raw_tables if len(raw.sizes)])
     if not groups:
         return []
-    chosen = choose(groups, options.problem_type, options.gpu)
+    members = {problem: [raw.problem for raw in own] for problem, own in groups.items()}
+    chosen = choose(groups, options.problem_type, options.gpu, members)
     if only_one and len(chosen) > 1:
         raise InputError(
             f"the data mixes {len(chosen)} problem types or GPUs, whose kernels do not compete. "

@@ -11,12 +11,12 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
 from mlp_select.data.discovery import Paths, as_list
-from mlp_select.errors import InputError, first_few, option, quote, within
+from mlp_select.data.notes import SUSPECT_LEAD
+from mlp_select.errors import InputError, first_few, quote, within
 from mlp_select.files.text import read_text
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
 
-_SUSPECT_LEAD = 5  # times the speed of the other good kernels at the same size
 _IMPOSSIBLE_LEAD = 10  # times the speed of the other good kernels at any size
 _SIZES_TO_JUDGE_BY = 10
 _IMPOSSIBLE_GFLOPS = 1e8  # several times what any GPU reaches in any type
@@ -45,13 +45,8 @@ def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
     benchmarks = replace(
         benchmarks, speed=benchmarks.speed[:, keep], solutions=kernels, excluded=tuple(patterns)
     )
-    benchmarks = with_note(benchmarks, "excluded", (~keep).sum(), "kernels are excluded")
-    return with_note(
-        benchmarks,
-        "not_excluded",
-        len(unused),
-        f"names to exclude match no kernel: {first_few(unused)}",
-    )
+    benchmarks = with_note(benchmarks, "excluded", (~keep).sum())
+    return with_note(benchmarks, "not_excluded", len(unused), first_few(unused))
 
 
 def _peer_speed(speed: np.ndarray) -> np.ndarray:
@@ -68,7 +63,7 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
     peer = np.concatenate(
         [_peer_speed(speed[i : i + _CHUNK]) for i in range(0, len(speed), _CHUNK)]
     )
-    rows, columns = np.nonzero(speed > _SUSPECT_LEAD * peer[:, None])
+    rows, columns = np.nonzero(speed > SUSPECT_LEAD * peer[:, None])
     judged = np.count_nonzero(peer > 0) >= _SIZES_TO_JUDGE_BY
     impossible = speed[rows, columns] > (_IMPOSSIBLE_LEAD * np.nanmax(peer) if judged else np.inf)
     dropped = np.isin(columns, columns[impossible])  # a kernel that does it once is not believed
@@ -76,26 +71,16 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
         speed = speed.copy()
         speed[rows[dropped], columns[dropped]] = np.nan
         benchmarks = replace(benchmarks, speed=speed)
-    suspicious = (
-        f"timings beat the other kernels by over {_SUSPECT_LEAD} times; they are kept, so check "
-        f"the results or leave the kernel out with {option('exclude')}"
-    )
-    for kind, mask, text in (
-        ("impossibly_fast", dropped, "timings are impossibly fast, so taken as not measured"),
-        ("suspiciously_fast", ~dropped, suspicious),
-    ):
+    for kind, mask in (("impossibly_fast", dropped), ("suspiciously_fast", ~dropped)):
         names = first_few(benchmarks.kernels[i] for i in np.unique(columns[mask]))
-        benchmarks = with_note(benchmarks, kind, mask.sum(), f"{text}: {names}")
+        benchmarks = with_note(benchmarks, kind, mask.sum(), names)
     beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
-    return with_note(
-        benchmarks, "faster_than_any_gpu", beyond, "sizes are faster than any GPU; check the unit"
-    )
+    return with_note(benchmarks, "faster_than_any_gpu", beyond)
 
 
 def set_aside_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
-    text = "sizes have no timing from any kernel, so they are not trained on"
     unrun = np.count_nonzero(benchmarks.best <= 0)
-    return with_note(with_failed_apart(benchmarks), "no_kernel_ran", unrun, text)
+    return with_note(with_failed_apart(benchmarks), "no_kernel_ran", unrun)
 
 
 def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
@@ -107,8 +92,7 @@ def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
             if not can_run_table([limit], benchmarks.sizes[benchmarks.speed[:, i] > 0]).all():
                 kernels[i] = replace(kernel, rule=kernel.rule._replace(max_synchronised_tiles=0))
                 lifted += 1
-    text = "kernels ran past the split-K synchroniser limit, so it is not applied to them"
-    return with_note(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted, text)
+    return with_note(replace(benchmarks, solutions=tuple(kernels)), "limit_lifted", lifted)
 
 
 def exclusion_patterns(exclude: str | Paths) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.raw_table import ReadLog
+from mlp_select.data.notes import ReadLog
 from mlp_select.data.readers.formats import YAML_ENDINGS, winners_table
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.evaluate import evaluate
@@ -18,7 +18,7 @@ from mlp_select.files.yaml_reader import read_yaml
 from mlp_select.inference.selector import Selector
 from mlp_select.store.loading import load
 from mlp_select.tensile.gridbased import gridbased_picks
-from mlp_select.tensile.logic_reader import is_list_logic, winner_table
+from mlp_select.tensile.logic_reader import is_list_logic, read_logic
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Comparison:
 
 
 def _grid_outcomes(document: list[Any], benchmarks: Benchmarks) -> Outcomes:
-    table = winner_table(document)
+    table = read_logic(document)
     if table.kind not in ("GridBased", "") or not table.sizes:
         raise InputError(
             f"only a GridBased table answers for every size, and this is {table.kind or 'empty'}"

@@ -26,6 +26,10 @@ def text(value: object, path: str) -> str:
     return value if isinstance(value, str) else _refuse(value, path, "text")
 
 
+def boolean(value: object, path: str) -> bool:
+    return value if isinstance(value, bool) else _refuse(value, path, "true or false")
+
+
 def whole(low: int, high: int) -> Check[int]:
     def check(value: object, path: str) -> int:
         if type(value) is not int or not low <= value <= high:

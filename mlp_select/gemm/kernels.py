@@ -1,7 +1,7 @@
 """A kernel, and how one is recognised in another file or selector."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +11,8 @@ import numpy as np
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.predicates import ANY_SIZE, Rule
 from mlp_select.gemm.shape import UNKNOWN_SHAPE, KernelShape, shape_in_name
+
+_SUFFIXES = re.compile(r"(?:#(?:[0-9a-f]+|[^#=]+=[^#]*))+$")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Kernel:
     shape: KernelShape = field(default=UNKNOWN_SHAPE, repr=False)
     index: int | None = None  # its solution index in the build that `Device.revision` names
     launch: str = ""  # what a caller set beside the index, as "splitK=4"; a library cannot
+    config: str = field(default="", repr=False)  # a table's columns, as "BLOCK_M=64,num_warps=4"
     # `identity` leaves this part of the parameters out. JAX takes equal kernels for each other.
     problem_type: Mapping[str, Any] | None = field(init=False, hash=False, repr=False)
 
@@ -50,37 +53,73 @@ class Kernel:
 
     @property
     def plain_name(self) -> str:
-        """The name without the suffix that tells namesakes apart."""
-        return re.sub(r"#[0-9a-f]+$", "", self.name) if "#" in self.name else self.name
+        """The name without the suffixes that tell namesakes and launches apart."""
+        return _SUFFIXES.sub("", self.name) if "#" in self.name else self.name
+
+    @property
+    def is_known_by_index_only(self) -> bool:
+        return self.index is not None and self.name.startswith(index_name(self.index))
+
+
+def index_name(index: int, build: str = "") -> str:
+    """The name of a kernel that has only an index, which means something only within its build."""
+    return f"solution {index} of build {build}" if build else f"solution {index}"
+
+
+def launched(name: str, launch: str) -> str:
+    """The name of a kernel with what a caller set to launch it."""
+    return f"{name}#{launch}" if launch else name
 
 
 def with_distinct_names(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
-    """Where kernels share a name, each gets the start of its identity, or its index, added."""
-    uses = Counter(kernel.name for kernel in kernels)
+    """Where kernels share a name, each gets what tells it from the others added.
+
+    That is the start of its identity, or else its config and its index.
+    """
+    namesakes = defaultdict(list)
+    for kernel in kernels:
+        namesakes[kernel.name].append(kernel)
+    indexed = {name for name, x in namesakes.items() if len({y.index for y in x}) > 1}
 
     def renamed(kernel: Kernel) -> Kernel:
-        suffix = kernel.identity[:8] or kernel.index
-        if uses[kernel.name] == 1 or suffix is None:
+        if len(namesakes[kernel.name]) == 1:
             return kernel
-        return replace(kernel, name=f"{kernel.name}#{suffix}")
+        index = str(kernel.index) if kernel.name in indexed and kernel.index is not None else ""
+        suffixes = [kernel.identity[:8]] if kernel.identity else [kernel.config, index]
+        return replace(kernel, name="#".join([kernel.name, *filter(None, suffixes)]))
 
     return tuple(map(renamed, kernels))
+
+
+def _full_name(kernel: Kernel) -> str:
+    """The name that it has beside namesakes with other configs."""
+    if not kernel.config or kernel.config in kernel.name:
+        return kernel.name
+    return f"{kernel.name}#{kernel.config}"
 
 
 def match(wanted: Sequence[Kernel], among: Sequence[Kernel]) -> np.ndarray:
     """For each wanted kernel the position of the same kernel in `among`, or -1.
 
     Parameters decide where both sides have them. Otherwise the name does, and among namesakes
-    the index. An index alone never decides, since it means nothing in another build.
+    the config or the index. An index alone never decides, since it means nothing in another build.
     """
     by_identity = {kernel.identity: i for i, kernel in enumerate(among) if kernel.identity}
-    by_index = {(x.plain_name, x.index): i for i, x in enumerate(among) if x.index is not None}
-    by_name = {kernel.name: i for i, kernel in enumerate(among)}
+    by_index = {
+        (x.plain_name, x.index, x.launch): i for i, x in enumerate(among) if x.index is not None
+    }
+    by_name = {name: i for i, x in enumerate(among) for name in (_full_name(x), x.name)}
+    uses = Counter(x.plain_name for x in among)
+    only_launch = {
+        x.plain_name: i for i, x in enumerate(among) if x.launch and uses[x.plain_name] == 1
+    }
 
     def position(kernel: Kernel) -> int:
-        namesake = by_name.get(kernel.name, -1)
+        namesake = by_name.get(_full_name(kernel), by_name.get(kernel.name, -1))
         if kernel.index is not None:
-            namesake = by_index.get((kernel.plain_name, kernel.index), namesake)
+            namesake = by_index.get((kernel.plain_name, kernel.index, kernel.launch), namesake)
+        elif namesake < 0:  # a card of format 1 records no launch
+            namesake = only_launch.get(kernel.name, -1)
         other = among[namesake].identity if namesake >= 0 else ""
         if kernel.identity and other != kernel.identity:
             return by_identity.get(kernel.identity, -1 if other else namesake)

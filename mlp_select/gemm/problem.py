@@ -3,13 +3,17 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from mlp_select.errors import InputError, option
+from mlp_select.gemm import epilogue as epilogues
 from mlp_select.gemm.device import Device
+from mlp_select.gemm.elements import is_known, labels_in
+from mlp_select.gemm.labels import named
 
 _TYPE_FIELDS = ("transposes", "types", "family", "epilogue", "unit", "build")
+MOST_LISTED = 10  # problems in one message; a shipped library has hundreds
 _KEY_WORDS = 80  # characters of a key that are for people; file names end at 255 bytes
 
 
@@ -31,6 +35,8 @@ class Problem:
     unit: str = ""  # "per-device" or "per-CU": speeds in the two do not compare
     build: str = ""  # the library build, where kernels are known only by their index in it
     device: Device = field(default_factory=Device)
+    built: bool = False  # from a `ProblemType`: the epilogue is what kernels offer, not a call's
+    coarse: bool = False  # from a card of format 1, which told fewer types and epilogues apart
 
     @property
     def gpu(self) -> str:
@@ -52,7 +58,9 @@ class Problem:
     @property
     def type_label(self) -> str:
         unit = self.unit if self.unit == "per-CU" else ""
-        parts = (self.transposes, self.types, self.family, self.epilogue, unit, self.build)
+        is_implied = self.epilogue == epilogues.PLAIN and (self.built or self.family)
+        epilogue = "" if is_implied else self.epilogue
+        parts = (self.transposes, self.types, self.family, epilogue, unit, self.build)
         return " ".join(filter(None, parts)) or "unknown"
 
     @property
@@ -66,9 +74,13 @@ class Problem:
         >>> Problem("TN", "fp16*fp8>fp16", device=Device("gfx942")).key
         'gfx942_TN_fp16-fp8-fp16_5de4d913'
         """
+        if self.built and self.family:  # kernels' names are no part of such a type
+            return replace(self, family="").key
         labels = (x for x in (self.gpu_label, self.type_label) if x != "unknown")
         words = re.sub(r"\W+", "-", "_".join(labels).replace(" ", "_"), flags=re.ASCII)
         known = {i: text.lower() for i, text in enumerate(self.fields) if text}
+        if self.built:
+            known[-1] = "built"
         digest = hashlib.sha256(json.dumps(known).encode()).hexdigest()[:8]
         return f"{words[:_KEY_WORDS].strip('-_') or 'unknown'}_{digest}"
 
@@ -76,11 +88,26 @@ class Problem:
         return f"problem type '{self.type_label}' on GPU '{self.gpu_label}'"
 
     def __lt__(self, other: "Problem") -> bool:
-        return self.fields < other.fields
+        return (self.fields, self.built, self.device.revision) < (
+            other.fields,
+            other.built,
+            other.device.revision,
+        )
 
     def agrees_with(self, other: "Problem") -> bool:
-        """Whether nothing that both know differs, so that their timings may be pooled."""
-        pairs = zip(self.fields, other.fields, strict=True)
+        """Whether nothing that both know differs, so that their timings may be pooled.
+
+        Kernels that are built with an epilogue also run calls with less of it.
+        """
+        own = self
+        if self.built and other.built:
+            own = replace(self, family="")
+        elif self.built or other.built:
+            kernels, calls = (self, other) if self.built else (other, self)
+            if not epilogues.serves(kernels.epilogue, calls.epilogue):
+                return False
+            own = replace(self, epilogue="")
+        pairs = zip(own.fields, other.fields, strict=True)
         return all(a.lower() == b.lower() for a, b in pairs if a and b)
 
     def is_compatible(self, other: "Problem") -> bool:
@@ -88,7 +115,21 @@ class Problem:
 
         A build can rename a family of kernels, and a kernel runs on any number of compute units.
         """
-        return replace(self, family="").on(cu_count=None).agrees_with(other)
+        own = self._refined_by(other) if self.coarse else self
+        other = other._refined_by(self) if other.coarse else other
+        return replace(own, family="").on(cu_count=None).agrees_with(other)
+
+    def _refined_by(self, other: "Problem") -> "Problem":
+        """This coarse problem, with the fields of `other` that it may be a coarse form of."""
+        refined, a = self, labels_in(self.types)[0]
+        is_one_type = ">" not in self.types and a == labels_in(other.types)[0]
+        if is_one_type or not is_known(a) or a == "xf32":
+            refined = replace(refined, types=other.types)
+        if epilogues.coarsened(self.epilogue) == epilogues.coarsened(other.epilogue):
+            refined = replace(refined, epilogue=other.epilogue)
+        if self.gpu and self.gpu.partition(":")[0] in other.gpu_label:
+            refined = refined.on(architecture=other.gpu)
+        return refined
 
     def on(self, **changes: object) -> "Problem":
         """The same problem, with these fields of its device changed."""
@@ -97,39 +138,38 @@ class Problem:
     def __or__(self, other: "Problem") -> "Problem":
         """This problem, with what it leaves unknown taken from `other`."""
         known = {name: getattr(self, name) or getattr(other, name) for name in _TYPE_FIELDS}
-        return Problem(**known, device=self.device | other.device)
+        built = self.built if self.epilogue else other.built
+        return Problem(**known, device=self.device | other.device, built=built, coarse=self.coarse)
 
 
-def type_label(a: str, b: str, out: str) -> str:
-    """`Problem.types` for these element types; unknown if one of them is."""
-    if not (a and b and out):
-        return ""
-    inputs = a if a == b else f"{a}*{b}"
-    return inputs if inputs == out else f"{inputs}>{out}"
+def _aliases(problem: Problem, members: Iterable[Problem]) -> set[str]:
+    """The labels that the parts of a problem have alone, and with its epilogue spelled out."""
+    parts = {problem, *members}
+    labels = {f"{(part | problem).type_label} {part.epilogue}" for part in parts}
+    return labels | {replace(part, epilogue="").type_label for part in parts}
 
 
-def _named(wanted: str | None, labels: set[str]) -> set[str]:
-    """The labels that `wanted` names: in full, by a whole field, or else by words of them."""
-    if wanted is None:
-        return labels
-    wanted = wanted.strip().lower()
-    if found := {label for label in labels if label.lower() == wanted}:
-        return found
-    for separators in (r"[\s,]+", r"[\s,_]+"):
-        words = set(re.split(separators, wanted))
-        if found := {x for x in labels if words <= set(re.split(separators, x.lower()))}:
-            return found
-    return set()
+def choose(
+    problems: Iterable[Problem],
+    problem_type: str | None,
+    gpu: str | None,
+    members: Mapping[Problem, Iterable[Problem]] | None = None,
+) -> list[Problem]:
+    """The problems that `problem_type` and `gpu` name. Naming none is an error.
 
-
-def choose(problems: Iterable[Problem], problem_type: str | None, gpu: str | None) -> list[Problem]:
-    """The problems that `problem_type` and `gpu` name. Naming none is an error."""
+    A problem also answers to the labels of the `members` that were pooled into it.
+    """
     problems = sorted(set(problems))
-    types = _named(problem_type, {problem.type_label for problem in problems})
-    gpus = _named(gpu, {problem.gpu_label for problem in problems})
-    chosen = [x for x in problems if x.type_label in types and x.gpu_label in gpus]
+    aliases = {x: _aliases(x, (members or {}).get(x, ())) for x in problems}
+    on_gpu = named(gpu, {x: x.gpu_label for x in problems}, {})
+    chosen = sorted(named(problem_type, {x: x.type_label for x in on_gpu}, aliases))
     if not chosen:
-        raise InputError(f"no data has that problem type and GPU. There is:\n{listing(problems)}")
+        rest = len(problems) - MOST_LISTED
+        more = f"\n  and {rest} more; `mlp-select inspect` lists them" if rest > 0 else ""
+        raise InputError(
+            "no data has that problem type and GPU. There is:\n"
+            f"{listing(problems[:MOST_LISTED])}{more}"
+        )
     return chosen
 
 

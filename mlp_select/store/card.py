@@ -39,6 +39,7 @@ def _encode_solution(index: int, kernel: Kernel) -> dict[str, Any]:
         "identity": kernel.identity,
         "build_index": kernel.index,
         "launch": kernel.launch,
+        "config": kernel.config,
         "shape": _known(kernel.shape._asdict()),
         "source": _known(source | {"device": _known(source["device"])}),
     }
@@ -99,7 +100,7 @@ def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
         "model": problem.get("model", ""),
         "cu_count": plain_scalar(cu_count),
     }
-    return {**document, "device": device}
+    return {**document, "problem": {**problem, "coarse": True}, "device": device}
 
 
 def decode_card(document: Any) -> Card:
@@ -139,6 +140,7 @@ def _decode_kernel(name: str, stored: dict[str, Any]) -> Kernel:
         shape=stored.get("shape", KernelShape()),
         index=stored.get("build_index"),
         launch=stored.get("launch", ""),
+        config=stored.get("config", ""),
     )
 
 

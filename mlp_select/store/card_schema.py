@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from mlp_select.files.checks import (
     Check,
     anything,
+    boolean,
     items,
     number,
     optional,
@@ -76,6 +77,10 @@ _device = record(
         "revision": text,
     },
 )
+_problem = record(
+    Problem,
+    {x.name: boolean if x.type is bool else text for x in fields(Problem) if x.name != "device"},
+)
 _range = record(
     StoredRange,
     {"low": _size, "high": _size, "linear1": _weights, "res": _weights},
@@ -92,6 +97,7 @@ check_solution: Check[dict[str, Any]] = record(
         "identity": text,
         "build_index": optional(_limit),
         "launch": text,
+        "config": text,
         "shape": record(KernelShape, dict.fromkeys(KernelShape._fields, _limit)),
         "source": record(Source, {"version": text, "schedule": text, "device": _device}),
         "low": _size,
@@ -112,7 +118,7 @@ check_card = record(
     {
         "library_sha256": text,
         "files": items(text),
-        "problem": record(Problem, {x.name: text for x in fields(Problem) if x.name != "device"}),
+        "problem": _problem,
         "device": _device,
         "kernels": items(text),
         "config": values(anything),

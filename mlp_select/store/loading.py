@@ -18,8 +18,6 @@ from mlp_select.tensile.logic_reader import decode_logic, is_list_logic, is_mlp_
 
 log = logging.getLogger(__name__)
 
-MSGPACK_ENDINGS = (".dat", ".msgpack", ".zlib")
-
 
 def read_document(path: Path) -> Any:
     if not is_packed(path):

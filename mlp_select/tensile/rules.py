@@ -20,6 +20,7 @@ WORKSPACE_BYTES = 128 << 20
 _ADDRESSABLE_BYTES = 2**32
 _GRID_TILES = 2**24
 _SYNCHRONISER_SLOTS = 409_600
+_WAVE = 64  # threads
 
 Predicate = tuple[str, Any]  # Tensile's name for it, and its value
 
@@ -35,10 +36,26 @@ def _number(parameters: Mapping[str, Any], key: str, default: Any = 0) -> Any:
     return value
 
 
+def is_stream_k(parameters: Mapping[str, Any]) -> bool:
+    """Whether a fixed grid of workgroups shares out the tiles, under the old key or the new."""
+    strategy = parameters.get("TileProcessingStrategy")
+    return bool(_number(parameters, "StreamK")) or strategy in ("StreamK", "DataParallel")
+
+
+def _reuse_predicates(p: Mapping[str, Any], tile: list[int]) -> Iterator[Predicate]:
+    """A kernel that keeps A in registers has one row of whole tiles, and a few whole steps in K."""
+    depth = _number(p, "DepthU", 1)
+    steps = _number(p, "_RAPNumResidentKTiles", _number(p, "PrefetchGlobalRead") + 1)
+    yield "SizeEqual", (M, tile[0])
+    yield "SizeMultiple", (N, tile[1])
+    yield "SizeMultiple", (K, depth)
+    yield "SizeLessThan", (K, steps * depth + 1)
+
+
 def _split_k_predicates(
     p: Mapping[str, Any], types: Operands, tile: list[int]
 ) -> Iterator[Predicate]:
-    split, stream_k = _number(p, "GlobalSplitU", 1), _number(p, "StreamK")
+    split, stream_k = _number(p, "GlobalSplitU", 1), is_stream_k(p)
     algorithm = p.get("GlobalSplitUAlgorithm")
     if not stream_k and not (algorithm == "SingleBuffer" and types.compute == types.out):
         yield "GlobalSplitUCheckMinK", [32, split]
@@ -46,8 +63,9 @@ def _split_k_predicates(
     if not stream_k and split != -1 and support.get("KernArgsVersion") != 0:
         yield "WorkgroupNumberCheck", [*tile, split]
     if algorithm == "MultipleBufferSingleKernel":
-        per_store = _number(p, "NumElementsPerBatchStore")
-        stores = _number(p, "NumElementsPerThread") // per_store if per_store else 1
+        # For 0, older builds count one store, which allows more. Timings lift a limit too tight.
+        per_store = _number(p, "NumElementsPerBatchStore") or 1
+        stores = _number(p, "NumElementsPerThread", 1) // per_store
         waves = math.ceil(_number(p, "NumThreads", 64) / _number(p, "WavefrontSize", 64))
         wave_tile = math.prod(map(int, p.get("MIWaveTile", ())))
         yield "SynchronizerSizeCheck", [*tile, wave_tile, stores, waves, split]
@@ -76,6 +94,10 @@ def _derived_predicates(p: Mapping[str, Any], types: Operands) -> Iterator[Predi
         yield name, _number(p, f"Assert{name}")
     for name in _BY_INDEX:
         yield from ((name, pair) for pair in (p.get(f"Assert{name}") or {}).items())
+    if _number(p, "BatchSizeEqual") > 0:
+        yield "BatchSizeEqual", p["BatchSizeEqual"]
+    if p.get("ReuseAcrossPersistent"):
+        yield from _reuse_predicates(p, tile)
     yield from _split_k_predicates(p, types, tile)
 
 
@@ -94,13 +116,22 @@ def _bounds(name: str, value: Any, types: Operands) -> Iterator[tuple[str, int, 
         dimension, number = value
         if name == "SizeMultiple":
             yield "multiple", dimension, number
-        if name in ("SizeEqual", "SizeGreaterThan"):
-            yield "low", dimension, number + (name != "SizeEqual")
-        if name in ("SizeEqual", "SizeLessThan"):
-            yield "high", dimension, number - (name != "SizeEqual")
-    elif name == "GlobalSplitUCheckMinK":
-        per_split, split = value if isinstance(value, list) else (value, None)
-        yield "low", K, per_split if split is None else per_split * split * (split > 1)
+        elif name == "SizeGreaterThan":
+            yield "low", dimension, number + 1
+        elif name == "SizeLessThan":
+            yield "high", dimension, number - 1
+        else:
+            yield from (("low", dimension, number), ("high", dimension, number))
+    elif name == "SizeInRange":
+        dimension, ends = value
+        yield "low", dimension, ends.get("min", 1)
+        yield "high", dimension, ends.get("max", INT32_MAX + 1) - 1
+    elif name == "BatchSizeEqual":
+        yield from (("low", BATCH, value), ("high", BATCH, value))
+    elif name == "GlobalSplitUCheckMinK" and not isinstance(value, list):
+        yield "low", K, value
+    elif name == "GlobalSplitUCheckMinK" and value[1] > 1:
+        yield "low", K, value[0] * value[1]
     elif name == "BufferLoadOffsetLimitCheck":
         a = _longest_stride(types.a.bytes, value["DUorMT0"], value["ShiftPtrElemA"])
         b = _longest_stride(types.b.bytes, value["DUorMT1"], value["ShiftPtrElemB"])
@@ -169,8 +200,12 @@ def _conjuncts(node: Any) -> Iterator[Predicate]:
     if node["type"] == "And":
         for child in node["value"]:
             yield from _conjuncts(child)
-    elif node["type"] in _BY_INDEX:
+    elif node["type"] in (*_BY_INDEX, "SizeInRange"):
         yield node["type"], (node["index"], node["value"])
+    elif node["type"] == "SynchronizerSizeCheck" and len(node["value"]) == 5:
+        # ROCm 6.4 counts threads, not waves, and has no split: it applies as for a split of 2.
+        *counts, threads = node["value"]
+        yield node["type"], [*counts, math.ceil(threads / _WAVE), 2]
     elif node["type"] != "WorkspaceCheck":  # its stored size may or may not include the split
         yield node["type"], node.get("value")
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from mlp_select import limits
 from mlp_select.errors import InputError, first_few, option, quote, raise_faults, within
 from mlp_select.gemm.device import Device
+from mlp_select.gemm.elements import element_type
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem, choose, listing
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile.library import decode_network, encode_node, logit_order
 from mlp_select.tensile.rules import rule_from_runtime
-from mlp_select.tensile.types import Operands, element_type, name_prefix
+from mlp_select.tensile.types import Operands, name_prefix
 from mlp_select.tensile.validation import LIBRARY_TYPE, node_faults
 
 log = logging.getLogger(__name__)

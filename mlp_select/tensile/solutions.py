@@ -3,10 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from mlp_select import limits
@@ -16,14 +15,14 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel, Source
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.shape import shape_of
-from mlp_select.tensile.rules import rule_from_parameters
-from mlp_select.tensile.types import Operands, name_prefix, operands, problem_of_prefix
+from mlp_select.tensile.rules import is_stream_k, rule_from_parameters
+from mlp_select.tensile.types import built_problem, name_prefix, operands, problem_of_prefix
 
 # Keys that say where a solution stands, what it is called or what code generation found. Cards
-# store identities, so neither this list nor the digest may change.
+# store identities, so the digest may not change.
 _NOT_IDENTITY = frozenset(
     {"SolutionIndex", "SolutionNameMin", "KernelNameMin", "BaseName", "ProblemType", "CUCount"}
-    | {"CUOccupancy", "MathClocksUnrolledLoop"}
+    | {"CUOccupancy", "MathClocksUnrolledLoop", "SolutionUID"}
 )
 _CLASSIC_KEYS = ("AssertMinApproxSize", "AssertStrideAEqual", "PersistentKernel")
 _SHAPE_KEYS = ("MacroTile0", "MacroTile1", "DepthU", "GlobalSplitU", "StreamK")
@@ -65,6 +64,8 @@ def kernel_of(parameters: Any, source: Source) -> Kernel:
     if not source.device.architecture:
         source = replace(source, device=source.device | Device(architecture(parameters)))
     shape = shape_of({key: parameters.get(key) for key in _SHAPE_KEYS})
+    if "TileProcessingStrategy" in parameters:
+        shape = shape._replace(stream_k=int(is_stream_k(parameters)))
     return Kernel(str(name or f"solution-{digest[:8]}"), digest, rule, parameters, source, shape)
 
 
@@ -77,17 +78,22 @@ def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Ker
     return tuple(kernels)
 
 
-@lru_cache(maxsize=256)
-def _union(types: Operands, named: Problem, device: Device) -> Problem:
-    return types.problem | named | Problem(device=device)
-
-
 def problem_of(kernel: Kernel) -> Problem:
     """The problem type and GPU, from the parameters where known and else from the name."""
     named = problem_of_prefix(name_prefix(kernel.name))
     if kernel.parameters is None:
         return named
-    return _union(operands(kernel.parameters["ProblemType"]), named, kernel.source.device)
+    return built_problem(kernel.problem_type) | named | Problem(device=kernel.source.device)
+
+
+def problems_of(kernels: Iterable[Kernel]) -> Iterator[Problem]:
+    """`problem_of` each. Neighbours nearly always share theirs, which is then worked out once."""
+    previous, problem = None, Problem()
+    for kernel in kernels:
+        facts = (name_prefix(kernel.name), kernel.problem_type, kernel.source)
+        if facts != previous:
+            previous, problem = facts, problem_of(kernel)
+        yield problem
 
 
 def _items_by_entry(text: str) -> list[Any]:

@@ -1,37 +1,17 @@
-"""Tensile's element types and problem types, as codes, names and letters."""
+"""Tensile's problem types, from a `ProblemType` mapping or from the start of a kernel's name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mlp_select.errors import InputError, quote
-from mlp_select.gemm.problem import Problem, type_label
+from mlp_select.gemm import epilogue
+from mlp_select.gemm.elements import BY_CODE, ElementType, element_type, inputs, type_label
+from mlp_select.gemm.problem import Problem
 
-
-class ElementType(NamedTuple):
-    label: str
-    bytes: float
-    letters: str = ""  # in kernel names
-    spellings: tuple[str, ...] = ()  # in runtime files, hipBLASLt's logs and PyTorch
-
-
-# By Tensile's code. The 8-bit floats have had several codes, which share a label here.
-_BY_CODE = {
-    0: ElementType("fp32", 4, "S", ("float", "f32", "float32")),
-    1: ElementType("fp64", 8, "D", ("double", "f64", "float64")),
-    2: ElementType("complex64", 8, "C", ("complexfloat",)),
-    3: ElementType("complex128", 16, "Z", ("complexdouble",)),
-    4: ElementType("fp16", 2, "H", ("half", "f16", "float16")),
-    5: ElementType("int8x4", 4, "4xi8"),
-    6: ElementType("int32", 4, "I", ("i32",)),
-    7: ElementType("bf16", 2, "B", ("bfloat16",)),
-    8: ElementType("int8", 1, "I8", ("i8",)),
-    **dict.fromkeys((11, 15), ElementType("fp8", 1, "F8", ("float8", "f8"))),
-    **dict.fromkeys((12, 16), ElementType("bf8", 1, "B8", ("bfloat8",))),
-}
-_BY_LETTERS = {kind.letters.upper(): kind.label for kind in _BY_CODE.values()}
-_BY_SPELLING = {name: x for x in _BY_CODE.values() for name in (x.label, *x.spellings)}
+_BY_LETTERS = {kind.letters.upper(): kind for kind in BY_CODE.values()}
 _LETTER = "(" + "|".join(sorted(_BY_LETTERS, key=len, reverse=True)) + ")N?"
 _TYPE_WORDS = re.compile(
     rf"_(?:{_LETTER}{_LETTER}_)?(?:{_LETTER}{_LETTER}{_LETTER}|{_LETTER}B?H?)(?:_|$)", re.IGNORECASE
@@ -42,14 +22,28 @@ _TRANSPOSES = {
     "ijk": ({"ilk": "N", "lik": "T"}, {"ljk": "N", "jlk": "T"}),
     "ij": ({"ik": "N", "ki": "T"}, {"kj": "N", "jk": "T"}),
 }
-
-
-def element_type(code_or_name: Any) -> ElementType:
-    """An unknown type keeps its name as its label, and counts as one byte wide."""
-    if isinstance(code_or_name, int):
-        return _BY_CODE.get(code_or_name) or ElementType(f"type{code_or_name}", 1)
-    name = re.sub(r"^c_|(_fnuz)?(_r)?$", "", str(code_or_name or "").strip().lower())
-    return _BY_SPELLING.get(name, ElementType(name, 1))
+# Keys of a `ProblemType`, and the word that each gives if it is on.
+_SWITCHES = {
+    "UseBias": "bias",
+    "GroupedGemm": "grouped",
+    "Gradient": "gradient",
+    "UseScaleCD": "scaled-cd",
+    "UseScaleAlphaVec": "scaled-alpha",
+    "UseScaleDVec": "scaled-alpha",  # its name in 2023
+    "OutputAmaxD": "amax",
+    "UseE": "aux",
+    "Sparse": "sparse",
+    "SwizzleTensorA": "swizzle-a",
+    "SwizzleTensorB": "swizzle-b",
+    "ComplexConjugateA": "conjugate-a",
+    "ComplexConjugateB": "conjugate-b",
+    "StochasticRounding": "stochastic",
+}
+# Keys that are a detail of the type where they do not have this value.
+_USUAL = {"UseBeta": 1, "StridedBatched": 1, "ActivationNoGuard": 0, "BiasSrc": "D"}
+_NEWER_SWITCH = re.compile(r"Use[A-Z]\w*|Fused\w*|Output\w*")
+_NOT_NEWER = frozenset({*_SWITCHES, *_USUAL, "UseScaleAB"})
+_MX_BLOCK = 32  # elements that share a scale in the microscaling formats
 
 
 class Operands(NamedTuple):
@@ -65,7 +59,8 @@ class Operands(NamedTuple):
     @property
     def problem(self) -> Problem:
         transposes = "NT"[self.transpose_a] + "NT"[self.transpose_b]
-        return Problem(transposes, type_label(self.a.label, self.b.label, self.out.label))
+        a, b = inputs(self.a, self.b)
+        return Problem(transposes, type_label(a.label, b.label, self.out.label))
 
 
 def operands(problem_type: Any) -> Operands:
@@ -76,18 +71,85 @@ def operands(problem_type: Any) -> Operands:
     data = get("DataType")
     keys = ("DataTypeA", "DataTypeB", "DestDataType", "ComputeDataType")
     a, b, out, compute = [element_type(get(key, data)) for key in keys]
+    a, b = inputs(a, b)
     if get("HighPrecisionAccumulate") and compute.bytes < 4:
         compute = element_type(0)
     transpose_a = not get("TLUA", not get("TransposeA"))
     return Operands(transpose_a, bool(get("TLUB", get("TransposeB"))), a, b, out, compute)
 
 
+def _switch_words(given: Mapping[str, Any]) -> Iterator[str]:
+    for key, word in _SWITCHES.items():
+        if value := given.get(key):
+            yield word
+            if value != 1:  # along another dimension, or of the other operand
+                yield f"{key}={value}"
+    yield from (f"{x}={given[x]}" for x, usual in _USUAL.items() if given.get(x, usual) != usual)
+    for key in given.keys() - _NOT_NEWER:
+        if given[key] == 1 and _NEWER_SWITCH.fullmatch(str(key)):
+            yield key.lower()
+
+
+def _scale_words(given: Mapping[str, Any]) -> Iterator[str]:
+    if mode := given.get("UseScaleAB"):
+        yield "scaled" if mode in (True, "Scalar") else f"scaled-{mode}".lower()
+    a, b = (given.get(f"MXBlock{operand}") or 0 for operand in "AB")
+    if a or b:
+        yield "scaled-block"
+        if (a, b) != (_MX_BLOCK, _MX_BLOCK):
+            yield f"blocks={a}/{b}"
+
+
+def _activation_words(given: Mapping[str, Any]) -> Iterator[str]:
+    kind = str(given.get("ActivationType") or "none").lower()
+    if not given.get("Activation", kind != "none"):
+        return
+    yield epilogue.ANY_ACTIVATION if kind in ("none", "all", "hipblaslt_all") else kind
+    if kind == "all":  # more of them than hipBLASLt can ask for
+        yield "activations=all"
+
+
+def _type_words(given: Mapping[str, Any], types: Operands) -> Iterator[str]:
+    """The types beside those of A, B and D, where they are not the usual ones."""
+    if element_type(given.get("F32XdlMathOp")).label == "xf32":
+        yield "xf32"
+    yield epilogue.compute_word(types.compute.label, types.a.label, types.out.label)
+    math = element_type(given.get("DataType"))
+    widest = max(types.a, types.b, key=lambda kind: kind.bytes)
+    if math.label and math != widest and inputs(math, math) != (types.a, types.b):
+        yield f"math={math.label}"
+    if given.get("UseE") and (aux := element_type(given.get("DataTypeE"))) != types.out:
+        yield f"aux-type={aux.label}"
+    if given.get("UseBias") and isinstance(listed := given.get("BiasDataTypeList"), list):
+        labels = {element_type(code).label for code in listed}
+        if labels and labels != {x.label for x in (math, types.compute, types.out) if x.bytes > 1}:
+            yield f"bias-types={'/'.join(sorted(labels))}"
+
+
+def built_problem(problem_type: Any) -> Problem:
+    """The problem that a `ProblemType` states. Mappings of one type give equal problems.
+
+    How a kernel takes its arguments (`SupportUserArgs`) is no part of it.
+    """
+    types = operands(problem_type)
+    words = (
+        *_switch_words(problem_type),
+        *_scale_words(problem_type),
+        *_activation_words(problem_type),
+        *_type_words(problem_type, types),
+    )
+    return replace(types.problem, epilogue=epilogue.label(words), built=True)
+
+
 def _types_in(words: str) -> str:
     """`_BBS_BH...` is bf16, `_SB` fp32, and `_HF8_HHS...` fp16 times fp8."""
     if not (found := _TYPE_WORDS.match(words)):
         return ""
-    a, b, inputs, out, _, only = (x and _BY_LETTERS[x.upper()] for x in found.groups())
-    return type_label(a or inputs or only, b or inputs or only, out or only)
+    a, b, both, out, _, only = found.groups()
+    letters = (a or both or only, b or both or only, out or only)
+    of_a, of_b, of_out = (_BY_LETTERS[x.upper()] for x in letters)
+    of_a, of_b = inputs(of_a, of_b)
+    return type_label(of_a.label, of_b.label, of_out.label)
 
 
 def name_prefix(kernel_name: str) -> str:

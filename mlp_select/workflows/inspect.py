@@ -23,10 +23,11 @@ from mlp_select.data.reading import (
 from mlp_select.data.workload import Workload, read_workload
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
+from mlp_select.files.packed import is_packed
 from mlp_select.files.text import ending, read_text
 from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import is_selector_folder
-from mlp_select.store.loading import MSGPACK_ENDINGS, load
+from mlp_select.store.loading import load
 from mlp_select.tensile.logic_writer import export_errors
 
 Summary = dict[str, Any]
@@ -123,7 +124,7 @@ def holds_selector(path: Path) -> bool:
     if not path.is_file():
         return is_selector_folder(path)
     with within(path):
-        return ending(path) in MSGPACK_ENDINGS or (
+        return is_packed(path) or (
             ending(path) in YAML_ENDINGS
             and bool(_TOP_LEVEL_KEY.search(read_text(path, first=65536)))
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.notes import warn_about
-from mlp_select.data.readers.calls import parse_size
+from mlp_select.data.readers.size_list import parse_size
 from mlp_select.data.workload import read_workload
 from mlp_select.errors import InputError, option
 from mlp_select.gemm.predicates import can_run, passes

@@ -1,112 +1,139 @@
-"""`hipblaslt-bench` output: pairs of a header and its values, each followed by its kernel."""
+"""A file of `hipblaslt-bench` output, or hipBLASLt's tuning file, to raw tables."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
-from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, ReadLog, tables_of_cells
-from mlp_select.data.readers.client_log import log_number
-from mlp_select.data.readers.csv_text import whole
-from mlp_select.errors import InputError, within
+from mlp_select.data.benchmarks import Kind
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, tables_of_cells
+from mlp_select.data.readers.arguments import PROBLEM_ARGUMENTS
+from mlp_select.data.readers.bench_output import (
+    INDEX_COLUMNS,
+    LAUNCH_ARGUMENTS,
+    BenchRow,
+    parse_bench,
+)
+from mlp_select.errors import first_few
 from mlp_select.files.text import read_lines
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem, type_label
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
-from mlp_select.tensile.types import element_type
 
-HEADER = "transA,transB,"
-_DEVICE = re.compile(r"Device ID \d+ : (.{0,200}?) ?(gfx\w+)")
-_BUILD = re.compile(r"hipBLASLt (?:git )?version: (\S+)")
-_KERNEL = re.compile(r"\s*--Solution (index|name):\s*(\S+)")
-_OFF = ("", "0", "false", "none")
-_SWITCHES = {"bias_vector": "bias", "grouped_gemm": "grouped", "gradient": "gradient"}
-
-
-def call_size(call: Mapping[str, str]) -> Size:
-    """From the arguments of one hipBLASLt call, by their names in lower case."""
-    if missing := [name for name in "mnk" if name not in call]:
-        raise InputError(f"no value for {missing[0]}")
-    m, n, batch, k = (whole(call.get(name, "1")) for name in ("m", "n", "batch_count", "k"))
-    return m, n, batch, k
-
-
-def call_problem(call: Mapping[str, str]) -> Problem:
-    out = call.get("d_type", "")
-    a, b, out = (element_type(call.get(f"{x}_type", out)).label for x in "abd")
-    features = [word for name, word in _SWITCHES.items() if call.get(name, "").lower() not in _OFF]
-    if any(call.get(f"scale{x}", "").lower() not in _OFF for x in "abcd"):
-        features.append("scaled")
-    if (activation := call.get("activation_type", "").lower()) not in _OFF:
-        features.append(activation)
-    if (compute := element_type(call.get("compute_type")).label) not in ("", "fp32", out):
-        features.append(compute)
-    transposes = (call.get("transa", "") + call.get("transb", "")).upper()
-    return Problem(transposes, type_label(a, b, out), epilogue="+".join(features) or "plain")
+_USED = frozenset({*PROBLEM_ARGUMENTS, *INDEX_COLUMNS, *LAUNCH_ARGUMENTS, *"mnk", "batch_count"})
+_RESULT = re.compile(
+    r"gflops|gb/s|(^|[-_])us$|freq|clk|error|tol$|name$|^(batch|samples|status|cus)$"
+)
+_FOLLOWS_SIZE = ("ld", "stride")
 
 
 @dataclass
-class _Timing:
+class _Run:
+    """The solutions that the benchmark tried on one size, in one go."""
+
     problem: Problem
     size: Size
-    speed: float
-    is_winner_block: bool
-    build: str
-    index: str
-    name: str = UNNAMED
-
-    @property
-    def cell(self) -> Cell:
-        """An index means something only within its build."""
-        build = f" of build {self.build}" if self.build else ""
-        name = self.name or (self.index and f"solution {self.index}{build}")
-        return Cell(self.problem, self.size, name, self.speed)
+    offered: tuple[int, int]
+    number: int
+    cells: list[Cell] = field(default_factory=list)
+    unnamed_skips: int = 0
 
 
-def _timings(path: Path, log: ReadLog) -> list[_Timing]:
-    timings: list[_Timing] = []
-    header: list[str] = []
-    device, build, winner, open_timing = Problem(), "", False, None
-    for number, line in enumerate(read_lines(path), start=1):
-        if HEADER in line:
-            header = [name.strip().lower() for name in line[line.index(HEADER) :].split(",")]
-            open_timing = None
-        elif header and re.match(r"\s*[NTC], ?[NTC],", line):
-            values = [value.strip() for value in line.split(",")]
-            if len(values) < len(header) or not (line.endswith("\n") or header[-1].endswith("us")):
-                log.add("cut_row", number)
-                continue
-            call = dict(zip(header, values, strict=False))
-            with within(f"line {number}"):
-                if "hipblaslt-gflops" not in call:
-                    raise InputError("the header has no column hipblaslt-Gflops")
-                size, speed = call_size(call), log_number(call["hipblaslt-gflops"])
-            index = call.get("solution_index") or call.get("soulution_index", "")
-            open_timing = _Timing(call_problem(call) | device, size, speed, winner, build, index)
-            timings += [open_timing] * log.admits(size, number)
-            winner = False
-        elif (found := _KERNEL.match(line)) and open_timing and line.endswith("\n"):
-            setattr(open_timing, found[1], found[2])
-        elif found := _DEVICE.search(line):
-            device = Problem(device=Device(found[2], found[1].split(" ")[-1]))
-        elif found := _BUILD.search(line):
-            build = found[1]
-        elif line.strip() == "Winner:":
-            winner = True
-    return timings
+@dataclass
+class _Variation:
+    """The arguments that differ between rows whose timings are pooled."""
+
+    first: dict[tuple[Problem, Size | None], dict[str, str]] = field(default_factory=dict)
+    varying: dict[str, None] = field(default_factory=dict)
+
+    def see(self, row: BenchRow) -> None:
+        for size, names in zip((None, row.size), _unused(tuple(row.arguments)), strict=True):
+            seen = self.first.setdefault((row.problem, size), {})
+            for name in names:
+                if seen.setdefault(name, row.arguments[name]) != row.arguments[name]:
+                    self.varying[name] = None
 
 
-def _cells(timings: list[_Timing], log: ReadLog) -> Iterator[Cell]:
-    previous = None
-    for timing in timings:
-        cell = timing.cell
-        if timing.is_winner_block and previous == (cell.problem, cell.size):
+@lru_cache(maxsize=64)
+def _unused(header: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The arguments that tell nothing apart here: the others, and those that follow the size."""
+    names = [x for x in header if x not in _USED and not _RESULT.search(x)]
+    by_size = [x for x in names if x.startswith(_FOLLOWS_SIZE)]
+    return [x for x in names if x not in by_size], by_size
+
+
+@lru_cache(maxsize=1024)
+def _timed(problem: Problem) -> Problem:
+    return replace(problem, unit="per-device")
+
+
+def _runs(rows: Iterator[BenchRow], winners: list[Cell], log: ReadLog) -> list[_Run]:
+    """The runs of benchmark output. The rows of a tuning file are added to `winners`."""
+    runs: list[_Run] = []
+    current: dict[tuple[Problem, Size], _Run] = {}
+    variation = _Variation()
+    for row in rows:
+        if not log.admits(row.size, row.line):
+            continue
+        problem, run = _timed(row.problem), current.get((row.problem, row.size))
+        if row.in_winner_block and run and run.number == row.run:
             log.add("winner_repeat")
             continue
-        log.add("unnamed_kernel", count=cell.kernel == UNNAMED)
-        previous = (cell.problem, cell.size)
-        yield cell._replace(problem=cell.problem | Problem(unit="per-device"))
+        variation.see(row)
+        log.add("wrong_result", row.line, row.failed)
+        if row.in_tuning_file and row.kernel.name != UNNAMED:
+            winners.append(Cell(problem, row.size, row.kernel, CANNOT_RUN if row.failed else 1))
+            continue
+        if run is None or run.number != row.run or row.position == 0:
+            run = current[row.problem, row.size] = _Run(problem, row.size, row.offered, row.run)
+            runs.append(run)
+        if row.skipped and row.kernel.name == UNNAMED:
+            run.unnamed_skips += 1
+            continue
+        log.add("unnamed_kernel", count=row.kernel.name == UNNAMED)
+        speed = SKIPPED if row.skipped else CANNOT_RUN if row.failed else row.gflops
+        run.cells.append(Cell(problem, row.size, row.kernel, speed))
+    log.add("pooled_argument", count=len(variation.varying), detail=first_few(variation.varying, 8))
+    return runs
+
+
+def _identity(kernel: Kernel) -> tuple[object, str]:
+    return kernel.name if kernel.index is None else kernel.index, kernel.launch
+
+
+def _name_skips(runs: Sequence[_Run], log: ReadLog) -> None:
+    """Runs that were offered the same few solutions tell each other which ones they skipped."""
+    seen: dict[object, dict[tuple[object, str], Kernel]] = defaultdict(dict)
+    for run in runs:
+        named = (cell.kernel for cell in run.cells if cell.kernel.name != UNNAMED)
+        seen[run.problem, run.offered].update((_identity(x), x) for x in named)
+    for run in (run for run in runs if run.unnamed_skips):
+        candidates = seen[run.problem, run.offered]
+        tried = {_identity(cell.kernel) for cell in run.cells}
+        absent = [kernel for identity, kernel in candidates.items() if identity not in tried]
+        if len(candidates) > run.offered[0] or len(absent) > run.unnamed_skips:
+            absent = []
+        run.cells.extend(Cell(run.problem, run.size, kernel, SKIPPED) for kernel in absent)
+        log.add("unnamed_skip", count=run.unnamed_skips - len(absent))
 
 
 def read_bench_log(path: Path, log: ReadLog) -> list[RawTable]:
-    return tables_of_cells(_cells(_timings(path, log), log), "baseline", log)
+    """A run of one solution is the library's own pick, unless others were run singly too."""
+    cells: dict[Kind, list[Cell]] = {"timings": [], "winners": [], "baseline": []}
+    runs = _runs(parse_bench(read_lines(path), log), cells["winners"], log)
+    _name_skips(runs, log)
+    singly = defaultdict(set)
+    for run in runs:
+        if len(run.cells) == 1 and run.cells[0].kernel.name != UNNAMED:
+            singly[run.problem, run.size].add(_identity(run.cells[0].kernel))
+    for run in runs:
+        tried = len({_identity(cell.kernel) for cell in run.cells}) + run.unnamed_skips
+        is_contested = tried > 1 or len(singly[run.problem, run.size]) > 1
+        for cell in run.cells:
+            is_timing = is_contested and cell.kernel.name != UNNAMED
+            cells["timings" if is_timing else "baseline"].append(cell)
+    return [raw for kind, own in cells.items() for raw in tables_of_cells(own, kind, log)]

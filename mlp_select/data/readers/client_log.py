@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
-from mlp_select.data.raw_table import Cell, RawTable, ReadLog, tables_of_cells
-from mlp_select.data.readers.csv_text import split, whole
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import (
+    Cell,
+    RawTable,
+    kernel_name,
+    named_kernel,
+    tables_of_cells,
+)
+from mlp_select.data.readers.csv_text import log_number, split, whole
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import read_lines
 from mlp_select.gemm.device import Device
@@ -15,7 +22,7 @@ from mlp_select.gemm.sizes import Size
 from mlp_select.tensile.types import name_prefix, problem_of_prefix
 
 HEADER = "run,problem-progress,solution-progress,"
-_ROW = re.compile(r"\d+,(\d+/\d+),\d+/\d+,(?:Solution Skipped[^:]*: *(\S+))?")
+_ROW = re.compile(r"(?<![\w,])\d+,(\d+/\d+),\d+/\d+,(?:Solution Skipped[^:]*: *(\S+))?")
 _GPU = re.compile(r"Detected GPU \d+ with ISA: (gfx\w+)")
 _NEEDED = ("problem-sizes", "solution", "validation", "gflops")
 
@@ -29,13 +36,6 @@ def _size(text: str) -> Size:
     raise InputError(f"problem-sizes must be (M,N,batch,K), found {quote(text)}")
 
 
-def log_number(text: str) -> float:
-    try:
-        return float(text or "nan")
-    except ValueError:
-        raise InputError(f"expected a number, found {quote(text)}") from None
-
-
 def _cells(path: Path, log: ReadLog) -> Iterator[Cell]:
     header: list[str] = []
     gpu = ""
@@ -44,7 +44,8 @@ def _cells(path: Path, log: ReadLog) -> Iterator[Cell]:
     skipped: dict[str, list[str]] = {}
 
     def cell(size: Size, name: str, speed: float) -> Cell:
-        return Cell(problem_of_prefix(name_prefix(name)) | device, size, name, speed)
+        kernel = named_kernel(kernel_name(name, log))
+        return Cell(problem_of_prefix(name_prefix(name)) | device, size, kernel, speed)
 
     for number, line in enumerate(read_lines(path), start=1):
         with within(f"line {number}"):
@@ -55,8 +56,8 @@ def _cells(path: Path, log: ReadLog) -> Iterator[Cell]:
                 device, size_of, skipped = Problem(unit="per-device", device=Device(gpu)), {}, {}
                 if missing := [name for name in _NEEDED if name not in header]:
                     raise InputError(f"the header has no column {missing[0]}")
-            elif header and (found := _ROW.match(line)):
-                problem, cells = found[1], next(split(iter([line]), ",")).cells
+            elif header and (found := _ROW.search(line)):
+                problem, cells = found[1], next(split(iter([line[found.start() :]]), ",")).cells
                 if found[2] and line.endswith("\n"):
                     skipped.setdefault(problem, []).append(found[2])
                 elif len(cells) < len(header) or not (

@@ -156,6 +156,14 @@ def whole(text: str) -> int:
     return int(number)
 
 
+def log_number(text: str) -> float:
+    """A number as a program prints it. Nothing is NaN."""
+    try:
+        return float(text.replace("(ind)", "") or "nan")
+    except ValueError:
+        raise InputError(f"expected a number, found {quote(text)}") from None
+
+
 def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> CsvFile | None:
     """The first line, and the separator, that give a row of keys that `is_header` accepts."""
     lines = enumerate(read_lines(path), start=1)

@@ -8,9 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from mlp_select.data.cells import check_extent
-from mlp_select.data.raw_table import UNNAMED, RawTable, ReadLog, tables_of_cells
-from mlp_select.data.readers import bench_log, client_log, long_csv, tunableop, wide_csv
-from mlp_select.data.readers.calls import CALL_LINE
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import RawTable
+from mlp_select.data.readers import (
+    bench_log,
+    bench_output,
+    client_log,
+    long_csv,
+    tunableop,
+    wide_csv,
+)
+from mlp_select.data.readers.call_log import has_call
 from mlp_select.data.readers.csv_text import find_header
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text
@@ -28,7 +36,9 @@ _BINARY_ENDINGS = {
 }
 _SIGNATURES = {
     "Tensile client log": re.compile(re.escape(client_log.HEADER)),
-    "hipblaslt-bench output": re.compile(rf"{bench_log.HEADER}.*hipblaslt-Gflops"),
+    "hipblaslt-bench output": re.compile(
+        f"{bench_output.HEADER.pattern}|{bench_output.TUNING_FILE.pattern}"
+    ),
     "TunableOp CSV": tunableop.LINE,
 }
 
@@ -52,13 +62,13 @@ def solutions_file_of(path: Path) -> Path | None:
     return next((sibling for name in names if (sibling := path.with_name(name)).is_file()), None)
 
 
-def winners_table(table: logic_reader.WinnerTable, log: ReadLog) -> RawTable:
+def winners_table(table: logic_reader.Logic, log: ReadLog) -> RawTable:
     rows = [i for i, size in enumerate(table.sizes) if log.admits(size)]
     check_extent(len(rows), len(table.kernels))
     speed = np.full((len(rows), len(table.kernels)), np.nan, np.float32)
     speed[np.arange(len(rows)), np.array(table.winners, np.int64)[rows]] = 1
     sizes = np.array([table.sizes[i] for i in rows], np.int64).reshape(-1, 4)
-    return RawTable(solutions.problem_of(table.kernels[0]), sizes, speed, table.kernels, "winners")
+    return RawTable(table.problem, sizes, speed, table.kernels, "winners")
 
 
 def _read_yaml(path: Path, log: ReadLog) -> FileContents:
@@ -66,12 +76,13 @@ def _read_yaml(path: Path, log: ReadLog) -> FileContents:
     if "function: matmul" in text[:1000]:
         raise InputError(f"a workload, which has no timings; pass it with {option('workload')}")
     document = solutions.parse_list(text)
-    if logic_reader.is_list_logic(document):
-        table = logic_reader.winner_table(document)
-        raw_tables = [winners_table(table, log)] if table.sizes else []
-        return FileContents(f"{table.kind} logic file".strip(), raw_tables, table.kernels)
     if logic_reader.is_mlp_logic(document):
         return FileContents("MLP logic file", solutions=logic_reader.mlp_logic_kernels(document))
+    if logic_reader.is_logic(document):
+        table = logic_reader.read_logic(document)
+        log.add("ranges_unused", count=len(table.ranges))
+        raw_tables = [winners_table(table, log)] if table.sizes else []
+        return FileContents(f"{table.kind} logic file".strip(), raw_tables, table.kernels)
     if solutions.is_solutions_file(document):
         return FileContents("solutions file", solutions=solutions.solutions_file_kernels(document))
     raise InputError("neither a solutions file nor a logic file")
@@ -115,7 +126,7 @@ def _log_format(lines: Iterable[str]) -> str | None:
                 return name
         if found is None and line.strip():
             found = "unknown"
-        if CALL_LINE.search(line):
+        if has_call(line):
             found = "workload"
     return found
 
@@ -130,9 +141,8 @@ def _read_log(path: Path, log: ReadLog) -> FileContents:
         case "hipblaslt-bench output":
             return FileContents(name, bench_log.read_bench_log(path, log))
         case "TunableOp CSV":
-            cells = [x for x in tunableop.tunableop_cells(path, log) if x.kernel != UNNAMED]
-            if cells:
-                return FileContents(name, tables_of_cells(cells, "winners", log))
+            if raw_tables := tunableop.tunableop_winners(path, log):
+                return FileContents(name, raw_tables)
         case "unknown":
             raise NotBenchmarks(
                 "not a benchmark file: found no header with SizeI and SizeJ, or with m, n, k and "

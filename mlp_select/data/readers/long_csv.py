@@ -7,12 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.raw_table import Cell, RawTable, ReadLog, looks_cut, tables_of_cells
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import (
+    Cell,
+    RawTable,
+    looks_cut,
+    named_kernel,
+    tables_of_cells,
+)
 from mlp_select.data.readers.csv_text import CsvFile, fitted, header_cells, key
 from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem, type_label
-from mlp_select.tensile.types import element_type, name_prefix, problem_of_prefix
+from mlp_select.gemm.elements import element_type, type_label
+from mlp_select.gemm.problem import Problem
+from mlp_select.tensile.types import name_prefix, problem_of_prefix
 
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _GFLOPS = {"mflops": 1e-3, "gflops": 1.0, "tflops": 1e3}
@@ -161,7 +169,7 @@ def _cells(csv_file: CsvFile, unit: str | None, log: ReadLog) -> Iterator[Cell]:
             peers.append(value)
             stated = ("" if i is None else cells[i].strip() for i in columns.problem)
             problem = _problem(name_prefix(name), *stated)
-            yield Cell(problem, size, name, _gflops(value, columns.unit, size))
+            yield Cell(problem, size, named_kernel(name), _gflops(value, columns.unit, size))
 
 
 def read_long(csv_file: CsvFile, unit: str | None, log: ReadLog) -> list[RawTable]:

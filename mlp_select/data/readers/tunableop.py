@@ -1,47 +1,132 @@
 """PyTorch's TunableOp CSV: a winner for each size, or only the sizes if they are untuned."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from mlp_select.data.raw_table import UNNAMED, Cell, ReadLog
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, kernel_name, tables_of_cells
+from mlp_select.data.readers.arguments import call_problem
 from mlp_select.data.readers.csv_text import split
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.text import read_lines
+from mlp_select.files.text import PathLike, read_lines
 from mlp_select.gemm.device import Device
+from mlp_select.gemm.elements import bench_spelling, element_type
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
-from mlp_select.tensile.types import element_type
+from mlp_select.gemm.sizes import Size
 
-LINE = re.compile(r"^(?:Validator,|\w*TunableOp_\w+,)", re.MULTILINE)
-_OPERATOR = re.compile(r"(\w*TunableOp)_(\w+)_([NT]{2})")
+_OPERATOR = re.compile(r"([A-Za-z]{0,40}TunableOp)_([\w:<>]{1,200})_([NTC]{2})")
+LINE = re.compile(rf'(?<![\w:])"?(?:Validator|{_OPERATOR.pattern})"? *(?P<separator>[,;\t])')
 _NUMBER = r"(-?\d{1,30})"
-_PARAMETERS = re.compile(rf"[nt]{{2}}_{_NUMBER}_{_NUMBER}_{_NUMBER}(?:_B_{_NUMBER})?(?:_\w*)?")
+_PARAMETERS = re.compile(rf"[ntc]{{2}}_{_NUMBER}_{_NUMBER}_{_NUMBER}(?:_B_{_NUMBER})?(_[\w:<>]*)?")
+_LEADING = re.compile(r"_ld_(\d+)_(\d+)_(\d+)")
+_ONE_TYPE = re.compile(r"Float\d_e\dm\d[a-z]*(?:_x\d)?|[^_]+")  # some have underscores
+_TAIL = "BLAS_PARAMS"
+_INDEXED = re.compile(r"Gemm_Hipblaslt_(?:[NT]{2}_)?(\d{1,18})")
 
 
-def tunableop_cells(path: Path, log: ReadLog) -> Iterator[Cell]:
-    """m and n are column-major already. The winners' names hold only within one build."""
-    validators: dict[str, str] = {}
-    for row in split(read_lines(path), ","):
-        first, second, third, *rest = (cell.strip() for cell in [*row.cells, "", ""])
+class TunableRow(NamedTuple):
+    operator: str  # as written, such as GemmTunableOp_Half_TN
+    signature: str  # as written, such as tn_64_32_16_ld_16_16_64
+    problem: Problem
+    size: Size
+    winner: str  # empty in a list of untuned GEMMs
+    arguments: Mapping[str, str]  # as a hipblaslt-bench command has them
+    line: int
+
+
+class TunableFile(NamedTuple):
+    validators: dict[str, str]  # in the file's order
+    rows: list[TunableRow]
+
+
+def _arguments(operator: re.Match[str], size: Size, rest: str) -> dict[str, str]:
+    kind, types, transposes = operator.groups()
+    names = _ONE_TYPE.findall(types)
+    if len(names) != 3:
+        names = ["float" if types == "tf32" else types] * 3
+    a, b, out = map(bench_spelling, names)
+    call = dict(zip(("m", "n", "batch_count", "k"), map(str, size), strict=True))
+    call |= {"transa": transposes[0], "transb": transposes[1]}
+    call |= {"a_type": a, "b_type": b, "c_type": out, "d_type": out}
+    usual = out if element_type(out).bytes > 4 else "f32_r"
+    call["compute_type"] = "xf32_r" if types == "tf32" else usual
+    if leading := _LEADING.search(rest):
+        call |= {"lda": leading[1], "ldb": leading[2], "ldc": leading[3], "ldd": leading[3]}
+    if kind.startswith("Scaled"):
+        call["scalea"] = call["scaleb"] = "2" if "_rw_1" in rest else "1"
+    bias = rest.partition("_bias_")[2]
+    if "Bias" in kind or bias not in ("", "None"):
+        call |= {"bias_vector": "true", "bias_type": bench_spelling(bias) if bias else out}
+    return call
+
+
+def _problem(operator: str, call: Mapping[str, str], validators: Mapping[str, str]) -> Problem:
+    """The winners' names hold only within one build."""
+    hipblaslt = validators.get("HIPBLASLT_VERSION", "")
+    architecture = plain_architecture(validators.get("GCN_ARCH_NAME", ""))
+    return call_problem(call) | Problem(
+        family=operator,
+        build="+".join(filter(None, (hipblaslt, validators.get("ROCBLAS_VERSION")))),
+        device=Device(architecture, revision=hipblaslt.partition("-")[2]),
+    )
+
+
+def _fields(path: Path) -> Iterator[tuple[int, list[str], bool]]:
+    """The cells of the file's own lines, without a prefix and the `BLAS_PARAMS` tail."""
+    started = False
+    for number, line in enumerate(read_lines(path), start=1):
+        if found := LINE.search(line):
+            own, tail, _ = line[found.start() :].partition(_TAIL)
+            cells = next(split(iter([own.rstrip('"') if tail else own]), found["separator"])).cells
+            yield number, [cell.strip() for cell in cells], bool(tail) or line.endswith("\n")
+            started = True
+        elif "TunableOp" in line and started and line.endswith("\n"):
+            raise InputError(f"line {number}: expected an operator, found {quote(line.strip())}")
+        elif line.strip(" \t\n,;") and started and not line.endswith("\n"):
+            yield number, [line], False
+
+
+def read_tunableop(path: PathLike, log: ReadLog | None = None) -> TunableFile:
+    """The validators and rows of a result file or a list of untuned GEMMs.
+
+    m and n are column-major already. The time is not needed, and may be missing.
+    """
+    log, found = log or ReadLog(), TunableFile({}, [])
+    for number, cells, is_ended in _fields(Path(path)):
+        first, second, winner = [*cells, "", ""][:3]
         if first == "Validator":
-            validators[second] = third
+            found.validators[second] = winner
             continue
         operator, parameters = _OPERATOR.fullmatch(first), _PARAMETERS.fullmatch(second)
-        if not row.ended and not (operator and parameters and (any(rest) or "_ld_" in second)):
-            log.add("cut_row", row.line)
+        previous = found.rows[-1].winner if found.rows else ""
+        is_whole = len(cells) > 3 or (_LEADING.search(second) and len(winner) >= len(previous))
+        if not is_ended and not (operator and parameters and is_whole):
+            log.add("cut_row", number)
             continue
         if not operator or not parameters:
-            with within(f"line {row.line}"):
+            with within(f"line {number}"):
                 raise InputError(f"expected an operator and tn_<m>_<n>_<k>, found {quote(second)}")
-        m, n, k, batch = (int(x or 1) for x in parameters.groups())
-        problem = Problem(
-            transposes=operator[3],
-            types=element_type(operator[2]).label,
-            family=first,
-            device=Device(validators.get("GCN_ARCH_NAME", "").partition(":")[0]),
-            build="+".join(
-                filter(None, map(validators.get, ("HIPBLASLT_VERSION", "ROCBLAS_VERSION")))
-            ),
-        )
-        if log.admits((m, n, batch, k), row.line):
-            yield Cell(problem, (m, n, batch, k), third if any(rest) else UNNAMED, 1.0)
+        m, n, k, batch = (int(x or 1) for x in parameters.groups()[:4])
+        if log.admits(size := (m, n, batch, k), number):
+            call = _arguments(operator, size, parameters[5] or "")
+            problem = _problem(first, call, found.validators)
+            name = kernel_name(winner, log, number)
+            found.rows.append(TunableRow(first, second, problem, size, name, call, number))
+    return found
+
+
+def _winner(name: str) -> Kernel:
+    found = _INDEXED.fullmatch(name)
+    return Kernel(name, index=int(found[1]) if found else None)
+
+
+def tunableop_winners(path: Path, log: ReadLog) -> list[RawTable]:
+    rows = read_tunableop(path, log).rows
+    cells = [Cell(x.problem, x.size, _winner(x.winner), 1) for x in rows if x.winner != UNNAMED]
+    if cells:
+        log.add("unnamed_kernel", count=len(rows) - len(cells))
+    return tables_of_cells(cells, "winners", log)

@@ -4,12 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import numpy as np
 
 from mlp_select.data.cells import check_extent
-from mlp_select.data.raw_table import RawTable, ReadLog, looks_cut, usable
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import RawTable, looks_cut, named_kernel, usable
 from mlp_select.data.readers.csv_text import CsvFile, Row, fitted, header_cells, key
 from mlp_select.errors import InputError, quote, within
 from mlp_select.gemm.kernels import Kernel
@@ -155,18 +155,15 @@ def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
     return [replace(kernel, name=name) for name, kernel in zip(names, solutions, strict=True)]
 
 
-_named = lru_cache(maxsize=1 << 16)(Kernel)  # the files of a campaign repeat their long names
-
-
 def _numbered(names: Sequence[str], log: ReadLog) -> list[Kernel]:
     if len(set(names)) == len(names):
-        return list(map(_named, names))
+        return list(map(named_kernel, names))
     seen: Counter[str] = Counter()
     kernels = []
     for name in names:
         seen[name] += 1
         kernels.append(Kernel(name if seen[name] == 1 else f"{name}#{seen[name]}"))
-    log.add("repeated_name", count=len(names) - len(seen))
+    log.add("repeated_name", count=len(names) - len(seen), detail="name#2 and so on")
     return kernels
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from mlp_select.errors import InputError, option, quote
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem, type_label
-from mlp_select.tensile.types import Operands, element_type
+from mlp_select.gemm.elements import element_type, type_label
+from mlp_select.gemm.problem import Problem
+from mlp_select.tensile.types import Operands
 
 Predicate = Mapping[str, Any]  # `type`, and perhaps `index` and `value`
 

@@ -11,12 +11,12 @@ import msgpack
 from mlp_select.errors import InputError, option
 from mlp_select.files.packed import ZLIB
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem, listing, type_label
+from mlp_select.gemm.elements import element_type, type_label
+from mlp_select.gemm.problem import Problem, listing
 from mlp_select.tensile.stock.call import Predicate, features_of
 from mlp_select.tensile.stock.conditions import terms
 from mlp_select.tensile.stock.folder import StockLibrary
 from mlp_select.tensile.stock.shard import Node, Shard, reading
-from mlp_select.tensile.types import element_type
 
 _HEAD_BYTES = 4096
 _LISTED = 10
