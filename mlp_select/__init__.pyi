@@ -24,12 +24,15 @@ from .network.flax_module import MLPNet as MLPNet
 from .network.weights import Network as Network
 from .report.html import render_report as render_report
 from .store.folder import save as save
+from .store.library import Library as Library
 from .store.loading import load as load
 from .training.config import Config as Config
 from .training.config import load_config as load_config
 from .training.fit import fit as fit
 from .workflows.deploy import Deployment as Deployment
 from .workflows.deploy import deploy as deploy
+from .workflows.export import Exported as Exported
+from .workflows.export import export as export
 from .workflows.suggest import suggest as suggest
 from .workflows.train import Trained as Trained
 from .workflows.train import train as train

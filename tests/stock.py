@@ -182,6 +182,47 @@ def timings(sizes, solutions=ALL, problem=PROBLEM):
     return ms.Benchmarks(sizes, table, kernels, problem=problem, simulated=True)
 
 
+def bench_log(path, benchmarks, revision="1a2b3c4d5e", bias=0):
+    """As hipblaslt-bench would print simulated timings, with --algo_method all."""
+    header = "transA,transB,batch_count,m,n,k,a_type,b_type,c_type,d_type,compute_type,"
+    header += "activation_type,bias_vector,hipblaslt-Gflops,us"
+    lines = [f"hipBLASLt git version: {revision}", "Device ID 0 : AMD Instinct MI300X gfx942"]
+    for (m, n, batch, k), row in zip(benchmarks.sizes.tolist(), benchmarks.speed, strict=True):
+        timed = [
+            (x, speed) for x, speed in zip(benchmarks.solutions, row, strict=True) if speed > 0
+        ]
+        lines.append(f"Is supported {len(timed)} / Total solutions: {len(row)}")
+        for number, (kernel, speed) in enumerate(timed):
+            us = 2e-3 * m * n * batch * k / speed
+            lines += [
+                f"[{number}]:{header}",
+                f"    N,N,{batch},{m},{n},{k},{'f16_r,' * 4}f32_r,none,{bias},{speed},{us}",
+                f"    --Solution index: {kernel.index}",
+                f"    --Solution name:  {kernel.plain_name}",
+            ]
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def call(size, more="", transposes="NN"):
+    """A line of hipBLASLt's log of calls."""
+    m, n, batch, k = size
+    types = " ".join(f"--{x}_type f16_r" for x in "abcd")
+    return (
+        f"hipblaslt-bench -m {m} -n {n} -k {k} --batch_count {batch} --transA {transposes[0]} "
+        f"--transB {transposes[1]} {types} --compute_type f32_r {more}\n"
+    )
+
+
+def best(size, limit=32 * MIB):
+    usable = [
+        x
+        for x in ALL.values()
+        if holds(x["problemPredicate"], size) and workspace(x, size) <= limit
+    ]
+    return min(usable, key=lambda x: seconds(x, size))["index"]
+
+
 def measured_sizes(count=150, seed=0):
     drawn = np.ceil(2 ** np.random.default_rng(seed).uniform(2, 9, (count, 3))).astype(int) * 8
     return sorted({(m, n, 1, k) for m, n, k in drawn.tolist()} | {IN_EXACT})

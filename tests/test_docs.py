@@ -8,6 +8,7 @@ from pathlib import Path
 import msgpack
 import pytest
 import samples
+import stock
 
 import mlp_select as ms
 from mlp_select.data.notes import NOTES
@@ -35,6 +36,11 @@ def workspace(tmp_path, tuning, tuned, monkeypatch):
     ms.save(tuned, "old")
     Path("wrong.txt").write_text(samples.NAMES[4])
     Path("calls.log").write_text("{} {} {} {}\n64 64 64\n".format(*samples.tuning_rows()[0][0]))
+    stock.install(Path("rocm/lib/hipblaslt/library"))
+    sizes = stock.measured_sizes(120)
+    stock.bench_log(Path("bench.log"), stock.timings(sizes))
+    Path("gemms.log").write_text("".join(map(stock.call, sizes[:3])))
+    Path("results0.csv").write_text("Validator,PT_VERSION,2.8.0\n")
     node = samples.constant_node([0] * len(tuned.kernels), tuned.table)
     Path("built.dat").write_bytes(msgpack.packb(samples.runtime_document(node, tuned.kernels)))
 

@@ -21,9 +21,10 @@ FLAGS = {
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
     f"--force --json {READING} {TARGET}",
     "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json",
-    "select": "--top --explain --problem-type --gpu --csv --json",
+    "select": "--top --explain --problem-type --gpu --workspace --csv --json",
     "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
-    "export": f"--output -o --into --solutions --force --json {TARGET}",
+    "export": f"--output -o --into --solutions --force --json {TARGET} --to --workload "
+    "--validators --revision --library --workspace --prefix --device-name",
     "inspect": f"--json {READING}",
     "suggest": "--count -n --workload --problem-type --gpu --json",
 }
@@ -33,6 +34,7 @@ SIGNATURES = {
     "excluded= notes= files= simulated=",
     "Benchmarks.take": "self rows",
     "Config.replace": "self changes",
+    "Library.picks": "self sizes",
     "MLPNet": "network",
     "MLPNet.create": "* blocks kernels seed=",
     "MLPNet.weights": "self",
@@ -51,10 +53,12 @@ SIGNATURES = {
     "cross_validate": "benchmarks config= * folds= progress=",
     "deploy": "selectors output * library= workspace= gpu= check= force=",
     "evaluate": "selector benchmarks * baselines=",
+    "export": "selector path * to= into= workload= validators= revision= library= workspace= "
+    "prefix= solutions= architecture= cu_count= device_names= tensile_version= force=",
     "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force=",
     "export_runtime": "selector path * into force=",
     "fit": "benchmarks config= * init= loss= progress=",
-    "load": "path * problem_type= gpu=",
+    "load": "path * problem_type= gpu= workspace=",
     "load_config": "source",
     "read_benchmarks": "paths * unit= problem_type= gpu= exclude= solutions= workload=",
     "read_workload": "path * problem_type=",
@@ -68,7 +72,7 @@ SIGNATURES = {
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment"
+TYPES += " TrainingError Workload Deployment Exported"
 
 
 def test_public_names():

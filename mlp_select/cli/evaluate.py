@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SLOWER_SIZES = 50
+_LISTED_SIZES = 50
 
 
 def _print(evaluation: Evaluation) -> None:
@@ -41,11 +41,28 @@ def _print(evaluation: Evaluation) -> None:
         output.print_table(header, rows, left=(0, 3, 4))
 
 
+def _print_differences(comparison: Comparison, old: Path) -> None:
+    print(
+        f"\nAgainst {old}: the winner is picked at {comparison.old_mean:.1%} of the sizes before, "
+        f"{comparison.new_mean:.1%} now. The pick is different at {len(comparison.different)} "
+        f"sizes, and the old one unknown at {comparison.unknown}. The data has only winners, so "
+        "what that gains or costs cannot be known."
+    )
+    rows = [
+        (output.size_label(x["size"]), x["old"], x["new"], x["winner"])
+        for x in comparison.different[:_LISTED_SIZES]
+    ]
+    if rows:
+        output.print_table(("MxNxBATCHxK", "old", "new", "winner"), rows, left=(0, 1, 2, 3))
+    if len(comparison.different) > _LISTED_SIZES:
+        print("--json lists them all.")
+
+
 def _print_comparison(comparison: Comparison, old: Path) -> None:
     print(
         f"\nAgainst {old}: mean {comparison.old_mean:.3f} before, {comparison.new_mean:.3f} now. "
         f"{comparison.faster} sizes got faster and {len(comparison.slower)} slower; "
-        f"at {comparison.unknown} the old pick was never measured."
+        f"at {comparison.unknown} the old pick is unknown or was never measured."
     )
     rows = [
         (
@@ -55,13 +72,13 @@ def _print_comparison(comparison: Comparison, old: Path) -> None:
             x["old"],
             x["new"],
         )
-        for x in comparison.slower[:_SLOWER_SIZES]
+        for x in comparison.slower[:_LISTED_SIZES]
     ]
     if rows:
         output.print_table(
             ("MxNxBATCHxK", "slower by", "new pick", "old", "new"), rows, left=(0, 3, 4)
         )
-    if len(comparison.slower) > _SLOWER_SIZES:
+    if len(comparison.slower) > _LISTED_SIZES:
         print("--json lists them all.")
 
 
@@ -74,7 +91,7 @@ def evaluate(
         Option(min=2, help="Cross-validate the selector's config instead, with this many folds."),
     ] = None,
     against: Annotated[
-        Path | None, Option(help="An older selector, or a GridBased logic file.")
+        Path | None, Option(help="An older selector, an installed library, or shipped logic files.")
     ] = None,
     max_slowdown: Annotated[
         float | None,
@@ -96,14 +113,14 @@ def evaluate(
 ) -> None:
     """Score a selector against measurements and baselines."""
     from mlp_select.files.atomic import check_file, write_file
-    from mlp_select.store.loading import load
-    from mlp_select.workflows.evaluate import EvaluateOptions, assess
+    from mlp_select.workflows.evaluate import EvaluateOptions, assess, load_with_data
 
     options = EvaluateOptions(folds, against, max_slowdown)
     if report:
         check_file(report, force=force)
-    loaded = load(selector, problem_type=problem_type, gpu=gpu)
-    benchmarks = output.read_and_warn(data, flags.read_options(context))
+    loaded, benchmarks = load_with_data(
+        selector, flags.read_options(context), lambda options: output.read_and_warn(data, options)
+    )
     with output.progress_bar("Cross-validating") if folds else nullcontext() as progress:
         assessment = assess(loaded, benchmarks, options, progress)
     if report:
@@ -117,7 +134,8 @@ def evaluate(
     else:
         _print(assessment.evaluation)
         if comparison and against:
-            _print_comparison(comparison, against)
+            show = _print_differences if benchmarks.kind == "winners" else _print_comparison
+            show(comparison, against)
     if comparison and not assessment.passed:
         slower = 100 * comparison.worst_slowdown
         log.warning("a size got %.1f%% slower, past --max-slowdown", slower)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context
 
 from mlp_select.cli import flags, output
+from mlp_select.cli.inspect_library import print_library
 
 if TYPE_CHECKING:
     from mlp_select.workflows.inspect import Summary
@@ -91,6 +92,7 @@ def inspect(
         return
     printers = {
         "selector": _print_selector,
+        "library": print_library,
         "benchmarks": _print_benchmarks,
         "workload": _print_workload,
     }

@@ -5,17 +5,20 @@ from __future__ import annotations
 import csv as csvlib
 import logging
 import sys
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from mlp_select.cli import flags, output
 from mlp_select.errors import InputError
 
+if TYPE_CHECKING:
+    from mlp_select.workflows.select import Selection
+    from mlp_select.workflows.select.network import Pick
+
 log = logging.getLogger(__name__)
 
-_EXPLAINED = 4  # kernels that `--explain` ranks
+_MOST_WARNINGS = 50
 
 
 def _inert(name: str | None) -> str:
@@ -23,17 +26,22 @@ def _inert(name: str | None) -> str:
     return f"'{name}" if name and name[0] in "=+-@\t\r" else name or ""
 
 
-def _print_csv(picks: Sequence[dict[str, Any]], top: int) -> None:
+def _print_csv(selection: Selection) -> None:
     writer = csvlib.writer(sys.stdout, quoting=csvlib.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(["m", "n", "batch", "k", "kernel", *(f"rank{i + 1}" for i in range(top))])
-    for pick in picks:
-        names = [pick["kernel"], *pick["ranked"], *[""] * top][: top + 1]
-        writer.writerow([*pick["size"], *map(_inert, names)])
+    ranks, more = selection.ranks, ("index", "status") if selection.of_a_build else ()
+    ranked = (f"rank{i + 1}" for i in range(ranks))
+    writer.writerow(["m", "n", "batch", "k", "kernel", *ranked, *more])
+    for pick in selection.picks:
+        names = [pick["kernel"], *pick["ranked"], *[""] * ranks][: ranks + 1]
+        writer.writerow([*pick["size"], *map(_inert, names), *(pick[key] for key in more)])
 
 
-def _print(pick: dict[str, Any], *, ranked: bool) -> None:
-    print(f"{output.size_label(pick['size'])}  {pick['kernel'] or '(none)'}")
-    for rank, name in enumerate(pick["ranked"] if ranked else ()):
+def _print(pick: Pick, selection: Selection) -> None:
+    kernel = pick["kernel"] or f"({pick.get('status', 'none')})"
+    if selection.of_a_build and pick["index"] is not None:
+        kernel = f"{pick['index']}  {kernel}"
+    print(f"{output.size_label(pick['size'])}  {kernel}")
+    for rank, name in enumerate(pick["ranked"] if selection.ranks else ()):
         logit = f"  (logit {pick['logits'][rank]:.2f})" if "logits" in pick else ""
         print(f"  {rank + 1}. {name}{logit}")
     if pick.get("margin") is not None:
@@ -58,26 +66,30 @@ def select(
     ] = False,
     problem_type: flags.ProblemType = None,
     gpu: flags.Gpu = None,
+    workspace: Annotated[
+        str | None, Option(help="What callers give an installed library. [default: 128MiB]")
+    ] = None,
     csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
     json: flags.Json = False,
 ) -> None:
     """Show the kernel that the runtime would launch for each size."""
-    from mlp_select.store.loading import load
-    from mlp_select.workflows.select import describe_picks, read_sizes
+    from mlp_select.workflows.select import SelectOptions, select
 
     if csv and (json or explain):
         raise InputError("--csv does not go with --json or --explain")
-    loaded = load(selector, problem_type=problem_type, gpu=gpu)
-    ranks = max(top or _EXPLAINED, 2) if explain else top
-    wanted = read_sizes(sizes, loaded.problem, problem_type)
-    picks = describe_picks(loaded, wanted, ranks or 1, explain=explain)
+    selection = select(selector, sizes, SelectOptions(top, explain, problem_type, gpu, workspace))
     if json:
-        output.print_json(picks)
+        output.print_json(selection.picks)
     elif csv:
-        _print_csv(picks, min(ranks or 0, len(loaded.kernels)))
-    for pick in picks:
+        _print_csv(selection)
+    warnings = 0
+    for pick in selection.picks:
         if not (json or csv):
-            _print(pick, ranked=ranks is not None)
+            _print(pick, selection)
         for warning in pick["warnings"]:
-            sys.stdout.flush()
-            log.warning("%s: %s", output.size_label(pick["size"]), warning)
+            warnings += 1
+            if warnings <= _MOST_WARNINGS:
+                sys.stdout.flush()
+                log.warning("%s: %s", output.size_label(pick["size"]), warning)
+    if warnings > _MOST_WARNINGS:
+        log.warning("and %d more, which --json lists", warnings - _MOST_WARNINGS)

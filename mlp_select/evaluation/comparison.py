@@ -1,35 +1,36 @@
 """A new selector against the one that it replaces, size by size."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.notes import ReadLog
-from mlp_select.data.readers.formats import YAML_ENDINGS, winners_table
+from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.outcomes import Outcomes, outcomes, require_shared_kernels
 from mlp_select.evaluation.result import SELECTOR
-from mlp_select.files.text import PathLike, ending
-from mlp_select.files.yaml_reader import read_yaml
-from mlp_select.inference.selector import Selector
-from mlp_select.store.loading import load
-from mlp_select.tensile.gridbased import gridbased_picks
-from mlp_select.tensile.logic_reader import is_list_logic, read_logic
+from mlp_select.files.text import PathLike
+from mlp_select.inference.selector import Selector, logit_positions
+from mlp_select.store.library import CANNOT_EVALUATE, Library
+from mlp_select.store.loading import load_for
+from mlp_select.tensile.matching import NO_SOLUTION
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """With winner-only data, "slower" means that the old pick was the winner and the new is not."""
+    """The result of `compare`.
+
+    Winner-only data has no speeds. The means are then shares of picks that are the winner, nothing
+    is `slower`, and `different` lists the sizes at which the two pick differently.
+    """
 
     old_mean: float  # efficiency, on the sizes where the old pick's speed is known
     new_mean: float
     faster: int
-    unknown: int  # sizes where the old pick was never tried, which cannot be compared
+    unknown: int  # sizes where the old pick is unknown or was never tried, which do not compare
     slower: tuple[dict[str, Any], ...]  # the worst first
+    different: tuple[dict[str, Any], ...] = ()
 
     @property
     def worst_slowdown(self) -> float:
@@ -37,54 +38,87 @@ class Comparison:
         return self.slower[0]["slowdown"] if self.slower else 0.0
 
 
-def _grid_outcomes(document: list[Any], benchmarks: Benchmarks) -> Outcomes:
-    table = read_logic(document)
-    if table.kind not in ("GridBased", "") or not table.sizes:
-        raise InputError(
-            f"only a GridBased table answers for every size, and this is {table.kind or 'empty'}"
-        )
-    part = winners_table(table, ReadLog())
-    require_shared_kernels(part.kernels, benchmarks, "this logic file")
-    grid = Benchmarks(part.sizes, part.speed, part.kernels)
-    picks = gridbased_picks(grid.sizes, grid.winners, grid.solutions, benchmarks.sizes)
-    return outcomes(benchmarks, grid.solutions, picks)
+def _library_outcomes(library: Library, benchmarks: Benchmarks) -> tuple[Outcomes, np.ndarray]:
+    if not library.problem.is_compatible(benchmarks.problem):
+        raise InputError(f"it is for {library.problem}, the data for {benchmarks.problem}")
+    library = library.named_as(benchmarks.solutions)
+    require_shared_kernels(library.solutions, benchmarks, "this library")
+    picks = library.picks(benchmarks.sizes)
+    if set(picks) == {None}:
+        raise InputError(f"{CANNOT_EVALUATE}; add a log of its own picks to the data")
+    indices = np.array([NO_SOLUTION if pick is None else pick for pick in picks])
+    positions = logit_positions(library, indices)
+    return outcomes(benchmarks, library.solutions, positions), indices != NO_SOLUTION
 
 
-def _old_outcomes(old: Selector | PathLike, benchmarks: Benchmarks) -> Outcomes:
-    if isinstance(old, Selector):
-        return evaluate(old, benchmarks, baselines=False).outcomes[SELECTOR]
-    if Path(old).is_file() and ending(Path(old)) in YAML_ENDINGS:
-        with within(old):
-            if is_list_logic(document := read_yaml(Path(old))):
-                return _grid_outcomes(document, benchmarks)
-    selector = load(old)
-    with within(old):
-        return _old_outcomes(selector, benchmarks)
+def _outcomes(selector: Selector, benchmarks: Benchmarks) -> tuple[Outcomes, np.ndarray]:
+    """With the sizes that it answers for. Where a table has no answer, another library's may."""
+    if isinstance(selector, Library):
+        return _library_outcomes(selector, benchmarks)
+    own = evaluate(selector, benchmarks, baselines=False).outcomes[SELECTOR]
+    return own, np.ones(len(benchmarks.sizes), bool)
+
+
+def _slower(sizes: np.ndarray, old: Outcomes, new: Outcomes) -> tuple[dict[str, Any], ...]:
+    status = new.status
+    slower = [
+        {
+            "size": sizes[row].tolist(),
+            "slowdown": float(1 - new.efficiency[row] / old.efficiency[row]),
+            "status": str(status[row]),
+            "old": old.kernel[row],
+            "new": new.kernel[row],
+        }
+        for row in np.flatnonzero(new.efficiency < old.efficiency)
+    ]
+    return tuple(sorted(slower, key=lambda x: -x["slowdown"]))
+
+
+def _different(
+    benchmarks: Benchmarks, old: Outcomes, new: Outcomes, known: np.ndarray
+) -> tuple[dict[str, Any], ...]:
+    both_won = (old.efficiency > 0) & (new.efficiency > 0)  # one kernel, under two names
+    return tuple(
+        {
+            "size": benchmarks.sizes[row].tolist(),
+            "old": old.kernel[row],
+            "new": new.kernel[row],
+            "winner": benchmarks.kernels[benchmarks.winners[row]],
+        }
+        for row in np.flatnonzero(known & ~both_won & (old.kernel != new.kernel))
+    )
 
 
 def compare(selector: Selector, old: Selector | PathLike, benchmarks: Benchmarks) -> Comparison:
-    """`old` is a selector, or the path of one or of a GridBased logic file."""
-    new = evaluate(selector, benchmarks, baselines=False).outcomes[SELECTOR]
-    before = _old_outcomes(old, benchmarks)
-    known = ~np.isnan(before.speed) | (benchmarks.kind == "winners")
+    """Find the sizes at which `selector` picks a slower kernel than `old` does.
+
+    `old` is a selector, or any path that `load` takes, such as an installed library's folder. The
+    problem type and the GPU are then those of the benchmarks.
+
+    >>> import mlp_select as ms
+    >>> benchmarks = ms.simulate(40, 4)
+    >>> selector = ms.fit(benchmarks, ms.load_config("fast").replace(steps=20))
+    >>> ms.compare(selector, selector, benchmarks).slower
+    ()
+    """
+    benchmarks = comparable(benchmarks)
+    new, _ = _outcomes(selector, benchmarks)
+    if isinstance(old, Selector):
+        before, known = _outcomes(old, benchmarks)
+    else:
+        loaded = load_for(old, benchmarks.problem | selector.problem)
+        with within(old):
+            before, known = _outcomes(loaded, benchmarks)
+    has_speeds = benchmarks.kind != "winners"
+    if has_speeds:
+        known &= ~np.isnan(before.speed)
     if not known.any():
         raise InputError("none of the old picks was measured, so there is nothing to compare")
-    rows = np.flatnonzero(new.efficiency < before.efficiency)
-    slowdowns = 1 - new.efficiency[rows] / before.efficiency[rows]
-    slower = [
-        {
-            "size": benchmarks.sizes[row].tolist(),
-            "slowdown": float(slowdown),
-            "status": str(status),
-            "old": before.kernel[row],
-            "new": new.kernel[row],
-        }
-        for row, slowdown, status in zip(rows, slowdowns, new.status[rows], strict=True)
-    ]
     return Comparison(
         old_mean=float(before.efficiency[known].mean()),
         new_mean=float(new.efficiency[known].mean()),
         faster=int((known & (new.efficiency > before.efficiency)).sum()),
         unknown=int((~known).sum()),
-        slower=tuple(sorted(slower, key=lambda x: -x["slowdown"])),
+        slower=_slower(benchmarks.sizes, before, new) if has_speeds else (),
+        different=() if has_speeds else _different(benchmarks, before, new, known),
     )

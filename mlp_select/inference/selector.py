@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, SupportsInt
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsInt
 
 import numpy as np
 
@@ -60,6 +60,8 @@ class Selector:
     >>> selector.top_k([32, 64, 1, 64], 2).tolist()
     [0, 1]
     """
+
+    has_network: ClassVar[bool] = True  # a `Library` has tables in its place
 
     network: Network
     solutions: tuple[Kernel, ...]

@@ -1,22 +1,45 @@
-"""`load`: a selector from a folder, a library node, a logic file or a runtime file."""
+"""`load`: whatever picks kernels, from a folder or a file."""
 
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlp_select.errors import InputError, within
 from mlp_select.files.packed import is_packed, read_packed
-from mlp_select.files.text import PathLike
+from mlp_select.files.text import PathLike, ending
 from mlp_select.files.yaml_reader import read_yaml
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.workspace import BENCH_WORKSPACE, as_bytes
 from mlp_select.inference.selector import Selector
-from mlp_select.store.folder import CARD, LIBRARY, is_selector_folder, load_folder, matches_card
+from mlp_select.store.folder import (
+    CARD,
+    LIBRARY,
+    is_selector_folder,
+    load_folder,
+    matches_card,
+    read_card,
+)
+from mlp_select.store.library import (
+    Library,
+    fitting,
+    installed,
+    only_problem,
+    shipped,
+    warn_if_stale,
+)
 from mlp_select.tensile import runtime
 from mlp_select.tensile.library import decode_node
-from mlp_select.tensile.logic_reader import decode_logic, is_list_logic, is_mlp_logic
+from mlp_select.tensile.logic_lookup import LogicLookup
+from mlp_select.tensile.logic_reader import Logic, decode_logic, is_logic, is_mlp_logic, read_logic
+from mlp_select.tensile.stock.call import parse_problem
+from mlp_select.tensile.stock.folder import is_library_folder, open_library
 
 log = logging.getLogger(__name__)
+
+Selectors = Selector | PathLike | Iterable[Selector | PathLike]
 
 
 def read_document(path: Path) -> Any:
@@ -27,48 +50,117 @@ def read_document(path: Path) -> Any:
     return document
 
 
-def _decode(document: Any, problem_type: str | None, gpu: str | None) -> Selector:
+def _logics_below(folder: Path) -> list[Logic]:
+    """Without networks, which the runtime uses only on request."""
+    logics = []
+    for path in sorted(folder.rglob("[!.]*")):
+        if path.is_file() and ending(path) in (".yaml", ".yml"):
+            with within(path):
+                if is_logic(document := read_yaml(path)) and not is_mlp_logic(document):
+                    logics.append(read_logic(document))
+    return logics
+
+
+def selector_folders(folder: Path) -> list[Path]:
+    """Those directly below a folder, as `train --all` writes them."""
+    if is_selector_folder(folder):
+        return []
+    return [card.parent for card in sorted(folder.glob(f"[!.]*/{CARD}"))]
+
+
+def _from_folder(folder: Path, wanted: Problem, problem_type: str | None) -> Selector:
+    if below := selector_folders(folder):
+        problems = [replace(x.problem, device=x.device) for x in map(read_card, below)]
+        with within(folder):
+            chosen = only_problem(fitting(problems, wanted, problem_type))
+        return load_folder(below[problems.index(chosen)])
+    if not (logics := _logics_below(folder)):
+        raise InputError(
+            f"{folder}: not a selector folder, since it has no {LIBRARY}; nor does it hold "
+            "an installed library or logic files"
+        )
+    with within(folder):
+        return shipped(str(folder), logics, wanted, problem_type)
+
+
+def _from_file(path: Path, problem_type: str | None, gpu: str | None) -> Selector:
+    document = read_document(path)
     if runtime.is_runtime(document):
         return runtime.decode_runtime(document, problem_type, gpu)
     if is_mlp_logic(document):
         return decode_logic(document)
-    if is_list_logic(document):
-        raise InputError("this logic file holds a table of sizes, not a network; train on it")
+    if is_logic(document):
+        logic = read_logic(document)
+        return Library(str(path), logic.problem, LogicLookup([logic]))
     if not isinstance(document, dict):
         raise InputError("not a selector: expected a library node, a logic file or a runtime file")
     return decode_node(document)
 
 
-def load(path: PathLike, *, problem_type: str | None = None, gpu: str | None = None) -> Selector:
-    """Read a selector folder, or a library, logic or runtime file (`.yaml` or `.dat`).
-
-    A `library.yaml` or `card.yaml` in a selector folder stands for the folder. `problem_type` and
-    `gpu` choose among the networks of a runtime file that has several.
-    """
+def load_for(
+    path: PathLike,
+    like: Problem | None,
+    *,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+    workspace: int | str = BENCH_WORKSPACE,
+) -> Selector:
+    """`load`, where the problem of some data settles what the arguments leave open."""
     path = Path(path)
-    if path.is_dir():
+    if path.is_dir() and is_selector_folder(path):
         return load_folder(path)
+    if is_library_folder(path):
+        warn_if_stale(stock := open_library(path))
+        wanted = parse_problem(None if like else problem_type, gpu) | (like or Problem())
+        return installed(stock, wanted, as_bytes(workspace))
+    if path.is_dir():
+        return _from_folder(path, parse_problem(None, gpu) | (like or Problem()), problem_type)
     if path.name in (LIBRARY, CARD) and (path.parent / CARD).exists():
         if path.name == CARD or matches_card(path.parent):
             return load_folder(path.parent)
         log.warning("%s does not match the hash in its %s, so the card is ignored", path, CARD)
     with within(path):
-        return _decode(read_document(path), problem_type, gpu)
+        return _from_file(path, problem_type, gpu)
 
 
-def load_all(
-    selectors: Selector | PathLike | Iterable[Selector | PathLike],
-) -> list[tuple[str, Selector]]:
+def load(
+    path: PathLike,
+    *,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+    workspace: int | str = BENCH_WORKSPACE,
+) -> Selector:
+    """Read a selector folder, or a library, logic or runtime file (`.yaml` or `.dat`).
+
+    A `library.yaml` or `card.yaml` in a selector folder stands for the folder. An installed
+    library's folder, and shipped logic files or a folder of them, give a `Library`.
+
+    `problem_type` and `gpu` choose where there are several, as in the folder of `train_all`.
+    `workspace` is what callers give an installed library.
+
+    >>> import tempfile
+    >>> import mlp_select as ms
+    >>> selector = ms.fit(ms.simulate(40, 4), ms.load_config("fast").replace(steps=20))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ms.save(selector, f"{folder}/selector")
+    ...     ms.load(f"{folder}/selector").kernels == selector.kernels
+    True
+    """
+    return load_for(path, None, problem_type=problem_type, gpu=gpu, workspace=workspace)
+
+
+def load_all(selectors: Selectors) -> list[tuple[str, Selector]]:
     """Each selector with a name for it. A folder of selector folders stands for all of those."""
     given = [selectors] if isinstance(selectors, Selector | str | os.PathLike) else selectors
     loaded = []
     for position, item in enumerate(given):
         if isinstance(item, Selector):
             loaded.append((f"selector {position}", item))
-            continue
-        cards = () if is_selector_folder(Path(item)) else sorted(Path(item).glob(f"[!.]*/{CARD}"))
-        paths = [card.parent for card in cards] or [Path(item)]
-        loaded += [(str(path), load(path)) for path in paths]
+        elif is_library_folder(Path(item)):
+            raise InputError(f"{item} is an installed library, and this needs a trained selector")
+        else:
+            paths = selector_folders(Path(item)) or [Path(item)]
+            loaded += [(str(path), load(path)) for path in paths]
     if not loaded:
         raise InputError("no selector was given")
     return loaded

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from mlp_select.files.text import PathLike
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.workspace import LEAST_WORKSPACE, as_bytes
 from mlp_select.inference.selector import Selector
-from mlp_select.store.loading import load_all
+from mlp_select.store.loading import Selectors, load_all
 from mlp_select.tensile.stock import StockLibrary, find_library, open_library
 from mlp_select.tensile.stock.call import parse_problem
 from mlp_select.tensile.stock.catalogue import completed
@@ -25,8 +25,6 @@ from mlp_select.tensile.stock.folder import LIBPATH
 from mlp_select.tensile.stock.lookup import leaves
 from mlp_select.tensile.stock.version import too_old
 from mlp_select.tensile.validation import LIBRARY_TYPE
-
-Selectors = Selector | PathLike | Iterable[Selector | PathLike]
 
 
 @dataclass(frozen=True)

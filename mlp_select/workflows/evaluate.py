@@ -3,15 +3,20 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.reading import ReadOptions
 from mlp_select.errors import InputError, option, within
 from mlp_select.evaluation.comparison import Comparison, compare
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.result import Evaluation
 from mlp_select.files.text import PathLike
 from mlp_select.inference.selector import Selector
+from mlp_select.store.folder import is_selector_folder
+from mlp_select.store.library import Library
+from mlp_select.store.loading import load, load_for
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +85,17 @@ def _cross_validated(
     return replace(evaluation, method=evaluation.method + other)
 
 
+def load_with_data(
+    path: Path, options: ReadOptions, read: Callable[[ReadOptions], Benchmarks]
+) -> tuple[Selector, Benchmarks]:
+    """Where a folder serves several problem types, the data says which is meant."""
+    if not path.is_dir() or is_selector_folder(path):
+        return load(path, problem_type=options.problem_type, gpu=options.gpu), read(options)
+    benchmarks = read(options)
+    like = benchmarks.problem
+    return load_for(path, like, problem_type=options.problem_type, gpu=options.gpu), benchmarks
+
+
 def assess(
     selector: Selector,
     benchmarks: Benchmarks,
@@ -88,7 +104,17 @@ def assess(
 ) -> Assessment:
     """What `mlp-select evaluate` does. Only cross-validation reports progress."""
     comparison = compare(selector, options.against, benchmarks) if options.against else None
-    if options.folds:
+    if options.max_slowdown is not None and benchmarks.kind == "winners":
+        log.warning(
+            "the data has only winners, so %s has no speeds to check", option("max_slowdown")
+        )
+    if isinstance(selector, Library):
+        if options.folds:
+            raise InputError(
+                f"{selector.place} was not trained, so {option('folds')} does not apply"
+            )
+        evaluation = evaluate(selector.named_as(benchmarks.solutions), benchmarks)
+    elif options.folds:
         evaluation = _cross_validated(selector, benchmarks, options.folds, progress)
     else:
         evaluation = evaluate(selector, benchmarks)

@@ -29,6 +29,8 @@ from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import is_selector_folder
 from mlp_select.store.loading import load
 from mlp_select.tensile.logic_writer import export_errors
+from mlp_select.tensile.stock.folder import is_library_folder, open_library
+from mlp_select.workflows.inspect_library import summarise_library
 
 Summary = dict[str, Any]
 
@@ -133,6 +135,8 @@ def holds_selector(path: Path) -> bool:
 def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summary:
     """What `mlp-select inspect` does."""
     options = options or ReadOptions()
+    if len(paths) == 1 and is_library_folder(Path(paths[0])):
+        return summarise_library(open_library(paths[0]), options.problem_type, options.gpu)
     if len(paths) == 1 and holds_selector(Path(paths[0])):
         selector = load(paths[0], problem_type=options.problem_type, gpu=options.gpu)
         return summarise_selector(selector)

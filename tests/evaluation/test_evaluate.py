@@ -155,12 +155,6 @@ def test_compare_with_a_selector_and_a_gridbased_file(tmp_path):
     grid = samples.write_yaml(tmp_path / "grid.yaml", samples.list_logic(SOLUTIONS, rows))
     (slower,) = ms.compare(ranking(NAMES[2]), grid, table).slower
     assert (slower["size"], slower["old"], slower["slowdown"]) == ([20, 10, 1, 10], NAMES[3], 0.4)
-    with pytest.raises(ms.InputError, match="only a GridBased table"):
-        ms.compare(
-            ranking(NAMES[2]),
-            samples.write_yaml(grid, samples.list_logic(SOLUTIONS, rows, "Equality")),
-            table,
-        )
 
 
 def test_the_report_is_offline_and_names_stay_text():

@@ -1,6 +1,7 @@
 """Deploying into a made-up install, with simulated timings."""
 
 import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import samples
 import stock
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM
+from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM, best
 
 import mlp_select as ms
 from mlp_select.data.library import with_library
@@ -39,15 +40,6 @@ def deployed(selector, install, tmp_path_factory):
 
 def picker(folder, problem=PROBLEM, workspace=128 * MIB):
     return open_library(folder).lookup(problem, workspace=workspace).pick
-
-
-def best(size, limit=32 * MIB):
-    usable = [
-        x
-        for x in ALL.values()
-        if stock.holds(x["problemPredicate"], size) and stock.workspace(x, size) <= limit
-    ]
-    return min(usable, key=lambda x: stock.seconds(x, size))["index"]
 
 
 def contents(folder):
@@ -84,7 +76,7 @@ def test_other_sizes_get_the_network_and_far_ones_the_stock_pick(deployed, insta
         assert ours(far) == theirs(far)
 
 
-@pytest.fixture(scope="module", params=[0, 2 * MIB, 32 * MIB])
+@pytest.fixture(scope="module", params=[0, 12 * MIB, 32 * MIB])
 def patched(request, selector, install, tmp_path_factory):
     folder = tmp_path_factory.mktemp("patched")
     ranged = samples.with_ranges(selector)
@@ -164,6 +156,40 @@ def test_the_folder(cli, selector, tmp_path, newer):
     assert (new / "notes.txt").read_bytes() == first["notes.txt"]
 
 
+def test_inspect_says_when_an_upgrade_has_made_it_stale(cli, selector, tmp_path):
+    root, new = stock.install(tmp_path / "library"), tmp_path / "new"
+    ms.deploy(selector, new, library=root)
+    assert "has not changed" in cli("inspect", new).out
+    (root / f"{GRID}.co").write_bytes(b"other code")
+    assert f"changed in {root}: {GRID}.co" in cli("inspect", new).out
+    assert cli("inspect", new, "--json").json["stale"]
+    assert "stale" in cli("select", new, "64x64x64", "--problem-type", "NN").err
+    shutil.rmtree(root)
+    assert f"{root} is gone" in cli("inspect", new).out
+
+
+def test_from_a_log_to_a_library_on_the_command_line(cli, install, tiny, tmp_path):
+    log = stock.bench_log(tmp_path / "bench.log", stock.timings(SIZES))
+    assert cli("train", log, "--library", install, "-c", tiny, "-o", tmp_path / "s").code == 0
+    assert cli("deploy", tmp_path / "s", "--library", install, "-o", tmp_path / "new").code == 0
+    assert list(map(picker(tmp_path / "new"), SIZES)) == list(map(best, SIZES))
+    before, after = (
+        cli("evaluate", x, log, "--json").json["scores"]["selector"]["mean"]
+        for x in (install, tmp_path / "new")
+    )
+    assert before < 0.8 < 0.99 < after
+    against = cli("evaluate", tmp_path / "s", log, "--against", install, "--json").json["against"]
+    assert against["old_mean"] == pytest.approx(before)
+    assert against["new_mean"] > 0.85
+
+
+def test_the_script(script, selector, install, tmp_path):
+    ms.save(selector, tmp_path / "s")
+    arguments = [tmp_path / "s", "--library", install, "-o", tmp_path / "new"]
+    assert "export HIPBLASLT_TENSILE_LIBPATH=" in script("export/to_stock_rocm.py", *arguments).out
+    assert list(map(picker(tmp_path / "new"), SIZES)) == list(map(best, SIZES))
+
+
 def test_what_is_not_ours_is_never_written(cli, selector, install, tmp_path, monkeypatch):
     ms.save(selector, tmp_path / "s")
     other = stock.install(tmp_path / "other")
@@ -211,7 +237,7 @@ def test_another_build_is_matched_by_certain_names_or_refused(selector, tmp_path
     few = {i: x for i, x in ALL.items() if i not in (101, 107)}
     selector = ms.train(stock.timings(SIZES, few), CONFIG).selector
     moved = stock.install(tmp_path / "moved", change=renumber)
-    (entry,) = ms.deploy(selector, tmp_path / "b", library=moved).entries
+    (entry,) = ms.deploy(selector, tmp_path / "b", library=moved, check=False).entries
     assert "matched by their names" in entry.notes[0]
     sizes = [x for x in SIZES if best(x) in few and best(x) > 99]
     assert list(map(picker(tmp_path / "b"), sizes)) == [best(x) + 1 for x in sizes]
@@ -268,16 +294,19 @@ def test_two_problem_types_share_a_shard(selector, install, tmp_path):
 
 
 def test_a_kernel_whose_workspace_has_no_bound_is_left_out(selector, tmp_path):
+    first, second = changed = sorted(kernel.index for kernel in selector.solutions)[-2:]
+
     def unbounded(documents):
-        documents[GRID]["solutions"][2]["sizeMapping"].update(streamK=3, workspaceSizePerElemC=8)
-        documents[GRID]["solutions"][3]["sizeMapping"].update(globalSplitU=-1)
+        mappings = {x["index"]: x["sizeMapping"] for x in documents[GRID]["solutions"]}
+        mappings[first].update(streamK=3, workspaceSizePerElemC=128)
+        mappings[second].update(globalSplitU=-1)
 
     library = stock.install(tmp_path / "library", change=unbounded)
     (entry,) = ms.deploy(selector, tmp_path / "new", library=library, check=False).entries
     assert "2 of its kernels may need more" in entry.notes[0]
     ours = stock.read(tmp_path / f"new/{GRID}.dat")["library"]["rows"][:-1]
-    assert not {102, 103} & {index for x in ours[1:] for index in x["library"]["table"]}
-    assert not {102, 103} & {x["index"] for x in ours[0]["library"]["table"]}
+    assert not {*changed} & {index for x in ours[1:] for index in x["library"]["table"]}
+    assert not {*changed} & {x["index"] for x in ours[0]["library"]["table"]}
 
 
 def test_sizes_and_networks_can_be_handed_back_to_stock(selector, tmp_path):

@@ -1,3 +1,4 @@
+import zlib
 from dataclasses import replace
 
 import msgpack
@@ -65,6 +66,20 @@ def test_export_later_from_a_selector_plus_solutions(tmp_path, cli):
     )
 
 
+@pytest.mark.parametrize(
+    ("isa", "flags", "names"),
+    [
+        ([9, 5, 0], [], ["Device 75a0"]),
+        ([9, 5, 0], ["--device-name", "Device 75a3"], ["Device 75a3"]),
+        ([9, 4, 2], [], ["Device 0049", "Device 0050"]),
+    ],
+)
+def test_a_logic_file_always_names_its_devices(cli, tmp_path, isa, flags, names):
+    ms.save(selector_of([samples.solution(ISA=isa)]), tmp_path / "s")
+    assert cli("export", tmp_path / "s", "-o", tmp_path / "l.yaml", *flags).code == 0
+    assert yaml.safe_load((tmp_path / "l.yaml").read_text())["DeviceNames"] == names
+
+
 def test_what_the_input_lacks_is_never_guessed(tmp_path):
     selector = selector_of([samples.solution(ISA=[0, 0, 0])], Source())
     with pytest.raises(ms.InputError, match=r"(?s)`architecture`.*`tensile_version`"):
@@ -122,13 +137,19 @@ def test_a_lifted_synchroniser_limit_survives_the_logic_file(tmp_path):
     assert ms.load(tmp_path / "l.yaml").select(1024, 1024, 64) == "k"
 
 
-@pytest.mark.parametrize("ending", [".dat", ".yaml"])
+CODECS = {
+    ".dat": (msgpack.packb, msgpack.unpackb),
+    ".dat.zlib": (
+        lambda x: zlib.compress(msgpack.packb(x)),
+        lambda x: msgpack.unpackb(zlib.decompress(x)),
+    ),
+    ".yaml": (lambda x: yaml.safe_dump(x).encode(), yaml.safe_load),
+}
+
+
+@pytest.mark.parametrize("ending", CODECS)
 def test_only_the_network_of_a_runtime_file_is_replaced(tmp_path, ending):
-    dump, parse = (
-        (msgpack.packb, msgpack.unpackb)
-        if ending == ".dat"
-        else (lambda x: yaml.safe_dump(x).encode(), yaml.safe_load)
-    )
+    dump, parse = CODECS[ending]
     document = runtime_document(
         samples.constant_node([0, 1, 2], [4, 5, 6]), ["a", "no", "c"], logit_of=[2, 0, 1]
     )

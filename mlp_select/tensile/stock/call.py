@@ -9,6 +9,7 @@ from typing import Any
 from mlp_select.errors import InputError, option, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type, type_label
+from mlp_select.gemm.epilogue import label
 from mlp_select.gemm.problem import Problem
 from mlp_select.tensile.types import Operands
 
@@ -31,7 +32,10 @@ _SCALE_MODES = {"Scalar": "scaled", "Vector": "scaled-vector"}
 _ACTIVATIONS = {"relu", "gelu", "silu", "clamp", "sigmoid", "tanh", "dgelu", "drelu"}
 _ANY_ACTIVATION = "activation"
 _WORDS = {*_SWITCHES.values(), *_CAPABILITIES.values(), *_SCALE_MODES.values(), *_ACTIVATIONS}
-_COMPUTE_INPUT = re.compile(r"f32_(?:fast_)?(\w+)")  # as in the compute type f32_bf16_r
+_FEATURES = {*_WORDS, _ANY_ACTIVATION, "swish", "xf32"}
+_COMPUTE_INPUT = re.compile(r"(?:math=|f32_(?:fast_)?)(\w+)")  # as in the compute type f32_bf16_r
+# Words of a problem's label that do not narrow a library's choice: a family of kernels, a build.
+_IDLE = re.compile(r"|plain|cij\w*|\w*tunableop\w*|per-cu|\d[\w.-]*")
 _DEFAULT_CHIP = 0x75A0  # other gfx950 chips fall back to its kernels
 
 # hipblaslt-bench names the model, but not these. They hold for a GPU that is not partitioned.
@@ -57,6 +61,11 @@ class Call:
         a = "ilk" if self.transposes[0] == "N" else "lik"
         b = "ljk" if self.transposes[1] == "N" else "jlk"
         return f"Contraction_l_A{a}_B{b}_Cijk_Dijk"
+
+    @property
+    def c(self) -> str:
+        stated = (x.removeprefix("c-type=") for x in self.features if x.startswith("c-type="))
+        return next(stated, self.out)
 
     @property
     def operands(self) -> Operands:
@@ -113,9 +122,9 @@ def parse_problem(problem_type: str | None, gpu: str | None) -> Problem:
     for word in re.split(r"[\s,+]+", (problem_type or "").strip().lower()):
         if re.fullmatch("[nt]{2}", word):
             transposes = word.upper()
-        elif word in (*_WORDS, _ANY_ACTIVATION, "swish", "xf32") or _COMPUTE_INPUT.fullmatch(word):
+        elif word in _FEATURES or "=" in word or _COMPUTE_INPUT.fullmatch(word):
             features.append(word)
-        elif word in ("", "plain") or word.startswith("cij"):
+        elif _IDLE.fullmatch(word):
             continue
         elif not types and (found := re.fullmatch(r"(\w+)(?:\*(\w+))?(?:>(\w+))?", word)):
             types = type_label(*(element_type(name or found[1]).label for name in found.groups()))
@@ -124,7 +133,12 @@ def parse_problem(problem_type: str | None, gpu: str | None) -> Problem:
                 f"{option('problem_type')}: {quote(word)} is not a transpose, the data types or "
                 f"one of {', '.join(sorted(_WORDS))}"
             )
-    return Problem(transposes, types, epilogue="+".join(features), device=_parse_device(gpu or ""))
+    return Problem(
+        transposes,
+        types,
+        epilogue=label(features) if features else "",
+        device=_parse_device(gpu or ""),
+    )
 
 
 def _parse_device(gpu: str) -> Device:
@@ -149,7 +163,7 @@ def _parse_device(gpu: str) -> Device:
 def _types_fit(names: list[str], call: Call) -> bool:
     a, b, c, d, *inputs = (element_type(name).label for name in names)
     converted = not call.inputs or call.inputs >= set(inputs)
-    return (a, b, c, d) == (call.a, call.b, call.out, call.out) and converted
+    return (a, b, c, d) == (call.a, call.b, call.c, call.out) and converted
 
 
 def _activation_fits(value: str, call: Call) -> bool:

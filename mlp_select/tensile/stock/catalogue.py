@@ -12,6 +12,7 @@ from mlp_select.errors import InputError, option
 from mlp_select.files.packed import ZLIB
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type, type_label
+from mlp_select.gemm.epilogue import label
 from mlp_select.gemm.problem import Problem, listing
 from mlp_select.tensile.stock.call import Predicate, features_of
 from mlp_select.tensile.stock.conditions import terms
@@ -55,7 +56,7 @@ def _problem(architecture: str, values: dict[str, Any]) -> Problem:
     chip = values.get("PciChipId", values.get("PciChipID"))
     names = () if chip is None else (f"Device {chip:04x}",)
     device = Device(architecture, cu_count=values.get("CUCount"), names=names)
-    epilogue = "+".join(features) or "plain"
+    epilogue = label(features)
     return Problem(transposes, type_label(a, b, out), epilogue=epilogue, device=device)
 
 

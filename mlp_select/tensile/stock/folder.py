@@ -27,6 +27,10 @@ class NoSuchProblem(InputError):
     """A library has no kernels for a problem type or a device."""
 
 
+def top_name(architecture: str) -> str:
+    return f"TensileLibrary_lazy_{architecture}"
+
+
 def _file_of(folder: Path, stem: str) -> Path:
     """As the loader does, this prefers the compressed file."""
     compressed = folder / f"{stem}.dat{ZLIB}"
@@ -100,7 +104,7 @@ class StockLibrary:
 
     def top(self, architecture: str) -> Shard:
         """The top of the selection tree, whose leaves name the shards."""
-        return self.shard(architecture, f"TensileLibrary_lazy_{architecture}")
+        return self.shard(architecture, top_name(architecture))
 
     def fingerprint(self, architecture: str) -> str:
         """A digest of the top file and of every file's name and length, to notice an upgrade."""

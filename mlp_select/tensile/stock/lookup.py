@@ -112,6 +112,10 @@ class Lookup:
     def kernels(self) -> tuple[Kernel, ...]:
         return tuple(kernel for kernels in self.shards.values() for kernel in kernels)
 
+    @cached_property
+    def by_index(self) -> dict[int, Kernel]:
+        return {kernel.index: kernel for kernel in self.kernels if kernel.index is not None}
+
     def _terms_of(self, index: int) -> tuple[Verdict, Workspace]:
         if index not in self._terms:
             solution = self.solution(index)

@@ -1,0 +1,56 @@
+"""The picks of shipped logic files, in the order in which a build would try their tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import can_run
+from mlp_select.gemm.sizes import Size, as_int32
+from mlp_select.tensile import matching
+from mlp_select.tensile.logic_reader import Logic
+from mlp_select.tensile.matching import Pick, Picker
+
+_KINDS_IN_ORDER = ("Equality", "Range", "Prediction", "GridBased", "FreeSize")
+
+
+def _kind(logic: Logic) -> str:
+    return logic.kind or "GridBased"  # older files name no kind, and answer for every size
+
+
+def _priority(logic: Logic) -> tuple[bool, int]:
+    """A file for a CU count is tried before one for the whole architecture."""
+    kind = _kind(logic)
+    rank = _KINDS_IN_ORDER.index(kind) if kind in _KINDS_IN_ORDER else len(_KINDS_IN_ORDER)
+    return logic.problem.device.cu_count is None, rank
+
+
+class LogicLookup:
+    """The files of one problem type. An index counts through their solutions, file after file."""
+
+    def __init__(self, logics: Sequence[Logic]) -> None:
+        self.by_index: dict[int, Kernel] = {}
+        pickers = []
+        for logic in sorted(logics, key=_priority):
+            first = len(self.by_index)
+            self.by_index.update(enumerate(logic.kernels, start=first))
+            pickers.append(self._picker(logic, first))
+        self._pick = matching.first_answer(pickers)
+
+    def kernel(self, index: int) -> Kernel:
+        return self.by_index[index]
+
+    def pick(self, size: Sequence[int]) -> Pick:
+        m, n, batch, k = as_int32(np.asarray(size)).tolist()
+        return self._pick((m, n, batch, k))
+
+    def _can_run(self, index: int, size: Size) -> bool:
+        return bool(can_run(self.by_index[index].rule, size))
+
+    def _picker(self, logic: Logic, first: int) -> Picker:
+        keys, winners = logic.sizes, logic.winners
+        if logic.ranges:
+            keys = [np.column_stack([x.low, x.high]).ravel().tolist() for x in logic.ranges]
+            winners = [x.winner for x in logic.ranges]
+        indices = [first + winner for winner in winners]
+        return matching.table_picker(_kind(logic), keys, indices, self._can_run)

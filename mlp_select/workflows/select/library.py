@@ -1,0 +1,58 @@
+"""The picks of a library that we did not train."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.workspace import BENCH_WORKSPACE, as_bytes
+from mlp_select.inference.pick_rule import NONE
+from mlp_select.store.library import CANNOT_EVALUATE, Library, installed, warn_if_stale
+from mlp_select.tensile.stock.call import parse_problem
+from mlp_select.tensile.stock.folder import NoSuchProblem, open_library
+from mlp_select.workflows.select.network import Pick
+from mlp_select.workflows.select.request import Request
+
+
+def _no_pick(size: Sequence[int], status: str, reason: str) -> Pick:
+    nothing: Pick = {"kernel": None, "index": None, "ranked": []}
+    return {"size": size, **nothing, "status": status, "warnings": [reason]}
+
+
+def library_pick(library: Library, size: Sequence[int]) -> Pick:
+    index = library.lookup.pick(size)
+    if index is None:
+        return _no_pick(size, "unknown", CANNOT_EVALUATE)
+    if index == NONE:
+        return _no_pick(size, "none", "the library has no solution for this size")
+    name = library.name(index)
+    found = {"kernel": name, "index": index, "ranked": [name]}
+    return {"size": size, **found, "status": "ok", "warnings": []}
+
+
+def installed_picks(
+    folder: Path,
+    request: Request,
+    problem_type: str | None,
+    gpu: str | None,
+    workspace: int | str | None,
+) -> list[Pick]:
+    """Each call of a log goes by its own problem type, which the library may lack."""
+    warn_if_stale(stock := open_library(folder))
+    given = parse_problem(problem_type, gpu)
+    limit = BENCH_WORKSPACE if workspace is None else as_bytes(workspace)
+
+    @cache
+    def library(problem: Problem) -> Library | NoSuchProblem:
+        try:
+            return installed(stock, Problem(device=given.device) | problem | given, limit)
+        except NoSuchProblem as error:
+            return error
+
+    found = list(map(library, request.problems))
+    if isinstance(found[0], NoSuchProblem) and not any(isinstance(x, Library) for x in found):
+        raise found[0]
+    return [
+        library_pick(x, size) if isinstance(x, Library) else _no_pick(size, "none", str(x))
+        for x, size in zip(found, request.sizes.tolist(), strict=True)
+    ]
