@@ -1,7 +1,12 @@
-"""The same network in NumPy and in ONNX Runtime, written as a careful user would."""
+"""The same network in NumPy, in ONNX Runtime and in C, written as a careful user would."""
 
+import ctypes
 import math
-from collections.abc import Callable
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -71,7 +76,38 @@ def onnx_picker(network: Network) -> Picker:
     outputs = [helper.make_tensor_value_info(picks, TensorProto.INT64, [None])]
     graph = helper.make_graph(nodes, "selector", inputs, outputs, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
+    session = onnx_session(model.SerializeToString())
     return lambda sizes: session.run(None, {"features": _features(sizes)})[0]
+
+
+def onnx_session(model: bytes) -> onnxruntime.InferenceSession:
+    """On the cores that this process may use. ONNX Runtime's default ignores `taskset`."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def c_pickers(network: Network, header: bytes, flags: Sequence[str]) -> dict[str, Picker]:
+    """The exported header and the plain loop, from one run of the compiler."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "selector.h").write_bytes(header)
+        source, built = Path(__file__).with_name("plain_loop.c"), Path(folder, "picks.so")
+        options = [*flags, "-shared", "-fPIC", "-I", folder, "-o", str(built), "-lm"]
+        subprocess.run(["cc", str(source), *options], check=True)
+        library = ctypes.CDLL(str(built))
+    layers = [x for layer in network.layers for x in (layer.kernel.T.ravel(), layer.bias)]
+    weights = np.concatenate([network.mean, network.scale, *layers], dtype=np.float32)
+    widths = np.array(network.widths, np.int32)
+
+    def picker(function: Callable[..., object], *arguments: object) -> Picker:
+        def pick(sizes: np.ndarray) -> np.ndarray:
+            picks = np.empty(len(sizes), np.int32)
+            function(sizes.ctypes, len(sizes), picks.ctypes, *arguments)
+            return picks
+
+        return pick
+
+    return {
+        "header": picker(library.header_picks),
+        "plain": picker(library.plain_picks, weights.ctypes, widths.ctypes, len(widths)),
+    }

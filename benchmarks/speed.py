@@ -9,8 +9,8 @@ import sys
 import tarfile
 import tempfile
 import time
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -30,15 +30,14 @@ from common import (
 
 import mlp_select as ms
 from mlp_select.data.raw_table import named_kernel
+from mlp_select.exporters.c_header import encode_c
 from mlp_select.tensile.logic_reader import read_logic
 
 BUDGETS = (7_000, 30_000, 100_000)
+C_FLAGS = ("-O2", "-O2 -march=native")
+WHOLE_JOBS = ("job", "ours", "peer", "its time", "our time over the peer's")
 
-
-@cache
-def selector_of(macs: int) -> ms.Selector:
-    config = ms.Config(max_macs=macs, steps=300, samples=5000, trees=12)
-    return ms.fit(ms.simulate(), config)
+Selectors = Sequence[ms.Selector]
 
 
 def random_sizes(rows: int) -> np.ndarray:
@@ -47,77 +46,92 @@ def random_sizes(rows: int) -> np.ndarray:
     return sizes
 
 
-def million() -> None:
+def plain(selector: ms.Selector) -> ms.Selector:
+    """The peers run the network alone, so ours does too."""
+    kernels = tuple(ms.Kernel(name) for name in selector.kernels)
+    return ms.Selector(jax.device_get(selector.network), kernels)
+
+
+def in_best_chunks(picker: peers.Picker, sizes: np.ndarray) -> Callable[[], np.ndarray]:
+    chunked = {str(rows): peers.in_chunks(picker, rows) for rows in (512, 2048, 8192, 32_768)}
+    seconds = median_seconds({x: partial(job, sizes[:65_536]) for x, job in chunked.items()}, 3)
+    return partial(chunked[min(seconds, key=seconds.__getitem__)], sizes)
+
+
+def million(selectors: Selectors) -> None:
     sizes, matrix = random_sizes(1_000_000), np.ones((3000, 3000), np.float32)
     print_header(
         "multiply-adds",
-        "ours",
+        "not zero",
+        "`pick`",
+        "with ranges and predicates",
         "ONNX Runtime",
         "NumPy",
-        "times the faster peer",
+        "times ONNX Runtime",
         "share of the matmul rate",
         "picks that differ",
     )
-    for selector in map(selector_of, BUDGETS):
-        network, jobs = jax.device_get(selector.network), {}
-        for name, picker in (
-            ("onnx", peers.onnx_picker(network)),
-            ("numpy", peers.numpy_picker(network)),
-        ):
-            trials = {
-                str(x): partial(peers.in_chunks(picker, x), sizes[:131_072])
-                for x in (512, 2048, 8192, 32_768)
-            }
-            seconds = median_seconds(trials, 3)
-            jobs[name] = partial(
-                peers.in_chunks(picker, int(min(seconds, key=seconds.__getitem__))), sizes
-            )
-        differ = int((np.asarray(selector.pick(sizes)) != jobs["onnx"]()).sum())
-        seconds = median_seconds(
-            {"ours": partial(selector.pick, sizes), **jobs, "matmul": lambda: matrix @ matrix}, 7
-        )
-        share = network.macs * len(sizes) / seconds["ours"] / (len(matrix) ** 3 / seconds["matmul"])
-        ratio = min(seconds["onnx"], seconds["numpy"]) / seconds["ours"]
-        times = (f"{seconds[name]:.2f} s" for name in ("ours", "onnx", "numpy"))
-        rate = 2e-9 * len(matrix) ** 3 / seconds["matmul"]
+    for selector in selectors:
+        network = plain(selector).network
+        jobs: dict[str, Callable[[], object]] = {
+            "ours": partial(plain(selector).pick, sizes),
+            "whole": partial(selector.pick, sizes),
+            "onnx": in_best_chunks(peers.onnx_picker(network), sizes),
+            "numpy": in_best_chunks(peers.numpy_picker(network), sizes),
+        }
+        differ = np.sum(np.asarray(jobs["ours"]()) != jobs["onnx"]())
+        seconds = median_seconds({**jobs, "matmul": lambda: matrix @ matrix}, 5)
+        rate = len(matrix) ** 3 / seconds["matmul"]
+        share = network.macs * len(sizes) / seconds["ours"] / rate
         print_row(
             [
                 f"{network.macs:,}",
-                *times,
-                f"{ratio:.2f}",
-                f"{share:.0%} of {rate:.0f} GFLOP/s",
+                f"{sum(np.count_nonzero(layer.kernel) for layer in network.layers):,}",
+                *(f"{seconds[name]:.2f} s" for name in jobs),
+                f"{seconds['onnx'] / seconds['ours']:.2f}",
+                f"{share:.0%} of {2e-9 * rate:.0f} GFLOP/s",
                 differ,
             ]
         )
 
 
-def one_size() -> None:
+def in_c(selectors: Selectors) -> None:
     sizes = random_sizes(3000)
+    print_header(
+        "multiply-adds", "flags", "C header", "plain loop", "times as fast", "picks that differ"
+    )
+    for selector in map(plain, selectors):
+        for flags in C_FLAGS:
+            pickers = peers.c_pickers(selector.network, encode_c(selector), flags.split())
+            differ = np.sum(pickers["header"](sizes) != pickers["plain"](sizes))
+            seconds = median_seconds({name: partial(f, sizes) for name, f in pickers.items()}, 9)
+            times = (f"{1e6 * value / len(sizes):.2f} µs" for value in seconds.values())
+            ratio = f"{seconds['plain'] / seconds['header']:.1f}"
+            print_row([f"{selector.network.macs:,}", f"`{flags}`", *times, ratio, differ])
+
+
+def one_size(selectors: Selectors) -> None:
+    sizes = random_sizes(1000)
     triples = sizes[:, [0, 1, 3]].tolist()
+
+    def each(function: Callable[..., object]) -> list[object]:
+        return [function(*size) for size in triples]
+
     print_header("multiply-adds", "`select`", "NumPy", "times the peer", "picks unlike the batch's")
-    for selector in map(selector_of, BUDGETS):
-        plain = partial(peers.numpy_one, jax.device_get(selector.network))
-        batch = [selector.kernels[i] for i in selector.pick(sizes).tolist()]
-        differ = sum(
-            selector.select(*size) != name for size, name in zip(triples, batch, strict=True)
-        )
-        jobs = {"ours": selector.select, "numpy": plain}
+    for selector in map(plain, selectors):
+        batch = np.array(selector.kernels)[selector.pick(sizes)]
+        differ = np.sum(each(selector.select) != batch)
+        peer = partial(peers.numpy_one, selector.network)
         seconds = median_seconds(
-            {name: partial(lambda f: [f(*x) for x in triples], f) for name, f in jobs.items()}, 9
+            {"ours": partial(each, selector.select), "numpy": partial(each, peer)}, 9
         )
         times = (f"{1e6 * value / len(sizes):.0f} µs" for value in seconds.values())
-        print_row(
-            [
-                f"{selector.network.macs:,}",
-                *times,
-                f"{seconds['numpy'] / seconds['ours']:.2f}",
-                differ,
-            ]
-        )
+        ratio = f"{seconds['numpy'] / seconds['ours']:.2f}"
+        print_row([f"{selector.network.macs:,}", *times, ratio, differ])
 
 
-def compiles() -> None:
-    selector, sizes, count = selector_of(BUDGETS[1]), random_sizes(200_000), []
+def compiles(selectors: Selectors) -> None:
+    selector, sizes, count = selectors[len(selectors) // 2], random_sizes(200_000), []
     jax.clear_caches()
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: count.append("backend_compile" in event)
@@ -131,23 +145,46 @@ def compared(title: str, ours: float, peer: str, theirs: float) -> None:
     print_row([title, f"{ours:.2f} s", peer, f"{theirs:.2f} s", f"{ours / theirs:.2f}"])
 
 
+def start_up(selectors: Selectors) -> None:
+    """Whole processes, each in a fresh interpreter."""
+    selector = selectors[len(selectors) // 2]
+    run = partial(subprocess.run, check=True, capture_output=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        ms.save(selector, folder := Path(scratch, "selector"))
+        in_python = "import sys, mlp_select as ms; ms.load(sys.argv[1]).select(4096, 1024, 8192)"
+        commands: dict[str, list[str | Path]] = {
+            "`mlp-select select`, one size": ["-m", "mlp_select", "select", folder, "512x64x8192"],
+            "`ms.load(...).select(...)`": ["-c", in_python, folder],
+            "`mlp-select --help`": ["-m", "mlp_select", "--help"],
+            "jax": ["-c", "import jax"],
+        }
+        seconds = median_seconds(
+            {name: partial(run, [sys.executable, *x]) for name, x in commands.items()}, 9
+        )
+    theirs = seconds.pop("jax")
+    print_header(*WHOLE_JOBS)
+    for name, ours in seconds.items():
+        compared(name, ours, '`python -c "import jax"`', theirs)
+
+
 def training() -> None:
     """Compiling is counted, as it is for a user."""
-    table = read_table("a100-mixed")
+    timings, winners = read_table("a100-mixed"), read_table("gfx90a-logic")
 
-    def fit(preset: str) -> None:
+    def afresh(job: Callable[[ms.Benchmarks], object], table: ms.Benchmarks) -> None:
         jax.clear_caches()
-        ms.fit(table, ms.load_config(preset))
+        job(table)
 
-    jobs = {
-        "forest": partial(fit_forest, table),
-        **{x: partial(fit, x) for x in ("default", "fast")},
+    jobs: dict[str, Callable[[], object]] = {
+        "forest": partial(fit_forest, timings),
+        "train": partial(afresh, ms.train, timings),
+        "fit": partial(afresh, ms.fit, timings),
+        "winners": partial(afresh, ms.fit, winners),
     }
     seconds = median_seconds(jobs, 3)
-    for preset in ("default", "fast"):
-        compared(
-            f"One fit on a100-mixed, `{preset}`", seconds[preset], "the forest", seconds["forest"]
-        )
+    print_header(*WHOLE_JOBS)
+    compared("The whole `train` on a100-mixed", seconds["train"], "the forest", seconds["forest"])
+    compared("A fit on gfx90a's winners", seconds["winners"], "one on a100-mixed", seconds["fit"])
 
 
 def reading() -> None:
@@ -168,6 +205,7 @@ def reading() -> None:
         named_kernel.cache_clear()
         alone = median_seconds({"ours": jobs["ours"]}, 1)["ours"]
     peer = "`pandas.read_csv` on each CSV", seconds["pandas"]
+    print_header(*WHOLE_JOBS)
     compared("Reading the MI350X folder", seconds["ours"], *peer)
     compared("The same without its 58 MB solutions file", alone, *peer)
 
@@ -185,34 +223,31 @@ def loading() -> None:
             {"ours": partial(ms.load, logic), "yaml": lambda: yaml.safe_load(logic.read_text())}, 1
         )
         title = f"Loading a {logic.stat().st_size / 1e6:.1f} MB logic file"
+    print_header(*WHOLE_JOBS)
     compared(title, seconds["ours"], "`yaml.safe_load`", seconds["yaml"])
 
 
-def start_up() -> None:
-    run = partial(partial, subprocess.run, check=True, capture_output=True)
-    commands = {
-        "help": [Path(sys.executable).with_name("mlp-select"), "--help"],
-        "jax": [sys.executable, "-c", "import jax"],
-    }
-    seconds = median_seconds({name: run(command) for name, command in commands.items()}, 9)
-    compared("`mlp-select --help`", seconds["help"], '`python -c "import jax"`', seconds["jax"])
-
-
 def main() -> None:
-    jobs = {
-        job.__name__: job
-        for job in (million, one_size, compiles, training, reading, loading, start_up)
-    }
+    picking = {job.__name__: job for job in (million, in_c, one_size, compiles, start_up)}
+    others = {job.__name__: job for job in (training, reading, loading)}
+    names = [*picking, *others]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(jobs), default=list(jobs))
-    chosen = [jobs[name] for name in jobs if name in parser.parse_args().only]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument(
+        "--selectors", nargs="+", default=[], help="folders; by default, three fits on a100-mixed"
+    )
+    arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    print(f"{time.strftime('%Y-%m-%d')}, jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    whole_jobs = [job for job in chosen if job in (training, reading, loading, start_up)]
-    for job in chosen:
-        if whole_jobs and job is whole_jobs[0]:
-            print_header("job", "ours", "peer", "its time", "our time over the peer's")
-        job()
+    device, cores = jax.devices()[0].device_kind, len(os.sched_getaffinity(0))
+    print(f"{time.strftime('%Y-%m-%d')}, jax {jax.__version__} on {device}, {cores} cores")
+    selectors = [ms.load(path) for path in arguments.selectors]
+    if not selectors and picking.keys() & arguments.only:
+        selectors = [ms.fit(read_table("a100-mixed"), ms.Config(max_macs=x)) for x in BUDGETS]
+    for name in arguments.only:
+        if name in picking:
+            picking[name](selectors)
+        else:
+            others[name]()
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ def selectors(tuned):
         "trained": tuned,
         "foreign": foreign(),
         "sparse": sparse(),
+        "wide": random_selector(60, blocks=((121, 57),)),
         "blockless": random_selector(3, blocks=()),
         "constant": decode_node(constant_node([0.5], [4])),
     }

@@ -1,6 +1,7 @@
 """A selector as one C99 header. `c_header.h.jinja` has the code; this module has its numbers."""
 
 import hashlib
+import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -24,9 +25,10 @@ from mlp_select.network.weights import Layer, Network
 DEFAULT_PREFIX = "mlp_select"
 
 _LANES = 8  # floats in a vector of AVX, or in two of SSE and NEON
-# A layer is written out term by term if it is at most this full: a scalar term costs about as
-# much as a vector of them. The second limit keeps the compile quick.
-_SPARSE_SHARE = 1 / _LANES
+_WIDEST_STRIP = 56  # floats that fit 14 of SSE's 16 registers
+# A layer is written out term by term if it is at most this full: a scalar term costs a little more
+# than one of SSE's vectors. The second limit keeps the compile quick.
+_SPARSE_SHARE = 1 / 5
 _MOST_TERMS = 2048
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
@@ -44,9 +46,18 @@ class _Step(NamedTuple):
         return self.start + len(self.kernel)
 
     @property
+    def strips(self) -> int:
+        return math.ceil(self.kernel.shape[1] / _WIDEST_STRIP)
+
+    @property
+    def strip(self) -> int:
+        """The outputs that are summed together, in whole vectors."""
+        return math.ceil(self.kernel.shape[1] / self.strips / _LANES) * _LANES
+
+    @property
     def width(self) -> int:
-        """The outputs, padded to whole vectors."""
-        return -(-self.kernel.shape[1] // _LANES) * _LANES
+        """The outputs, padded to whole strips."""
+        return self.strips * self.strip
 
     @property
     def is_sparse(self) -> bool:
@@ -138,7 +149,7 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
         units=max(step.end + step.width for step in steps),
         features=FEATURES,
         clamp=CLAMP,
-        lanes=_LANES,
+        widest_strip=_WIDEST_STRIP,
     )
     # Another selector under the same prefix must fail to compile, not be skipped in silence.
     guard = f"MLP_SELECT_{hashlib.sha256(code.encode()).hexdigest()[:16].upper()}_H"

@@ -1,7 +1,7 @@
 """`logits`, `pick` and `top_k` in JAX. Inside this module, logits are `[kernels, rows]`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import jax
@@ -10,11 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlp_select.gemm.predicates import ANY_SIZE, Rule, can_run, passes, stack
-from mlp_select.inference.batched import RowFunction, over_sizes
+from mlp_select.gemm.sizes import as_sizes
+from mlp_select.inference.batched import RowFunction, is_traced, over_sizes
 from mlp_select.inference.pick_rule import NONE, runtime_order
 from mlp_select.network.forward import scores
 from mlp_select.network.ranges import Ranges
-from mlp_select.network.weights import Network
+from mlp_select.network.sparse_forward import SparseBlock, sparse_blocks
+from mlp_select.network.sparsity import without_unused_units
+from mlp_select.network.weights import Array, Network
+
+# From this many sizes on, a CPU skips the zeros of the first blocks. That code fits one network
+# only, while all networks of the same widths share the plain code.
+_MANY_SIZES = 100_000
 
 
 class _Arrays(NamedTuple):
@@ -22,7 +29,20 @@ class _Arrays(NamedTuple):
     ranges: Ranges | None
     table: jax.Array  # each logit's solution index
     order: jax.Array  # the logits in the order of the runtime's list
-    rules: Rule | None  # None if every kernel accepts every size
+    rules: Rule | None  # from `_conditions`
+    sparse: tuple[SparseBlock, ...] = ()
+
+
+def _conditions(rules: Sequence[Rule]) -> Rule | None:
+    """The rules as arrays, with None for a number that no kernel sets, or if none sets any."""
+    if set(rules) == {ANY_SIZE}:
+        return None
+    return jax.tree.map(lambda x, unset: x if (x != unset).any() else None, stack(rules), ANY_SIZE)
+
+
+def _rule_of(conditions: Rule | None, kernels: Array) -> Rule:
+    """The numbers that no kernel sets are constants, so their slow divisions are compiled away."""
+    return jax.tree.map(lambda unset, x: unset if x is None else x[kernels], ANY_SIZE, conditions)
 
 
 def _top(logits: jax.Array) -> jax.Array:
@@ -65,17 +85,17 @@ def _indices(arrays: _Arrays, positions: jax.Array) -> jax.Array:
 
 
 def _logits(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
-    return scores(arrays.network, sizes, arrays.ranges).T
+    return scores(arrays.network, sizes, arrays.ranges, arrays.sparse).T
 
 
 def _pick(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
-    logits = jax.lax.stop_gradient(scores(arrays.network, sizes, arrays.ranges))
+    logits = jax.lax.stop_gradient(scores(arrays.network, sizes, arrays.ranges, arrays.sparse))
     if arrays.rules is None:
         return arrays.table[_top(logits)]
     size = tuple(sizes.astype(jnp.int32).T)
 
     def accepts(kernel: jax.Array) -> jax.Array:
-        return passes(jax.tree.map(lambda x: x[kernel], arrays.rules), size)
+        return passes(_rule_of(arrays.rules, kernel), size)
 
     return _indices(arrays, _walk(logits, arrays.order, accepts))
 
@@ -85,7 +105,7 @@ def _top_k(k: int) -> RowFunction:
     def top_k(arrays: _Arrays, sizes: jax.Array) -> jax.Array:
         logits = _logits(arrays, sizes)
         if arrays.rules is not None:
-            rules = jax.tree.map(lambda x: x[None], arrays.rules)
+            rules = _rule_of(arrays.rules, np.arange(len(arrays.table))[None])
             runs = can_run(rules, tuple(sizes.astype(jnp.int32).T[:, :, None]))
             logits = jnp.where(runs, logits, -jnp.inf)
         best, positions = jax.lax.top_k(logits, k)
@@ -100,16 +120,32 @@ class JaxPicker:
     def __init__(
         self, network: Network, ranges: Ranges | None, rules: Sequence[Rule], table: Sequence[int]
     ) -> None:
-        stacked = stack(rules) if set(rules) != {ANY_SIZE} else None
-        arrays = (network, ranges, np.array(table, np.int32), runtime_order(table), stacked)
+        order = runtime_order(table)
+        arrays = (network, ranges, np.array(table, np.int32), order, _conditions(rules))
         with jax.ensure_compile_time_eval():  # a caller's trace must not get into the cache
             self._arrays = _Arrays(*jax.device_put(arrays))
 
+    @cached_property
+    def _without_zeros(self) -> _Arrays:
+        weights = jax.device_get((self._arrays.network, self._arrays.ranges))
+        network, ranges = without_unused_units(*weights)
+        sparse = sparse_blocks(network.blocks)
+        with jax.ensure_compile_time_eval():
+            network, ranges, sparse = jax.device_put((network, ranges, sparse))
+        return self._arrays._replace(network=network, ranges=ranges, sparse=sparse)
+
+    def _run(self, function: RowFunction, sizes: ArrayLike) -> jax.Array:
+        given = jnp.asarray(sizes) if is_traced(sizes) else as_sizes(sizes)
+        many = isinstance(given, np.ndarray) and given.size >= 4 * _MANY_SIZES
+        if many and jax.default_backend() == "cpu" and not is_traced(self._arrays):
+            return over_sizes(function, self._without_zeros, given)
+        return over_sizes(function, self._arrays, given)
+
     def logits(self, sizes: ArrayLike) -> jax.Array:
-        return over_sizes(_logits, self._arrays, sizes)
+        return self._run(_logits, sizes)
 
     def pick(self, sizes: ArrayLike) -> jax.Array:
-        return over_sizes(_pick, self._arrays, sizes)
+        return self._run(_pick, sizes)
 
     def top_k(self, sizes: ArrayLike, k: int) -> jax.Array:
-        return over_sizes(_top_k(k), self._arrays, sizes)
+        return self._run(_top_k(k), sizes)

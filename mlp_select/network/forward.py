@@ -4,12 +4,15 @@ Between layers an array is `[units, ...]`. The layers are narrow and the sizes m
 sizes along the last axis a CPU's vector lanes are full, whatever the widths.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mlp_select.network.features import features
 from mlp_select.network.ranges import Ranges
+from mlp_select.network.sparse_forward import SparseBlock, apply_sparse_block
 from mlp_select.network.weights import Array, Block, Layer, Network
 
 
@@ -43,11 +46,18 @@ def _apply_ranged_block(block: Block, x: jax.Array, ranges: Ranges, sizes: Array
     return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x) + out_shift)
 
 
-def _through_blocks(network: Network, sizes: ArrayLike, ranges: Ranges | None = None) -> jax.Array:
+def _through_blocks(
+    network: Network,
+    sizes: ArrayLike,
+    ranges: Ranges | None = None,
+    sparse: Sequence[SparseBlock] = (),
+) -> jax.Array:
     x = standardise(network.mean, network.scale, features(sizes, axis=0))
     for number, block in enumerate(network.blocks):
         if ranges is not None and number == ranges.block:
             x = _apply_ranged_block(block, x, ranges, sizes)
+        elif number < len(sparse):
+            x = apply_sparse_block(sparse[number], x)
         else:
             x = apply_block(block, x)
     return x
@@ -58,6 +68,11 @@ def embed(network: Network, sizes: ArrayLike) -> jax.Array:
     return jnp.moveaxis(_through_blocks(network, sizes), 0, -1)
 
 
-def scores(network: Network, sizes: ArrayLike, ranges: Ranges | None = None) -> jax.Array:
-    """`[..., (M, N, batch, K)] -> [kernels, ...]`."""
-    return apply_layer(network.dense, _through_blocks(network, sizes, ranges))
+def scores(
+    network: Network,
+    sizes: ArrayLike,
+    ranges: Ranges | None = None,
+    sparse: Sequence[SparseBlock] = (),
+) -> jax.Array:
+    """`[rows, (M, N, batch, K)] -> [kernels, rows]`. `sparse` stands in for the first blocks."""
+    return apply_layer(network.dense, _through_blocks(network, sizes, ranges, sparse))

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(
 WARNINGS = "-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wdouble-promotion -Werror"
 COMPILERS = {
     "c": "cc -std=c99 -O2",
-    "c++": "c++ -x c++ -std=c++11 -fsanitize=undefined -fno-sanitize-recover",
+    "c++": "c++ -x c++ -std=c++11 -march=native -fsanitize=undefined -fno-sanitize-recover",
+    "no vectors": "cc -std=c99 -DMLP_SELECT_PLAIN_C",
 }
 MAIN = """
 #include <stdio.h>
