@@ -52,7 +52,11 @@ def export_logic(
     """Write the logic file for a hipBLASLt build.
 
     `solutions` are files or folders with the parameters that the selector lacks. `architecture`
-    and `tensile_version` are needed only if the solutions do not give them.
+    and `tensile_version` are needed only if the solutions do not give them. `cu_count` and
+    `device_names` should be those of the shipped file that this one is to override::
+
+        selector = ms.fit(ms.read_benchmarks("tuning/"))
+        ms.export_logic(selector, "Logic/Experimental/gfx942_mlp.yaml", cu_count=304)
     """
     path = Path(path)
     if path.suffix != ".yaml":

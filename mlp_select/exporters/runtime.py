@@ -20,7 +20,12 @@ def export_runtime(
 ) -> None:
     """Write a copy of the built runtime file `into`, with only its network replaced.
 
-    The selector must have that file's kernels, in the same order.
+    The selector must have that file's kernels, in the same order, which fine-tuning the file's own
+    network ensures::
+
+        config = ms.Config(keep_kernels=True)
+        selector = ms.fit(ms.read_benchmarks("retuning/"), config, init=ms.load("built.dat"))
+        ms.export_runtime(selector, "new.dat", into="built.dat")
     """
     path, into = Path(path), Path(into)
     with within(into):

@@ -134,7 +134,7 @@ def _name_scheme(name: str) -> list[str]:
     return re.findall(r"_([A-Z]+)", name)
 
 
-def _is_same_kernel(kernel: Kernel, solution: dict[str, Any]) -> bool:
+def _is_built_as(kernel: Kernel, solution: dict[str, Any]) -> bool:
     """By name or, since a build may name solutions by a scheme of its own, by launch parameters."""
     name = str(solution.get("name"))
     if name in (kernel.name, kernel.plain_name):
@@ -154,7 +154,7 @@ def _difference(selector: Selector, found: _Found) -> str | None:
     if len(ours) != len(theirs):
         return f"the selector has {len(ours)} kernels, the file {len(theirs)}"
     for i, (kernel, solution) in enumerate(zip(ours, found.solutions, strict=True)):
-        if not _is_same_kernel(kernel, solution):
+        if not _is_built_as(kernel, solution):
             return f"kernel {i} is {kernel.name} in the selector, but {theirs[i]} in the file"
     return None
 
