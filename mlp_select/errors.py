@@ -18,11 +18,11 @@ class TrainingError(RuntimeError):
 
 @contextmanager
 def within(place: object) -> Iterator[None]:
-    """Start each line of an `InputError` raised in the block with `place`."""
+    """Start each line of an `InputError` raised in the block with `place`, unless indented."""
     try:
         yield
     except InputError as error:
-        lines = (f"{place}: {line}" for line in str(error).splitlines())
+        lines = (x if x.startswith("  ") else f"{place}: {x}" for x in str(error).splitlines())
         raise type(error)("\n".join(lines)) from None
 
 

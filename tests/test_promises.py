@@ -137,7 +137,11 @@ def test_a_folder_of_format_version_1_opens_whole(root, tmp_path):
             "import mlp_select as ms; s = ms.load(sys.argv[1]); s.pick([1] * 4); s.select(1, 1, 1)",
             "sklearn optax matplotlib",
         ),
-        ("import mlp_select.cli.select", "sklearn optax matplotlib"),
+        (
+            "from mlp_select.cli import app; "
+            "app(['select', sys.argv[1], '64x64x64'], standalone_mode=False)",
+            "jax sklearn optax matplotlib pandas pyarrow",
+        ),
         ("import mlp_select.cli", "jax numpy"),
     ],
 )

@@ -116,6 +116,7 @@ def _networks(document: dict[str, Any]) -> list[_Found]:
         lazy = [str(x.get("value")) for _, x in nodes if x.get("type") == "Placeholder"]
         names = first_few(name for name in lazy if "ExperimentalMLP" in name)
         hint = f"; with lazy loading it is in a file of its own: {names}" if names else ""
+        hint = hint or "; for the picks of an installed library, name its folder"
         raise InputError(f"library holds no node of type {LIBRARY_TYPE}{hint}")
     return found
 

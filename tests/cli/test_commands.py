@@ -230,3 +230,12 @@ def test_folds_do_not_silently_score_another_recipe(cli, tuned, tuning, tiny, tm
     )
     assert usual.efficiency.mean() > custom.efficiency.mean()
     assert ms.cross_validate(benchmarks, config, folds=2, init=tuned).trained_on.all()
+
+
+def test_select_warns_outside_the_measured_range(cli, tuned, folder):
+    measured = "x".join(map(str, tuned.provenance.sizes[0]))
+    result = cli("select", folder, measured, "64x64x9000", "--json")
+    assert [len(pick["warnings"]) for pick in result.json] == [0, 1]
+    assert "64x64x1x9000: K = 9000 is outside the measured range" in result.err
+    many = cli("select", folder, *(f"64x64x{9000 + i}" for i in range(60)))
+    assert many.err.splitlines()[50:] == ["warning: and 10 more, which --json lists"]
