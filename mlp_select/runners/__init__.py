@@ -1,0 +1,1 @@
+"""What takes timings: hipblaslt-bench, or a user's command or function."""

@@ -1,0 +1,1 @@
+"""What to time next, and the loop that times it."""
