@@ -1,73 +1,109 @@
-"""Replay `suggest` on a measured table, against random sampling with as many and twice as many.
+"""Replay `tune` and `suggest` on measured tables, against timing random whole rows.
 
-For each of five folds, both start from the same 50 random sizes of the other four folds, and are
-scored on the fold. `suggest` chooses among those folds' remaining sizes.
+Five-fold: the sizes of four folds are the candidates, and the selector is scored on the fifth.
+`tune` pays for every request, failed ones too, and gets a share of the cells of the whole rows.
 """
 
 import argparse
-from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
 
 import numpy as np
 from common import TABLES, print_header, print_row, read_table
 
 import mlp_select as ms
-from mlp_select.gemm.sizes import find_rows
+from mlp_select.gemm.sizes import Size, find_rows, flops
 
-START, ROUNDS, SCORED = 50, (75, 100, 150), (100, 150)
+FOLDS = 5
+WHOLE_ROWS = {"a100-mixed": 300, "a100-timm": 150}
+OTHER_WHOLE_ROWS = 150
+SUGGEST_ROUNDS = (25, 50, 75, 100)
+
+# From the candidates' table and a config: a selector, and the timings that it cost.
+Way = Callable[[ms.Benchmarks, ms.Config], tuple[ms.Selector, int]]
 
 
-def replay(benchmarks: ms.Benchmarks, config: ms.Config) -> dict[tuple[str, int], np.ndarray]:
-    """The efficiency at every size, for each way of sampling and number of measurements."""
-    rows = np.arange(len(benchmarks.sizes))
-    scores: dict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(len(rows)))
+def random_rows(pool: ms.Benchmarks, config: ms.Config, rows: int) -> tuple[ms.Selector, int]:
+    chosen = pool.take(np.random.default_rng(config.seed).permutation(len(pool.sizes))[:rows])
+    return ms.fit(chosen, config), chosen.speed.size
 
-    def fit_and_score(way: str, measured: np.ndarray, test: np.ndarray) -> ms.Selector:
-        selector = ms.fit(benchmarks.take(measured), config)
-        evaluation = ms.evaluate(selector, benchmarks.take(test), baselines=False)
-        scores[way, len(measured)][test] = evaluation.efficiency
-        return selector
 
-    for fold in range(5):
-        test, pool = (
-            rows[rows % 5 == fold],
-            np.random.default_rng(fold).permutation(rows[rows % 5 != fold]),
-        )
-        for count in sorted({*SCORED, *(2 * x for x in SCORED)}):
-            fit_and_score("random", pool[:count], test)
-        measured = pool[:START]
-        selector = fit_and_score("suggest", measured, test)
-        for count in ROUNDS:
-            sizes = ms.suggest(selector, count - len(measured), candidates=benchmarks.sizes[pool])
-            measured = np.concatenate([measured, find_rows(sizes, benchmarks.sizes)])
-            selector = fit_and_score("suggest", measured, test)
-    return scores
+def suggested_rows(pool: ms.Benchmarks, config: ms.Config) -> tuple[ms.Selector, int]:
+    selector, measured = None, np.zeros(0, np.int64)
+    for count in SUGGEST_ROUNDS:
+        sizes = ms.suggest(selector, count - len(measured), candidates=pool.sizes)
+        measured = np.concatenate([measured, find_rows(sizes, pool.sizes)])
+        selector = ms.fit(pool.take(measured), config)
+    assert selector is not None
+    return selector, pool.take(measured).speed.size
+
+
+def tuned(pool: ms.Benchmarks, config: ms.Config, timings: int) -> tuple[ms.Selector, int]:
+    row_of = {tuple(size): row for row, size in enumerate(pool.sizes.tolist())}
+    column_of = {name: column for column, name in enumerate(pool.kernels)}
+    requests = []
+
+    def measure(size: Size, kernel: str) -> float | None:
+        requests.append((size, kernel))
+        speed = pool.speed[row_of[size], column_of[kernel]]
+        return float(flops(np.array(size)) / 1e9 / speed) if speed > 0 else None
+
+    result = ms.tune(measure, pool.sizes, pool.kernels, max_timings=timings, config=config)
+    return result.selector, len(requests)
+
+
+def held_out(table: ms.Benchmarks, config: ms.Config, way: Way, run: int) -> tuple[np.ndarray, int]:
+    """The efficiency at each size of one fold, and what that cost. Each run has its own seed."""
+    is_held = np.arange(len(table.sizes)) % FOLDS == run % FOLDS
+    selector, cost = way(table.take(~is_held), config.replace(seed=run))
+    return ms.evaluate(selector, table.take(is_held), baselines=False).efficiency, cost
+
+
+def ways_for(name: str, kernels: int, args: argparse.Namespace) -> dict[str, Way]:
+    """The first is the peer."""
+    rows = SUGGEST_ROUNDS[-1] if args.suggest else WHOLE_ROWS.get(name, OTHER_WHOLE_ROWS)
+    ways: dict[str, Way] = {f"{rows} random whole rows": partial(random_rows, rows=rows)}
+    if args.suggest:
+        return ways | {f"{rows} whole rows from `suggest`": suggested_rows}
+    for part in args.parts:
+        ways[f"`tune`, 1/{part}"] = partial(tuned, timings=rows * kernels // part)
+    return ways
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--tables", nargs="+", default=["a100-mixed", "a100-timm"], choices=list(TABLES)
-    )
-    parser.add_argument("--config", default="fast", help="a YAML file or a preset")
+    parser.add_argument("--tables", nargs="+", default=list(WHOLE_ROWS), choices=list(TABLES))
+    parser.add_argument("--config", default="default", help="a YAML file or a preset")
+    parser.add_argument("--parts", nargs="+", type=int, default=[3, 5], help="3 is a third")
+    parser.add_argument("--suggest", action="store_true", help="replay suggest's sizes instead")
+    parser.add_argument("--no-shapes", action="store_true", help="hide the kernels' names")
+    parser.add_argument("--repeats", type=int, default=1, help="of all folds, with other seeds")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
     args = parser.parse_args()
-    print_header(
-        "table",
-        "measured",
-        "`suggest`",
-        "random",
-        "random, twice as many",
-        "lead over that ± standard error",
-    )
-    for name in args.tables:
-        scores = replay(read_table(name), ms.load_config(args.config))
-        for count in SCORED:
-            ours, same, twice = (
-                scores["suggest", count],
-                scores["random", count],
-                scores["random", 2 * count],
-            )
-            lead = f"{(ours - twice).mean():+.3f} ± {(ours - twice).std() / len(ours) ** 0.5:.3f}"
-            print_row([name, count, *(f"{x.mean():.3f}" for x in (ours, same, twice)), lead])
+    config, runs = ms.load_config(args.config), range(FOLDS * args.repeats)
+    print_header("Table", "Timings spent on", "Timings", "Mean", "P10", "Unusable", "Lead")
+    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+        started = {}
+        for name in args.tables:
+            table = read_table(name)
+            if args.no_shapes:
+                nameless = tuple(ms.Kernel(f"kernel{i}") for i in range(len(table.kernels)))
+                table = replace(table, solutions=nameless)
+            for title, way in ways_for(name, len(table.kernels), args).items():
+                started[name, title] = pool.map(partial(held_out, table, config, way), runs)
+        peers: dict[str, np.ndarray] = {}
+        for (name, title), results in started.items():
+            folds, costs = zip(*results, strict=True)
+            efficiency = np.concatenate(folds).reshape(args.repeats, -1)
+            ahead = (efficiency - peers.setdefault(name, efficiency)).mean(axis=0)
+            lead = f"{ahead.mean():+.4f} ± {ahead.std() / len(ahead) ** 0.5:.4f}"
+            figures = f"{efficiency.mean():.4f}", f"{np.quantile(efficiency, 0.1):.3f}"
+            unusable = f"{(efficiency == 0).mean():.2%}"
+            cost = f"{np.mean(costs):,.0f}"
+            print_row([name, title, cost, *figures, unusable, lead if ahead.any() else ""])
 
 
 if __name__ == "__main__":

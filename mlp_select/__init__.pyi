@@ -36,5 +36,7 @@ from .workflows.export import export as export
 from .workflows.suggest import suggest as suggest
 from .workflows.train import Trained as Trained
 from .workflows.train import train as train
+from .workflows.tune.kernels import Tuned as Tuned
+from .workflows.tune.kernels import tune as tune
 
 __version__: str

@@ -26,7 +26,9 @@ FLAGS = {
     "export": f"--output -o --into --solutions --force --json {TARGET} --to --workload "
     "--validators --revision --library --workspace --prefix --device-name",
     "inspect": f"--json {READING}",
-    "suggest": "--count -n --workload --problem-type --gpu --json",
+    "suggest": "--count -n --workload --problem-type --gpu --kernels --data --json",
+    "tune": "--output -o --budget --max-timings --bench --library --workspace --command --kernels "
+    "--problem-type --gpu --vary --timeout --config -c --restart --dry-run --json",
 }
 # Parameters after * are by keyword, and those with = have a default.
 SIGNATURES = {
@@ -68,11 +70,12 @@ SIGNATURES = {
     "suggest": "selector count= * candidates= calls= seed=",
     "train": "benchmarks config= * init= loss= progress=",
     "triton_pruner": "selector * keep= m= n= k= batch=",
+    "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress=",
 }
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported"
+TYPES += " TrainingError Workload Deployment Exported Tuned"
 
 
 def test_public_names():

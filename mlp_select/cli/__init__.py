@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from mlp_select import __version__
-from mlp_select.cli import deploy, evaluate, export, inspect, select, suggest, train
+from mlp_select.cli import deploy, evaluate, export, inspect, select, suggest, train, tune
 from mlp_select.errors import InputError, TrainingError, naming_flags
 
 app = typer.Typer(
@@ -41,6 +41,7 @@ def _options(
 
 
 for command in (
+    tune.tune,
     train.train,
     deploy.deploy,
     select.select,
