@@ -20,6 +20,7 @@ import yaml
 
 from mlp_select.data.readers.arguments import call_problem
 from mlp_select.gemm.device import Device
+from mlp_select.runners.process import Fault
 from mlp_select.tensile.stock import open_library
 from mlp_select.tensile.stock.folder import NoSuchProblem
 
@@ -44,6 +45,7 @@ class Settings:
     wrong: list[int] = field(default_factory=list)
     flattered: list[int] = field(default_factory=list)  # seem faster among other solutions
     slow_in_use: list[int] = field(default_factory=list)  # when a library picks them
+    stop_after: int = -1  # lines, and then the user presses Ctrl-C; only `in_this_process`
 
 
 class Ends(Exception):
@@ -164,6 +166,24 @@ def program(path, **settings):
     )
     path.chmod(0o755)
     return path
+
+
+def in_this_process(monkeypatch):
+    """Spare the runner its processes, which are slow to start. Gives the settings, to change."""
+    settings, rng = Settings(), random.Random(0)
+
+    def output_lines(arguments, watchdog, *, environment):
+        try:
+            for line in output(arguments, environment, settings, rng):
+                settings.stop_after -= 1
+                if not settings.stop_after:
+                    raise KeyboardInterrupt
+                yield line
+        except Ends as end:
+            raise Fault("crashed" if end.args[0] else "timed_out", end.args[1]) from None
+
+    monkeypatch.setattr("mlp_select.runners.bench.output_lines", output_lines)
+    return settings
 
 
 def main(settings):

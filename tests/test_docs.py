@@ -8,10 +8,13 @@ from pathlib import Path
 import msgpack
 import pytest
 import samples
+import simulated_bench
 import stock
 
 import mlp_select as ms
 from mlp_select.data.notes import NOTES
+from mlp_select.tuning.search import search
+from mlp_select.workflows.tune import workload
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,8 +38,14 @@ def workspace(tmp_path, tuning, tuned, monkeypatch):
         shutil.copytree(tuning, name)
     ms.save(tuned, "old")
     Path("wrong.txt").write_text(samples.NAMES[4])
-    Path("calls.log").write_text("{} {} {} {}\n64 64 64\n".format(*samples.tuning_rows()[0][0]))
+    Path("calls.log").write_text(
+        "".join(map(stock.call, [samples.tuning_rows()[0][0], (64, 64, 1, 64)]))
+    )
     stock.install(Path("rocm/lib/hipblaslt/library"))
+    simulated_bench.program(Path("rocm/bin/hipblaslt-bench"))
+    simulated_bench.in_this_process(monkeypatch)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    monkeypatch.setattr(workload, "search", lambda x, **_: search(x, max_timings=40))
     sizes = stock.measured_sizes(120)
     stock.bench_log(Path("bench.log"), stock.timings(sizes))
     Path("gemms.log").write_text("".join(map(stock.call, sizes[:3])))

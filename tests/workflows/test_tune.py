@@ -4,7 +4,6 @@ The program runs inside this process here, for speed. test_bench.py starts it as
 """
 
 import csv
-import random
 from collections import Counter
 from pathlib import Path
 
@@ -13,8 +12,6 @@ import simulated_bench
 import stock
 
 import mlp_select as ms
-from mlp_select.runners import bench
-from mlp_select.runners.process import Fault
 from mlp_select.tensile.stock import open_library
 
 SIZES = [(m, n, 1, k) for m, k in ((1024, 512), (4096, 4096)) for n in (8, 200, 2048)]
@@ -30,22 +27,7 @@ def call(size, *, b="f16_r", transposes="NN", more=""):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The simulated program's settings. With `stop_after` lines, the user presses Ctrl-C."""
-    settings, rng = simulated_bench.Settings(), random.Random(0)
-    settings.stop_after = -1
-
-    def output_lines(arguments, watchdog, *, environment):
-        try:
-            for line in simulated_bench.output(arguments, environment, settings, rng):
-                settings.stop_after -= 1
-                if not settings.stop_after:
-                    raise KeyboardInterrupt
-                yield line
-        except simulated_bench.Ends as end:
-            raise Fault("crashed" if end.args[0] else "timed_out", end.args[1]) from None
-
-    monkeypatch.setattr(bench, "output_lines", output_lines)
-    return settings
+    return simulated_bench.in_this_process(monkeypatch)
 
 
 @pytest.fixture
