@@ -3,6 +3,8 @@
 import os
 import statistics
 import sys
+import tarfile
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ import mlp_select as ms
 TABLES = {
     "a100-mixed": "autoheuristic-a100/a100-mixed.csv",
     "a100-timm": "autoheuristic-a100/a100-timm.csv",
+    "a100-waves": "simulated-waves/a100-waves.csv",
     "gfx906-NN": "tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv",
     "gfx906-NT": "tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv",
     "gfx906-TN": "tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv",
@@ -22,20 +25,28 @@ TABLES = {
     "gfx90a-logic": "hipblaslt-logic/gfx90a",
 }
 MI350X_ARCHIVE = "tensilelite-mi350x-bf16/tn-bulk.tar.xz"
+ALL_TABLES = (*TABLES, "mi350x", "simulated")
 
 
 def shared_data() -> Path:
     if "MLP_SELECT_SHARED" not in os.environ:
         sys.exit("set MLP_SELECT_SHARED to the folder that holds data/")
-    return Path(os.environ["MLP_SELECT_SHARED"]) / "data"
+    return Path(os.environ["MLP_SELECT_SHARED"]).resolve() / "data"
 
 
 def read_table(name: str) -> ms.Benchmarks:
+    if name == "simulated":
+        return ms.simulate()
+    if name == "mi350x":
+        path = shared_data() / MI350X_ARCHIVE
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(path) as archive:
+            archive.extractall(folder, filter="data")
+            return ms.read_benchmarks(folder)
     return ms.read_benchmarks(shared_data() / TABLES[name])
 
 
 def efficiency(benchmarks: ms.Benchmarks) -> np.ndarray:
-    return np.fmax(benchmarks.speed, 0) / benchmarks.best[:, None].astype(float)
+    return benchmarks.efficiency.astype(float)
 
 
 def forest_inputs(sizes: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 blocks: null
 encoder: null
 max_macs: null
+ranges: true
 max_kernels: null
 keep_kernels: false
 require_parameters: true

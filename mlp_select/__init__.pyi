@@ -29,6 +29,7 @@ from .store.loading import load as load
 from .training.config import Config as Config
 from .training.config import load_config as load_config
 from .training.fit import fit as fit
+from .training.scaler import fit_scaler as fit_scaler
 from .workflows.deploy import Deployment as Deployment
 from .workflows.deploy import deploy as deploy
 from .workflows.export import Exported as Exported

@@ -31,6 +31,15 @@ def test_custom_loss(script, tuning, tiny, tmp_path):
     assert ms.load(tmp_path / "out").provenance.curve != usual.provenance.curve
 
 
+def test_own_loop(script, tuning, tmp_path):
+    result = script("train/own_loop.py", tuning, "-o", tmp_path / "out", "--steps", 100)
+    selector = ms.load(tmp_path / "out/logic.yaml")
+    scores = ms.evaluate(selector, ms.read_benchmarks(tuning)).scores
+    assert "held-out mean efficiency: 0." in result.out
+    assert scores["selector"].mean > scores["best_single"].mean
+    assert selector.kernels[:2] == tuple(samples.NAMES[2:4])
+
+
 def test_to_hipblaslt(script, tuned, folder, tmp_path):
     script("export/to_hipblaslt.py", folder, tmp_path / "Logic", "--cu-count", 304)
     written = ms.load(tmp_path / f"Logic/{samples.FAMILY}_MLP.yaml")

@@ -14,6 +14,7 @@ from typer import Option
 from mlp_select import __version__
 from mlp_select.cli import deploy, evaluate, export, inspect, select, suggest, train, tune
 from mlp_select.errors import InputError, TrainingError, naming_flags
+from mlp_select.training.compile_cache import keep_compiled_code
 
 app = typer.Typer(
     help="Train the MLP that TensileLite and hipBLASLt use to pick a GEMM kernel.",
@@ -59,6 +60,7 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("mlp_select").handlers = [handler]
     logging.getLogger("mlp_select").propagate = False
+    keep_compiled_code()
     try:
         with naming_flags():
             app(prog_name="mlp-select")

@@ -7,11 +7,14 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.errors import InputError
 from mlp_select.evaluation.baselines import baseline_outcomes
-from mlp_select.evaluation.evaluate import evaluation_of, in_row_order, random_folds, split_off
-from mlp_select.evaluation.outcomes import (
-    selector_outcomes,
+from mlp_select.evaluation.evaluate import (
+    evaluation_of,
+    in_row_order,
+    own_outcomes,
+    random_folds,
+    split_off,
 )
-from mlp_select.evaluation.result import SELECTOR, Evaluation
+from mlp_select.evaluation.result import PLAIN, SELECTOR, Evaluation
 from mlp_select.inference.selector import Selector
 from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
@@ -35,18 +38,19 @@ def held_out(
 
     `fit` gets those rows and the number of the fold.
     """
-    parts = []
+    parts, any_ranges = [], False
     for number, rows in enumerate(folds):
         train, test = split_off(benchmarks, rows)
-        parts.append(
-            {
-                SELECTOR: selector_outcomes(fit(train, number), test),
-                **baseline_outcomes(train, test),
-            }
-        )
+        own = own_outcomes(fit(train, number), test)
+        any_ranges |= PLAIN in own
+        own.setdefault(PLAIN, own[SELECTOR])
+        parts.append(own | baseline_outcomes(train, test))
+    outcomes = in_row_order(parts, folds)
+    if not any_ranges:
+        del outcomes[PLAIN]
     method = f"{len(folds)}-fold cross-validation" if len(folds) > 1 else "held out from training"
     scored = benchmarks.take(np.sort(np.concatenate(folds)))
-    return evaluation_of(scored, in_row_order(parts, folds), init, method)
+    return evaluation_of(scored, outcomes, init, method)
 
 
 def cross_validate(

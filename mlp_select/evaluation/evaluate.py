@@ -14,7 +14,7 @@ from mlp_select.evaluation.outcomes import (
     require_shared_kernels,
     selector_outcomes,
 )
-from mlp_select.evaluation.result import LIBRARY_DEFAULT, SELECTOR, Evaluation
+from mlp_select.evaluation.result import LIBRARY_DEFAULT, PLAIN, SELECTOR, Evaluation
 from mlp_select.gemm.sizes import find_rows
 from mlp_select.inference.selector import Selector
 
@@ -44,6 +44,14 @@ def in_row_order(
     }
 
 
+def own_outcomes(selector: Selector, benchmarks: Benchmarks) -> dict[str, Outcomes]:
+    """The selector's outcomes, and its plain network's if it has size ranges."""
+    own = {SELECTOR: selector_outcomes(selector, benchmarks)}
+    if selector.has_network and selector.ranges is not None:
+        own[PLAIN] = selector_outcomes(selector.replace(ranges=None), benchmarks)
+    return own
+
+
 def evaluation_of(
     benchmarks: Benchmarks, outcomes: dict[str, Outcomes], seen: Selector | None, method: str
 ) -> Evaluation:
@@ -58,6 +66,14 @@ def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = Tr
     """Score the selector's `pick` on these measurements.
 
     The baselines have no other data, so each picks for a fifth of the sizes from the rest.
+
+    >>> import mlp_select as ms
+    >>> benchmarks = ms.simulate(120, 4)
+    >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
+    >>> selector = ms.fit(benchmarks.take(slice(100)), config)
+    >>> scores = ms.evaluate(selector, benchmarks.take(slice(100, None))).scores
+    >>> scores["selector"].mean > scores["best_single"].mean
+    True
     """
     benchmarks = comparable(benchmarks)
     if not selector.problem.is_compatible(benchmarks.problem):
@@ -65,7 +81,7 @@ def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = Tr
             f"the selector is for {selector.problem}, the data for {benchmarks.problem}"
         )
     require_shared_kernels(selector.solutions, benchmarks, "the selector")
-    outcomes = {SELECTOR: selector_outcomes(selector, benchmarks)}
+    outcomes = own_outcomes(selector, benchmarks)
     if baselines and len(benchmarks.sizes) > 1:
         folds = random_folds(benchmarks, _BASELINE_FOLDS, seed=0)
         parts = [baseline_outcomes(*split_off(benchmarks, rows)) for rows in folds]

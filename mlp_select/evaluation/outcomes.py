@@ -1,6 +1,7 @@
 """What the measurements say about a pick."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.errors import InputError, first_few
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
+from mlp_select.inference import numpy_pick
 from mlp_select.inference.selector import Selector, logit_positions
 
 TOP_K = (1, 3, 5)
+_ROWS_AT_ONCE = 8192  # bounds the memory of the logits
 
 
 class Outcomes(NamedTuple):
@@ -61,11 +64,21 @@ def require_shared_kernels(kernels: Sequence[Kernel], benchmarks: Benchmarks, ow
         raise InputError(f"the data has none of the kernels of {owner} ({names})")
 
 
+def _in_parts(function: Callable[[np.ndarray], np.ndarray], sizes: np.ndarray) -> np.ndarray:
+    parts = np.array_split(sizes, 1 + len(sizes) // _ROWS_AT_ONCE)
+    return np.concatenate([function(part) for part in parts])
+
+
 def selector_outcomes(selector: Selector, benchmarks: Benchmarks) -> Outcomes:
+    """Picked in NumPy: a selector is scored once, and to compile it would take longer."""
+    sizes = benchmarks.sizes
+
     def of(indices: np.ndarray) -> Outcomes:
         return outcomes(benchmarks, selector.solutions, logit_positions(selector, indices))
 
-    ranked = np.asarray(selector.top_k(benchmarks.sizes, max(TOP_K))).T
+    if not selector.has_network:
+        return of(np.asarray(selector.pick(sizes)))
+    ranked = _in_parts(partial(numpy_pick.top_k, selector, k=max(TOP_K)), sizes).T
     best_so_far = np.maximum.accumulate([of(indices).efficiency for indices in ranked])
     top_k = best_so_far[np.minimum(TOP_K, len(ranked)) - 1].T
-    return of(np.asarray(selector.pick(benchmarks.sizes)))._replace(top_k=top_k)
+    return of(_in_parts(partial(numpy_pick.pick, selector), sizes))._replace(top_k=top_k)

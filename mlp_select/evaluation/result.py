@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, Rows
 from mlp_select.evaluation.outcomes import Outcomes
 from mlp_select.evaluation.scores import Score, score, share_past_clamp
 
-SELECTOR, LIBRARY_DEFAULT = "selector", "library_default"
+SELECTOR, PLAIN, LIBRARY_DEFAULT = "selector", "without_ranges", "library_default"
 TITLES = {
     SELECTOR: "this selector",
+    PLAIN: "without size ranges",
     "best_single": "best single kernel",
     "nearest": "nearest neighbour",
     "gridbased": "GridBased rule",
@@ -23,7 +24,11 @@ TITLES = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """`scores` has a `Score` for "selector" and for each baseline."""
+    """`scores` has a `Score` for "selector" and for each baseline.
+
+    If the selector has size ranges, "selector" uses them, as `pick` and `deploy` do, and
+    "without_ranges" is the plain network that `library.yaml` and a logic file hold.
+    """
 
     benchmarks: Benchmarks  # the sizes that were scored
     outcomes: Mapping[str, Outcomes]
@@ -57,9 +62,9 @@ class Evaluation:
         """The selector's, for each of `benchmarks.sizes`."""
         return self.outcomes[SELECTOR].efficiency
 
-    def lead_over(self, baseline: str) -> tuple[float, float]:
+    def lead_over(self, baseline: str, rows: Rows = slice(None)) -> tuple[float, float]:
         """The selector's lead in mean efficiency, and its paired standard error."""
-        lead = self.efficiency - self.outcomes[baseline].efficiency
+        lead = (self.efficiency - self.outcomes[baseline].efficiency)[rows]
         return float(lead.mean()), float(lead.std() / max(len(lead) - 1, 1) ** 0.5)
 
     def worst_sizes(self, count: int) -> list[dict[str, Any]]:

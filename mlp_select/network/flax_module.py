@@ -1,7 +1,6 @@
-"""A Flax NNX mirror of Tensile's StandardScaler, DenseLayer, ResBlock and MLPNet."""
+"""Tensile's StandardScaler, ResBlock and MLPNet in Flax NNX. A DenseLayer is `nnx.Linear`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +9,25 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from mlp_select.network.features import FEATURES, features
-from mlp_select.network.weights import (
-    Array,
-    Block,
-    Layer,
-    Network,
-    apply_block,
-    apply_layer,
-    standardise,
-)
+from mlp_select.network.weights import Array, Block, Layer, Network
+
+_LAST_LAYER_GAIN = 0.1  # so that the first logits are about equal
 
 
-def _along_last_axis(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Flax has the units last, and `network.py` first. XLA cancels the moves between layers."""
-    return jnp.moveaxis(function(jnp.moveaxis(x, -1, 0)), 0, -1)
+def _linear(layer: Layer) -> nnx.Linear:
+    # The default precision of GPUs and TPUs is low enough to change picks.
+    return nnx.Linear(
+        *layer.kernel.shape,
+        kernel_init=lambda *_: jnp.asarray(layer.kernel),
+        bias_init=lambda *_: jnp.asarray(layer.bias),
+        precision="highest",
+        rngs=nnx.Rngs(0),
+    )
+
+
+def _weights(linear: nnx.Linear) -> Layer:
+    assert linear.bias is not None
+    return Layer(linear.kernel[...], linear.bias[...])
 
 
 class StandardScaler(nnx.Module):
@@ -34,61 +38,84 @@ class StandardScaler(nnx.Module):
         self.scale = nnx.Variable(jnp.asarray(scale))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _along_last_axis(partial(standardise, self.mean[...], self.scale[...]), x)
-
-
-class DenseLayer(nnx.Module):
-    """`x @ kernel + bias`."""
-
-    def __init__(self, layer: Layer) -> None:
-        self.kernel = nnx.Param(jnp.asarray(layer.kernel))
-        self.bias = nnx.Param(jnp.asarray(layer.bias))
-
-    def weights(self) -> Layer:
-        return Layer(self.kernel[...], self.bias[...])
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return _along_last_axis(partial(apply_layer, self.weights()), x)
+        mean, scale = (jnp.broadcast_to(value[...], x.shape) for value in (self.mean, self.scale))
+        return (x - mean) / scale
 
 
 class ResBlock(nnx.Module):
     """`relu(linear2(relu(linear1(x))) + res(x))`."""
 
     def __init__(self, block: Block) -> None:
-        self.linear1 = DenseLayer(block.linear1)
-        self.linear2 = DenseLayer(block.linear2)
-        self.res = DenseLayer(block.res)
+        self.linear1 = _linear(block.linear1)
+        self.linear2 = _linear(block.linear2)
+        self.res = _linear(block.res)
 
     def weights(self) -> Block:
-        return Block(self.linear1.weights(), self.linear2.weights(), self.res.weights())
+        return Block(_weights(self.linear1), _weights(self.linear2), _weights(self.res))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _along_last_axis(partial(apply_block, self.weights()), x)
+        return nnx.relu(self.linear2(nnx.relu(self.linear1(x))) + self.res(x))
+
+
+class Head(nnx.Module):
+    """The end of an `MLPNet`: the blocks that `fit` trains, and the final layer."""
+
+    def __init__(self, blocks: Sequence[Block], dense: Layer) -> None:
+        self.res_blocks = nnx.List([ResBlock(block) for block in blocks])
+        self.dense = _linear(dense)
+
+    def weights(self) -> tuple[tuple[Block, ...], Layer]:
+        return tuple(block.weights() for block in self.res_blocks), _weights(self.dense)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for block in self.res_blocks:
+            x = block(x)
+        return self.dense(x)
 
 
 class MLPNet(nnx.Module):
     """Tensile's network as a module: sizes `[..., (M, N, batch, K)]` to logits `[..., kernels]`.
 
-    `MLPNet(selector.network)` wraps trained weights, `MLPNet.create` draws new ones, and
-    `weights()` gives them back for `selector.replace(network=...)`.
+    `MLPNet(selector.network)` wraps trained weights, and `MLPNet.create` draws new ones. Any optax
+    loop can train it. `weights()` gives the result, for a `Selector` or for its `replace`.
 
-    >>> MLPNet.create(blocks=[(16, 8)], kernels=3)(jnp.array([[64, 64, 1, 64]])).shape
-    (1, 3)
+    >>> sizes = jnp.array([[64, 64, 1, 64], [4096, 512, 1, 1024]])
+    >>> model = MLPNet.create(blocks=[(16, 8)], kernels=3)
+    >>> model(sizes).shape, type(model.res_blocks[0].linear1).__name__
+    ((2, 3), 'Linear')
     """
 
     def __init__(self, network: Network) -> None:
         self.scaler = StandardScaler(network.mean, network.scale)
         self.res_blocks = nnx.List([ResBlock(block) for block in network.blocks])
-        self.dense = DenseLayer(network.dense)
+        self.dense = _linear(network.dense)
 
     @classmethod
-    def create(cls, *, blocks: Sequence[tuple[int, int]], kernels: int, seed: int = 0) -> "MLPNet":
-        """A random network with an identity scaler. A block is (hidden width, output width)."""
-        return cls(random_network(FEATURES, blocks, kernels, seed=seed))
+    def create(
+        cls,
+        *,
+        blocks: Sequence[tuple[int, int]],
+        kernels: int,
+        seed: int = 0,
+        scaler: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> "MLPNet":
+        """A random network. A block is (hidden width, output width).
+
+        `scaler` is the features' mean and scale, as `fit_scaler` gives them. Without one, the
+        features are not scaled.
+        """
+        network = random_network(FEATURES, blocks, kernels, seed=seed)
+        return cls(network._replace(mean=scaler[0], scale=scaler[1]) if scaler else network)
 
     def weights(self) -> Network:
         blocks = tuple(block.weights() for block in self.res_blocks)
-        return Network(self.scaler.mean[...], self.scaler.scale[...], blocks, self.dense.weights())
+        return Network(self.scaler.mean[...], self.scaler.scale[...], blocks, _weights(self.dense))
+
+    def set_head(self, blocks: Sequence[Block], dense: Layer) -> None:
+        """Put in other weights for the last blocks and the final layer."""
+        for position, block in enumerate(blocks, len(self.res_blocks) - len(blocks)):
+            self.res_blocks[position] = ResBlock(block)
+        self.dense = _linear(dense)
 
     def from_features(self, x: jax.Array) -> jax.Array:
         """The logits for features that are already computed."""
@@ -116,4 +143,4 @@ def random_network(
         blocks.append(Block(layer(width, hidden), layer(hidden, out), layer(width, out)))
         width = out
     mean, scale = np.zeros(inputs, np.float32), np.ones(inputs, np.float32)
-    return Network(mean, scale, tuple(blocks), layer(width, outputs, gain=0.1))
+    return Network(mean, scale, tuple(blocks), layer(width, outputs, gain=_LAST_LAYER_GAIN))

@@ -1,8 +1,10 @@
-"""The report's figures, as inline SVG. Kernels appear by number, so no user's text is drawn."""
+"""The report's figures, as inline SVG. Kernels appear as numbers, so no user's text is drawn."""
 
+import colorsys
 import io
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -12,12 +14,15 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.evaluation.result import LIBRARY_DEFAULT, SELECTOR, TITLES, Evaluation
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.shape import UNKNOWN_SHAPE, KernelShape
 from mlp_select.gemm.sizes import CLAMP, DIMENSIONS
 from mlp_select.training import pruning
 
 _COLOURS = ("#0b62c4", "#d9822b", "#2a9d6f", "#8a63c9", "#c94f7c", "#6d9dc5", "#8c6d31", "#b8b400")
 _GREY = "#9aa1a9"
-_MOST_POINTS = 1500
+_LIGHTNESSES, _GOLDEN_TURN = (0.25, 0.7, 0.5), 0.381966
+_MOST_POINTS, _MOST_IN_LEGEND = 1500, 14
 
 
 def _axes(width: float = 5.4) -> Axes:
@@ -70,22 +75,47 @@ def _size_axes(sizes: np.ndarray) -> tuple[Axes, np.ndarray, np.ndarray, np.ndar
     return axes, np.log2(sizes[:, across]), np.log2(sizes[:, up]), rows
 
 
-def most_picked(evaluation: Evaluation) -> list[tuple[str, int]]:
-    return Counter(evaluation.outcomes[SELECTOR].kernel.tolist()).most_common(len(_COLOURS))
+class Picked(NamedTuple):
+    name: str
+    sizes: int  # how many it is picked for
+    tile: str  # empty if it is unknown
+    colour: str
 
 
-def pick_map(evaluation: Evaluation) -> str:
+def _colour(number: int) -> str:
+    """After the palette, hues a golden angle apart, which never repeat."""
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    lightness = _LIGHTNESSES[number % len(_LIGHTNESSES)]
+    return mpl.colors.to_hex(colorsys.hls_to_rgb(number * _GOLDEN_TURN % 1, lightness, 0.7))
+
+
+def _tile(shape: KernelShape) -> str:
+    if not (shape.tile_m and shape.tile_n):
+        return ""
+    tile = "x".join(str(x) for x in (shape.tile_m, shape.tile_n, shape.depth) if x)
+    return f"{tile}, split {shape.split}" if (shape.split or 1) > 1 else tile
+
+
+def picked_kernels(evaluation: Evaluation, kernels: Sequence[Kernel]) -> list[Picked]:
+    """Every kernel that is picked, the most picked first. `kernels` give their shapes."""
+    shapes = {kernel.name: kernel.shape for kernel in kernels}
+    counts = Counter(evaluation.outcomes[SELECTOR].kernel.tolist()).most_common()
+    return [
+        Picked(name, count, _tile(shapes.get(name, UNKNOWN_SHAPE)), _colour(number))
+        for number, (name, count) in enumerate(counts)
+    ]
+
+
+def pick_map(evaluation: Evaluation, kernels: Sequence[Picked]) -> str:
     axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes)
-    picked, names = (
-        evaluation.outcomes[SELECTOR].kernel,
-        [name for name, _ in most_picked(evaluation)],
-    )
-    for number, (name, colour) in enumerate(zip(names, _COLOURS, strict=False), start=1):
-        own = rows[picked[rows] == name]
-        axes.scatter(x[own], y[own], s=16, color=colour, linewidths=0, label=str(number))
-    if len(rest := rows[~np.isin(picked[rows], names)]):
-        axes.scatter(x[rest], y[rest], s=16, color=_GREY, linewidths=0, label="other", zorder=0.8)
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, handletextpad=0)
+    colours = {kernel.name: kernel.colour for kernel in kernels}
+    picked = evaluation.outcomes[SELECTOR].kernel[rows]
+    axes.scatter(x[rows], y[rows], s=16, c=[colours[name] for name in picked], linewidths=0)
+    for number, kernel in enumerate(kernels[:_MOST_IN_LEGEND], start=1):
+        label = f"{number}: {kernel.tile}" if kernel.tile else str(number)
+        axes.scatter([], [], s=24, color=kernel.colour, linewidths=0, label=label)
+    axes.figure.legend(loc="outside right center", frameon=False, handletextpad=0, fontsize="small")
     return _svg(axes)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from mlp_select.evaluation.result import SELECTOR, TITLES, Evaluation
+from mlp_select.evaluation.result import PLAIN, SELECTOR, TITLES, Evaluation
 from mlp_select.evaluation.scores import Score
 
 _FIGURES = {
@@ -16,6 +16,12 @@ _FIGURES = {
     "agreement": "agreement",
 }
 _COUNTS = {"cannot_run": "cannot run", "skipped": "skipped", "untried": "untried"}
+_OF_TIMED_PICKS = ("geometric_mean", "time_ratio")
+_STAR_NOTE = "* Leaves out the picks that have no timing, which count as 0 in the mean"
+_RANGES_NOTE = (
+    "This selector uses size ranges, as `select` and `deploy` do. library.yaml and logic.yaml "
+    "hold the network without them"
+)
 
 
 class ScoreTable(NamedTuple):
@@ -25,6 +31,27 @@ class ScoreTable(NamedTuple):
     footer: str
 
 
+def _cell(score: Score, figure: str) -> str:
+    value = getattr(score, figure)
+    if value is None:
+        return ""
+    leaves_out = figure in _OF_TIMED_PICKS and score.cannot_run + score.skipped + score.untried
+    return f"*{value:.3f}" if leaves_out else f"{value:.3f}"
+
+
+def _footer(scores: Mapping[str, Score], rows: list[list[str]]) -> str:
+    own, notes = scores[SELECTOR], []
+    if own.top_k:
+        top_k = ", ".join(f"top-{k} {value:.3f}" for k, value in own.top_k.items())
+        what = "Agreement" if own.mean is None else "Mean efficiency"
+        notes.append(f"{what} of the best of the first k: {top_k}")
+    if PLAIN in scores:
+        notes.append(_RANGES_NOTE)
+    if any(cell.startswith("*") for row in rows for cell in row):
+        notes.append(_STAR_NOTE)
+    return ".\n".join(notes)
+
+
 def _table(title: str, scores: Mapping[str, Score]) -> ScoreTable:
     own = scores[SELECTOR]
     timed = own.mean is not None
@@ -32,15 +59,13 @@ def _table(title: str, scores: Mapping[str, Score]) -> ScoreTable:
     counts = list(_COUNTS) if timed else ["cannot_run"]
     rows = []
     for name, score in scores.items():
-        values = ("" if (x := getattr(score, figure)) is None else f"{x:.3f}" for figure in figures)
+        values = (_cell(score, figure) for figure in figures)
         rows.append([TITLES[name], *values, *(str(getattr(score, count)) for count in counts)])
     for end, caption in reversed(list(enumerate(("  95% from", "  95% to")))):
         ends = (f"{own.intervals[x][end]:.3f}" if x in own.intervals else "" for x in figures)
         rows.insert(1, [caption, *ends, *[""] * len(counts)])
-    top_k = ", ".join(f"top-{k} {value:.3f}" for k, value in own.top_k.items())
-    footer = f"{'Mean efficiency' if timed else 'Agreement'} of the best of the first k: {top_k}"
     header = ["", *(_FIGURES[x] for x in figures), *(_COUNTS[x] for x in counts)]
-    return ScoreTable(title, header, rows, footer)
+    return ScoreTable(title, header, rows, _footer(scores, rows))
 
 
 def score_tables(evaluation: Evaluation) -> list[ScoreTable]:

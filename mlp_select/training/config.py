@@ -24,6 +24,7 @@ class Config(BaseModel):
     blocks: tuple[tuple[_Width, _Width], ...] | None = Field(None, max_length=limits.BLOCKS - 2)
     encoder: bool | None = None
     max_macs: int | None = Field(None, ge=12, le=limits.WEIGHTS // 2)
+    ranges: bool = True
 
     # The kernels.
     max_kernels: int | None = Field(None, ge=1)

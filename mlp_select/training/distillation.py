@@ -8,99 +8,97 @@ import numpy as np
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.predicates import can_run_table
 from mlp_select.inference.selector import Selector
-from mlp_select.training import sampling, teacher
+from mlp_select.training import sampling
 from mlp_select.training.config import Config
 from mlp_select.training.targets import Targets
+from mlp_select.training.teacher import Teacher
 
+# Chosen on the A100 and the simulated tables, with checks on the others.
 _LEAST_MEASURED_SHARE = 0.1  # of the draws
 _ANYWHERE_SHARE = 0.04  # of the samples, so that picks stay sane far from the measurements
+_GUESS_DISCOUNT = 0.97  # at a measured size, a guess beats a timing only by more than the noise
+_NOISE_DISCOUNT = 0.95  # how much less a measured size counts if the table is all noise
+# These were set by judgement.
 _REHEARSAL_SHARE = 0.3  # of the draws in fine-tuning
 _REHEARSAL_OCTAVES = 1.5  # this far from new measurements, the old network is still the teacher
+_LEAST_REHEARSED = 1000
 
 
-class Labelled(NamedTuple):
+class TrainingSet(NamedTuple):
     sizes: np.ndarray
     efficiency: np.ndarray  # [rows, kernels]
-    weights: np.ndarray
+    weights: np.ndarray  # [rows]: how often each is drawn
+
+    def take(self, rows: np.ndarray) -> "TrainingSet":
+        return TrainingSet(*(values[rows] for values in self))
+
+    def join(self, other: "TrainingSet") -> "TrainingSet":
+        return TrainingSet(*map(np.concatenate, zip(self, other, strict=True)))
 
 
-def _joined(*parts: Labelled) -> Labelled:
-    return Labelled(*map(np.concatenate, zip(*parts, strict=True)))
+def measured(targets: Targets) -> TrainingSet:
+    """The measurements alone. A kernel that was not tried counts as slow."""
+    return TrainingSet(targets.sizes, targets.efficiency, targets.weights)
 
 
 def _samples(
-    targets: Targets, restricted: bool, count: int, rng: np.random.Generator
+    teacher: Teacher, columns: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
     """A dimension that never varies in the data stays as it is, unless a size rule can see it."""
+    targets = teacher.targets
     sizes = sampling.near(targets.sizes, targets.weights, count, rng)
+    restricted = not all(teacher.kernels[i].rule.is_general for i in columns)
     varying = (np.ptp(targets.sizes, axis=0) > 0) | restricted
     far = int(count * _ANYWHERE_SHARE)
     sizes[:far] = sampling.anywhere(sizes[:far], varying, rng)
     return sizes
 
 
-def _distilled(
-    targets: Targets, restricted: bool, config: Config, rng: np.random.Generator
-) -> Labelled:
-    """The measurements, with the teacher filling their gaps and labelling the samples."""
+def distilled(
+    teacher: Teacher, columns: np.ndarray, samples: int, rng: np.random.Generator
+) -> TrainingSet:
+    """The measurements, with the teacher filling their gaps, and `samples` sizes that it labels."""
+    targets = teacher.targets.of_kernels(columns)
     rows = len(targets.sizes)
-    drawn = np.concatenate([targets.sizes, _samples(targets, restricted, config.samples, rng)])
-    sizes, first, inverse = np.unique(drawn, axis=0, return_index=True, return_inverse=True)
-    untried, asked = targets.untried, first >= rows
-    asked[inverse[:rows][untried.any(axis=1)]] = True
-    efficiency = np.zeros((len(sizes), targets.efficiency.shape[1]), np.float32)
-    efficiency[asked], shrinkage = teacher.label(targets, sizes[asked], config.trees, rng)
+    drawn = np.concatenate([targets.sizes, _samples(teacher, columns, samples, rng)])
+    first, inverse = sampling.distinct(drawn)
+    sizes, own, untried = drawn[first], inverse[:rows], targets.untried
+    asked = first >= rows
+    asked[own[untried.any(axis=1)]] = True
+    efficiency = np.zeros((len(sizes), len(columns)), np.float32)
+    if asked.any():
+        efficiency[asked] = teacher.label(sizes[asked], columns)
+    efficiency[own] = np.where(untried, _GUESS_DISCOUNT * efficiency[own], targets.efficiency)
     # A sample can be a measured size. The noisier the table, the less that should count, or the
     # network learns the noise by heart and applies it to the sizes in between.
-    each_sample = np.where(first[inverse[rows:]] < rows, 1 - 0.95 * shrinkage, 1)
+    noise = _NOISE_DISCOUNT * teacher.blend.overall
+    each_sample = np.where(first[inverse[rows:]] < rows, 1 - noise, 1)
     share = max(_LEAST_MEASURED_SHARE, rows / len(drawn))
     each_sample *= (1 - share) / each_sample.sum()
     weights = np.bincount(inverse, np.concatenate([share * targets.weights, each_sample]))
-    # At a measured size, a guess must not beat a timing.
-    guessed = 0.9 * efficiency[inverse[:rows]] * targets.efficiency.max(axis=1, keepdims=True)
-    efficiency[inverse[:rows]] = np.where(untried, guessed, targets.efficiency)
-    return Labelled(sizes, efficiency, weights)
+    return TrainingSet(sizes, efficiency, weights)
 
 
-def _rehearsal(
-    old: Selector,
+def with_rehearsal(
+    fresh: TrainingSet,
+    measured_sizes: np.ndarray,
     kernels: Sequence[Kernel],
-    measured: np.ndarray,
+    old: Selector,
     config: Config,
     rng: np.random.Generator,
-) -> Labelled:
-    """The old network's own ranking, at sizes about which the new measurements say nothing."""
-    count, seen = max(config.samples // 3, 1000), old.provenance.sizes
-    if len(seen):
+) -> TrainingSet:
+    """With the old network's own ranking, at sizes about which new measurements say nothing."""
+    count = max(int(config.samples * _REHEARSAL_SHARE), _LEAST_REHEARSED)
+    if len(seen := old.provenance.sizes):
         sizes = sampling.near(seen, np.ones(len(seen)), count, rng)
     else:
-        sizes = sampling.anywhere(rng.choice(measured, count), np.ones(4, bool), rng)
-    sizes = sizes[sampling.distance(sizes, measured) > _REHEARSAL_OCTAVES]
+        sizes = sampling.anywhere(rng.choice(measured_sizes, count), np.ones(4, bool), rng)
+    sizes = sizes[sampling.distance(sizes, measured_sizes) > _REHEARSAL_OCTAVES]
     positions = match(kernels, old.solutions)
-    logits = np.asarray(old.logits(sizes))[:, positions]
-    logits = np.where(
-        can_run_table([x.rule for x in kernels], sizes) & (positions >= 0), logits, -1e9
-    )
+    runs = can_run_table([kernel.rule for kernel in kernels], sizes) & (positions >= 0)
+    logits = np.where(runs, np.asarray(old.logits(sizes))[:, positions], -1e9)
     efficiency = 1 + config.temperature * (logits - logits.max(axis=1, keepdims=True))
     weights = np.full(len(sizes), _REHEARSAL_SHARE / (1 - _REHEARSAL_SHARE) / count)
-    return Labelled(sizes, efficiency.clip(min=0).astype(np.float32), weights)
-
-
-def labelled_sizes(
-    targets: Targets,
-    kernels: Sequence[Kernel],
-    config: Config,
-    old: Selector | None,
-    rng: np.random.Generator,
-) -> Labelled:
-    """A kernel has efficiency 0 wherever its rule or the workspace limit rejects the size."""
-    labelled = Labelled(targets.sizes, targets.efficiency, targets.weights)
-    if config.samples and len(kernels) > 1:
-        restricted = not all(kernel.rule.is_general for kernel in kernels)
-        labelled = _distilled(targets, restricted, config, rng)
-    if old is not None:
-        rehearsal = _rehearsal(old, kernels, targets.sizes, config, rng)
-        stale = sampling.distance(labelled.sizes, targets.sizes) > _REHEARSAL_OCTAVES
-        labelled = _joined(Labelled(*(values[~stale] for values in labelled)), rehearsal)
-    allowed = can_run_table([kernel.rule for kernel in kernels], labelled.sizes)
-    return labelled._replace(efficiency=labelled.efficiency * allowed)
+    rehearsal = TrainingSet(sizes, (efficiency.clip(min=0) * runs).astype(np.float32), weights)
+    near = sampling.distance(fresh.sizes, measured_sizes) <= _REHEARSAL_OCTAVES
+    return fresh.take(near).join(rehearsal)

@@ -1,122 +1,150 @@
 """Fixed first blocks that compute what a ReLU network is bad at learning.
 
 Tensile gives the network raw sizes and their remainders mod 256. Kernel speed follows their
-logarithms, sharp thresholds and divisibility. All three are piecewise linear on whole numbers, so
-ordinary blocks with constructed weights compute them, and the runtime needs no change. Every
-weight is a power of two, which makes the results exact in float32 in any order of summation.
+logarithms, sharp thresholds, divisibility, and counts of tiles and waves. All of those are
+piecewise linear on whole numbers, so ordinary blocks with constructed weights compute them, and the
+runtime needs no change. The results are exact in float32, in any order of summation.
 """
 
-from collections.abc import Sequence
+import math
+from typing import NamedTuple
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
-from mlp_select.gemm.sizes import CLAMP, clamp
-from mlp_select.network.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES, features_of_one
-from mlp_select.network.weights import Block, Layer, Network
+from mlp_select.gemm.sizes import CLAMP
+from mlp_select.network.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES
+from mlp_select.network.weights import Block, Network
+from mlp_select.training.block_builder import (
+    ONE,
+    BlockBuilder,
+    polyline,
+    rounded,
+    staircase,
+    zigzag,
+)
 
-# A linear expression is a vector of coefficients: of a block's inputs and hidden units, then of 1.
-_UNITS = 256
-_ONE = np.eye(_UNITS + 1)[-1]
-
-
-class _BlockBuilder:
-    def __init__(self, inputs: int) -> None:
-        self.inputs = list(np.eye(inputs, _UNITS + 1))
-        self._hidden: list[np.ndarray] = []
-        self._outputs: list[np.ndarray] = []
-
-    def hidden(self, expression: np.ndarray) -> np.ndarray:
-        """A hidden unit, `relu(expression)` of the inputs."""
-        self._hidden.append(expression)
-        return np.eye(1, _UNITS + 1, len(self.inputs) + len(self._hidden) - 1)[0]
-
-    def output(self, expression: np.ndarray) -> np.ndarray:
-        """An output, `relu(expression)`, as an expression for the next block."""
-        self._outputs.append(expression)
-        return np.eye(1, _UNITS + 1, len(self._outputs) - 1)[0]
-
-    @property
-    def width(self) -> int:
-        return len(self._outputs)
-
-    def block(self) -> Block:
-        hidden, out = (np.array(x, np.float32).T for x in (self._hidden, self._outputs))
-        inputs, units = len(self.inputs), len(self.inputs) + len(self._hidden)
-        return Block(
-            Layer(hidden[:inputs], hidden[-1]),
-            Layer(out[inputs:units], out[-1]),
-            Layer(out[:inputs], np.zeros_like(out[-1])),
-        )
+M, N, BATCH, K = range(4)
+# A flag says that a dimension is this much over a multiple of that much.
+ALIGNMENTS = ((0, 4), (2, 4), (0, 8), (0, 16), (0, 32), (0, 64))
+_WAVE_HEIGHTS = (1, 1.625, 2)  # log2 of 2, 3 and 4 waves, in eighths to keep the sums exact
+_WAVE_EDGE = 2**-7  # the octaves within which a wave's step rises
+_KNOTS = sorted(x * 2**i for x in (2, 3) for i in range(14))  # at most half an octave apart
 
 
-def _zigzag(hinges: Sequence[np.ndarray]) -> np.ndarray:
-    """From `relu(x - i * step)` for i = 0, 1, ...: how far x is from a multiple of 2 * step."""
-    return hinges[0] + sum(2 * (-1) ** i * hinge for i, hinge in enumerate(hinges) if i)
+class Tile(NamedTuple):
+    m: int
+    n: int
+    split: int
 
 
-def _add_magnitude(builder: _BlockBuilder, x: np.ndarray, cap: int, steps: range) -> None:
-    """About log2(x), and a flag for x > 2^i wherever 2^i is in `steps`."""
-    log = 16 * _ONE
-    for power in (2**i for i in range(cap.bit_length())):
-        below = builder.hidden(min(power + 1, cap) * _ONE - x)
+class EncoderPlan(NamedTuple):
+    """What an encoder computes, beside each dimension's logarithm."""
+
+    low: tuple[int, ...]  # the measured range of each clamped dimension
+    high: tuple[int, ...]
+    thresholds: bool = True  # a flag for passing each power of two in that range
+    alignments: tuple[tuple[int, tuple[int, int]], ...] = ()  # a dimension, and one of ALIGNMENTS
+    tiles: tuple[Tile, ...] = ()  # for each, the logarithms of the counts of tiles and of waves
+    exact_tiles: int = 0  # a count along M or N is exact up to this, and smooth above
+    cu_count: int = 1
+
+
+def _add_magnitude(builder: BlockBuilder, x: np.ndarray, dimension: int, plan: EncoderPlan) -> None:
+    """About log2(x), and the flags for x > 2^i."""
+    cap, low, high = CLAMP[dimension], plan.low[dimension], plan.high[dimension]
+    log = 16 * ONE
+    for power in (2**i for i in range(cap.bit_length()) if 2**i >= low // 4):
+        below = builder.hidden(min(power + 1, cap) * ONE - x)
         log = log - below / min(power, cap // 2)  # the last hinge stands for all higher ones too
-        if min(power, cap - 1) in steps:
-            builder.output(_ONE - below)
+        if plan.thresholds and low <= min(power, cap - 1) < high:
+            builder.output(ONE - below)
     builder.output(log)
 
 
-def _fold_remainder(builder: _BlockBuilder, remainder: np.ndarray) -> list[np.ndarray]:
+def _fold_remainder(builder: BlockBuilder, remainder: np.ndarray) -> list[np.ndarray]:
     """Hinges at 0, 8, 16 and 24 on the distance to a multiple of 64."""
-    to_64 = _zigzag([builder.hidden(remainder - at * _ONE) for at in range(0, 256, 32)])
-    return [builder.output(to_64 - at * _ONE) for at in range(0, 32, 8)]
+    to_64 = zigzag([builder.hidden(remainder - at * ONE) for at in range(0, 256, 32)])
+    return [builder.output(to_64 - at * ONE) for at in range(0, 32, 8)]
 
 
-def _add_alignment(builder: _BlockBuilder, folded: list[np.ndarray]) -> None:
-    """Flags for a multiple of 4, 8, 16, 32 and 64, and for 2 mod 4."""
-    to_16 = _zigzag(folded)
-    hinges = [builder.hidden(to_16 - at * _ONE) for at in range(0, 8, 2)]
-    to_4 = _zigzag(hinges)
-    for distance in (to_4, _zigzag(hinges[::2]), to_16, _zigzag(folded[::2]), folded[0]):
-        builder.output(_ONE - distance)
-    builder.output(to_4 - _ONE)
+def _alignment_flag(
+    builder: BlockBuilder, folded: list[np.ndarray], over: int, multiple: int
+) -> np.ndarray:
+    """An expression that is 1 if the flag holds, and at most 0 if not."""
+    hinges, spacing = folded, 8
+    if multiple < 16:
+        hinges, spacing = [builder.hidden(zigzag(folded) - at * ONE) for at in range(0, 8, 2)], 2
+    distance = zigzag(hinges[:: multiple // 2 // spacing])
+    return distance - ONE if over else ONE - distance
 
 
-def fit_scaler(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The features' mean and scale. Those of whole numbers are rounded so that scaling is exact."""
-    scaler = StandardScaler().fit([features_of_one(*size) for size in sizes.tolist()])
-    mean, scale = scaler.mean_, scaler.scale_
-    whole = [*SIZE_FEATURES, *REMAINDER_FEATURES]
-    mean[whole], scale[whole] = np.round(mean[whole]), 2 ** np.round(np.log2(scale[whole]))
-    return mean.astype(np.float32), scale.astype(np.float32)
+def _log_count(
+    builder: BlockBuilder, x: np.ndarray, tile: int, exact: int, high: int
+) -> np.ndarray:
+    """log2(ceil(x / tile)), for any length of tile. It is flat past the measured `high`."""
+    counts = range(1, min(exact, math.ceil(high / tile)))
+    heights = [rounded(math.log2(count + 1)) for count in counts]
+    log = staircase(builder, x, [count * tile for count in counts], heights)
+    if high <= exact * tile:
+        return log
+    knots = [exact * tile, *(knot for knot in _KNOTS if exact * tile < knot < high), high]
+    mean_counts = [knot / tile + 0.5 for knot in knots]  # the last tile is half full, on average
+    return log + polyline(builder, x, knots, [math.log2(x / exact) for x in mean_counts])
 
 
-def encoders(mean: np.ndarray, scale: np.ndarray, sizes: np.ndarray) -> list[tuple[Block, ...]]:
-    """The blocks for this scaler: the full encoder, then ever cheaper ones, then none."""
-    measured = [range(x.min(), x.max()) for x in clamp(sizes).T]
+def _log_batch(builder: BlockBuilder, batch: np.ndarray, plan: EncoderPlan) -> np.ndarray:
+    knots = [1, *(knot for knot in _KNOTS if knot <= CLAMP[BATCH])]
+    if plan.low[BATCH] == plan.high[BATCH]:
+        return rounded(math.log2(plan.low[BATCH])) * ONE
+    return polyline(builder, batch, knots, [math.log2(knot) for knot in knots])
 
-    def build(*, aligned: bool, steps: bool) -> tuple[Block, ...]:
-        first = last = _BlockBuilder(FEATURES)
-        raw = [x * scale[i] + mean[i] * _ONE for i, x in enumerate(first.inputs)]
-        dimensions = [raw[i] for i in SIZE_FEATURES]
-        if aligned:
-            dimensions = [first.output(x) for x in dimensions]
-            remainders = [first.output(raw[i]) for i in REMAINDER_FEATURES]
-            folded = [_fold_remainder(first, raw[i]) for i in REMAINDER_FEATURES]
-            last = _BlockBuilder(first.width)
-            for remainder, hinges in zip(remainders, folded, strict=True):
-                last.output(remainder / 256)
-                _add_alignment(last, hinges)
-        for x, cap, span in zip(dimensions, CLAMP, measured, strict=True):
-            _add_magnitude(last, x, cap, span if steps else range(0))
-        return (first.block(), last.block()) if aligned else (last.block(),)
 
-    options = ((True, True), (False, True), (False, False))
-    return [*(build(aligned=aligned, steps=steps) for aligned, steps in options), ()]
+def _log_waves(builder: BlockBuilder, log_tiles: np.ndarray, per_wave: float) -> np.ndarray:
+    """log2(ceil(tiles / per_wave)): a step for each of the first waves, and a line after them."""
+    waves = range(1, len(_WAVE_HEIGHTS) + 2)
+    *edges, last = (
+        rounded(math.log2(int(count * per_wave) + 0.5) - _WAVE_EDGE / 2) for count in waves
+    )
+    steps = staircase(builder, log_tiles, edges, _WAVE_HEIGHTS, _WAVE_EDGE)
+    return steps + builder.hidden(log_tiles - (last + _WAVE_EDGE) * ONE)
+
+
+def build_encoder(plan: EncoderPlan, mean: np.ndarray, scale: np.ndarray) -> tuple[Block, ...]:
+    """One block, or two if the plan has alignments or tiles. The first undoes the scaler."""
+    first = last = BlockBuilder(FEATURES)
+    raw = [x * scale[i] + mean[i] * ONE for i, x in enumerate(first.inputs)]
+    size = [raw[i] for i in SIZE_FEATURES]
+    if plan.alignments or plan.tiles:
+        remainders = dict(zip((M, N, K), REMAINDER_FEATURES, strict=True))
+        aligned = sorted({dimension for dimension, _ in plan.alignments})
+        folded = {i: _fold_remainder(first, raw[remainders[i]]) for i in aligned}
+        lengths = sorted({(i, tile[i]) for tile in plan.tiles for i in (M, N)})
+        log_counts = {
+            (i, length): first.output(
+                _log_count(first, size[i], length, plan.exact_tiles, plan.high[i])
+            )
+            for i, length in lengths
+        }
+        log_batch = first.output(_log_batch(first, size[BATCH], plan)) if plan.tiles else None
+        size = [first.output(x) for x in size]
+        last = first.next_builder()
+        for dimension, flag in plan.alignments:
+            last.output(_alignment_flag(last, folded[dimension], *flag))
+        for log_count in log_counts.values():
+            last.output(log_count)
+        for tile in plan.tiles:
+            log_tiles = log_counts[M, tile.m] + log_counts[N, tile.n] + log_batch
+            last.output(_log_waves(last, log_tiles, plan.cu_count / tile.split))
+    for dimension, x in enumerate(size):
+        _add_magnitude(last, x, dimension, plan)
+    return (first.block(),) if last is first else (first.block(), last.block())
 
 
 def constructed_blocks(network: Network) -> int:
-    """How many first blocks are an encoder, which no file records. Training never gives these."""
+    """How many first blocks are an encoder, for a network with no card to say so.
+
+    Their `linear1` holds only powers of two, which training never gives.
+    """
     for count, block in enumerate(network.blocks):
         mantissas = np.abs(np.frexp(np.asarray(block.linear1.kernel))[0])
         if not np.isin(mantissas, (0, 0.5)).all():

@@ -1,74 +1,74 @@
-"""`fit`: choose the kernels, label sizes with a teacher, and train the network on them."""
+"""`fit`: fit a teacher, choose the kernels, and train the network to imitate the teacher."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.data.screening import is_excluded
-from mlp_select.errors import InputError, option
-from mlp_select.gemm.kernels import Kernel, match
-from mlp_select.inference.batched import over_sizes
+from mlp_select.gemm.kernels import Kernel
 from mlp_select.inference.selector import Selector
-from mlp_select.network.features import FEATURES
-from mlp_select.network.weights import Layer, Network, count_macs, embed
-from mlp_select.training import architecture
+from mlp_select.network.flax_module import MLPNet
+from mlp_select.training import architecture, distillation, kernel_subset, size_ranges
 from mlp_select.training.config import Config
-from mlp_select.training.distillation import Labelled, labelled_sizes
-from mlp_select.training.encoder import constructed_blocks
-from mlp_select.training.kernel_subset import choose_kernels, with_known_kernels
-from mlp_select.training.loop import Lessons, train_head
+from mlp_select.training.distillation import TrainingSet
+from mlp_select.training.encoder_plans import encoder_plans
 from mlp_select.training.losses import Loss
 from mlp_select.training.provenance import measurements_of, provenance_entries
+from mlp_select.training.scaler import fit_scaler
+from mlp_select.training.student import train_student
 from mlp_select.training.targets import targets_for
+from mlp_select.training.teacher import fit_teacher
 
-FEW_SIZES = 100
-_STEPS, _STEPS_FOR_FEW_SIZES = 8000, 2000
+# Past these, more gained nothing measurable on any table in docs/quality.md.
+_SAMPLES_FOR_A_SIZE = 150
+_MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 8000, 400, 12
 _FINE_TUNING_RATE = 0.3  # of the learning rate
 
 
-def _without_idle(
-    kernels: tuple[Kernel, ...], labelled: Labelled, pinned: int
-) -> tuple[tuple[Kernel, ...], Labelled]:
-    """Drop the kernels that are the best at none of the sizes."""
-    kept = np.union1d(np.arange(min(pinned, len(kernels))), labelled.efficiency.argmax(axis=1))
-    return tuple(kernels[i] for i in kept), labelled._replace(
-        efficiency=labelled.efficiency[:, kept]
+class _Distilled(NamedTuple):
+    kernels: tuple[Kernel, ...]
+    training_set: TrainingSet
+    cu_count: int | None  # None if counts of tiles and waves are of no use
+
+
+def _distil(
+    benchmarks: Benchmarks, config: Config, init: Selector | None, rng: np.random.Generator
+) -> _Distilled:
+    """Choose the kernels, and label sizes with each one's efficiency."""
+    if init is not None and config.keep_kernels:
+        benchmarks = kernel_subset.with_kernels_of(init, benchmarks, config)
+    taught = kernel_subset.taught_columns(benchmarks, config, init)
+    targets, teacher = targets_for(benchmarks, taught), None
+    if config.samples and len(taught) > 1:
+        teacher = fit_teacher(
+            targets,
+            [benchmarks.solutions[i] for i in taught],
+            timed=benchmarks.kind == "timings",
+            cu_count=benchmarks.device.cu_count,
+            trees=config.trees,
+            rng=rng,
+        )
+    chosen, pinned = kernel_subset.choose_kernels(benchmarks, taught, teacher, config, init, rng)
+    kernels = tuple(benchmarks.solutions[i] for i in taught[chosen])
+    if teacher is None:
+        training_set = distillation.measured(targets.of_kernels(chosen))
+    else:
+        samples = min(config.samples, _SAMPLES_FOR_A_SIZE * len(benchmarks.sizes))
+        training_set = distillation.distilled(teacher, chosen, samples, rng)
+    if init is not None:
+        training_set = distillation.with_rehearsal(
+            training_set, benchmarks.sizes, kernels, init, config, rng
+        )
+    busy = np.union1d(np.arange(pinned), training_set.efficiency.argmax(axis=1))
+    return _Distilled(
+        tuple(kernels[i] for i in busy),
+        training_set._replace(efficiency=training_set.efficiency[:, busy]),
+        teacher.cu_count if teacher else None,
     )
-
-
-def _start(
-    benchmarks: Benchmarks,
-    kernels: tuple[Kernel, ...],
-    labelled: Labelled,
-    config: Config,
-    init: Selector | None,
-) -> tuple[Network, Network]:
-    """The fixed part and the head. A new head starts out picking the best single kernel."""
-    if init is None:
-        fixed, head = architecture.new_network(benchmarks.sizes, len(kernels), config)
-        mean = labelled.weights @ labelled.efficiency / labelled.weights.sum()
-        bias = (4 * (mean - mean.max())).astype(np.float32)
-        return fixed, head._replace(dense=Layer(head.dense.kernel, bias))
-    if config.blocks is not None or config.encoder is not None:
-        raise InputError(
-            f"{option('init')} keeps its network's shape; blocks and encoder cannot be set"
-        )
-    fixed_blocks = init.provenance.encoder_blocks
-    masked = np.isin(init.kernels, init.provenance.masked)
-    if fixed_blocks is None:  # a foreign file, or an old card
-        fixed_blocks = constructed_blocks(init.network)
-        masked |= architecture.masked_logits(init.network)
-    logits = match(kernels, init.solutions)
-    logits[masked[logits]] = -1
-    fixed, head = architecture.split_network(init.network, fixed_blocks, logits)
-    macs = count_macs(FEATURES, init.network.widths, len(kernels))
-    if config.max_macs is not None and macs > config.max_macs:
-        raise InputError(
-            f"{option('init')} needs {macs:,} multiply-adds, above {option('max_macs')}"
-        )
-    return fixed, head
 
 
 def fit(
@@ -84,34 +84,51 @@ def fit(
     `init` is a selector to fine-tune. `loss(logits, efficiency, progress)` replaces the lost-speed
     loss: it takes two arrays `[rows, kernels]` and a number from 0 to 1, and gives `[rows]`.
     `progress` is called with the share of the steps that are done.
+
+    >>> import mlp_select as ms
+    >>> speed = [[90, 30], [80, 40], [40, 80], [30, 90]]
+    >>> sizes = [[m, 256, 1, 256] for m in (16, 32, 2048, 4096)]
+    >>> selector = ms.fit(ms.Benchmarks(sizes, speed, ["small", "large"]), ms.Config(max_macs=3000))
+    >>> selector.select(20, 256, 256), selector.select(3000, 256, 256)
+    ('small', 'large')
     """
     config = config or Config()
     benchmarks = comparable(benchmarks)
     if init is not None:
-        benchmarks = with_known_kernels(benchmarks, init)
-    label_rng, batch_rng = np.random.default_rng(config.seed).spawn(2)
+        benchmarks = kernel_subset.with_known_kernels(benchmarks, init)
+    teacher_rng, student_rng = np.random.default_rng(config.seed).spawn(2)
+    kernels, training_set, cu_count = _distil(benchmarks, config, init, teacher_rng)
 
-    kernels, columns, pinned = choose_kernels(benchmarks, config, init)
-    targets = targets_for(benchmarks, kernels, columns)
-    labelled = labelled_sizes(targets, kernels, config, init, label_rng)
-    kernels, labelled = _without_idle(kernels, labelled, pinned)
+    if init is None:
+        scaler = fit_scaler(benchmarks.sizes)
+        plans = encoder_plans(benchmarks.sizes, training_set, kernels, cu_count, teacher_rng)
+        network, frozen = architecture.new_network(scaler, plans, training_set, config)
+    else:
+        network, frozen = architecture.inherited_network(init, kernels, config)
+    can_shift = config.ranges and len(network.blocks) > frozen
+    boxes = size_ranges.choose_boxes(training_set, teacher_rng) if can_shift else ()
+    training_set, withheld = size_ranges.withhold(training_set, boxes, teacher_rng)
 
-    fixed, head = _start(benchmarks, kernels, labelled, config, init)
-    inputs = np.asarray(over_sizes(embed, fixed, labelled.sizes))
+    model = MLPNet(network)
     rate = config.learning_rate * (_FINE_TUNING_RATE if init else 1)
-    head, curve = train_head(
-        architecture.standardised(head, inputs, trained=init is not None),
-        Lessons(inputs, labelled.efficiency, labelled.weights),
+    steps = _STEPS_FOR_A_SIZE * len(benchmarks.sizes)
+    ranges, curve = train_student(
+        model,
+        training_set,
         config.replace(learning_rate=rate),
-        config.steps or (_STEPS if len(benchmarks.sizes) >= FEW_SIZES else _STEPS_FOR_FEW_SIZES),
+        frozen=frozen,
+        boxes=boxes,
+        is_new=init is None,
+        most_steps=min(max(steps, _LEAST_STEPS), _MOST_STEPS),
         loss=loss,
         progress=progress or (lambda _: None),
-        rng=batch_rng,
+        rng=student_rng,
     )
 
     excluded = is_excluded(kernels, benchmarks.excluded)  # only `keep_kernels` leaves any
+    network = architecture.mask_logits(jax.device_get(model.weights()), excluded)
     return Selector(
-        architecture.mask_logits(architecture.fold_scaler(fixed, head), excluded),
+        network,
         kernels,
         table=init.table if init and config.keep_kernels else (),
         problem=benchmarks.problem,
@@ -121,7 +138,8 @@ def fit(
             config=config.model_dump(mode="json"),
             curve=curve,
             loss="" if loss is None else getattr(loss, "__name__", type(loss).__name__),
-            encoder_blocks=len(fixed.blocks),
+            encoder_blocks=frozen,
             masked=tuple(x.name for x, masked in zip(kernels, excluded, strict=True) if masked),
         ),
+        ranges=ranges and size_ranges.gainful(ranges, network, withheld),
     )

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
 
 # (logits [rows, kernels], efficiency [rows, kernels], progress from 0 to 1) -> [rows]
 Loss = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -14,8 +15,8 @@ def lost_speed(
     efficiency: jax.Array,
     progress: jax.Array,
     *,
-    temperature: float,
-    regret_weight: float,
+    temperature: ArrayLike,
+    regret_weight: ArrayLike,
 ) -> jax.Array:
     """`CE(softmax(efficiency / temperature), p) + progress * regret_weight * sum(p * (d + d^2))`.
 
@@ -24,13 +25,13 @@ def lost_speed(
     loss of a pick. Its square makes one bad pick cost more than several small ones, and a kernel
     that cannot run, whose efficiency is 0, costs the most.
 
+    >>> import jax.numpy as jnp
     >>> right, wrong = jnp.array([[9.0, 0.0]]), jnp.array([[0.0, 9.0]])
     >>> efficiency, options = jnp.array([[1.0, 0.5]]), dict(temperature=0.02, regret_weight=20)
     >>> [round(lost_speed(x, efficiency, 1.0, **options).item()) for x in (right, wrong)]
     [0, 24]
     """
-    log_p = jax.nn.log_softmax(logits)
     gap = efficiency.max(axis=-1, keepdims=True) - efficiency
-    cross_entropy = -(jax.nn.softmax(-gap / temperature) * log_p).sum(axis=-1)
-    regret = (jnp.exp(log_p) * gap * (1 + gap)).sum(axis=-1)
+    cross_entropy = optax.softmax_cross_entropy(logits, jax.nn.softmax(-gap / temperature))
+    regret = (jax.nn.softmax(logits) * gap * (1 + gap)).sum(axis=-1)
     return cross_entropy + progress * regret_weight * regret

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.gemm.predicates import can_run_table
-from mlp_select.training.targets import columns_of, row_weights
+from mlp_select.training.targets import row_weights
 
 _LEAST_MEAN_GAIN = 1e-4  # a kernel must add this much mean efficiency,
 _LEAST_SIZE_GAIN = 0.05  # or this much at one size
@@ -18,7 +18,7 @@ def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.nd
     rows = np.arange(
         0, len(benchmarks.sizes), 1 + len(benchmarks.sizes) * len(columns) // _MOST_CELLS
     )
-    speed, weights = columns_of(benchmarks, columns, rows), row_weights(benchmarks)[rows]
+    speed, weights = benchmarks.speed[np.ix_(rows, columns)], row_weights(benchmarks)[rows]
     runs = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes[rows])
     efficiency = efficiency_of(speed, benchmarks.best[rows, None]) * runs
     return efficiency, (weights / weights.sum()).astype(np.float32)

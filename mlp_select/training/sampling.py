@@ -3,12 +3,17 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from mlp_select.gemm.sizes import CLAMP
+from mlp_select.gemm.sizes import CLAMP, INT32_MAX
 
+# Chosen on the A100 and the simulated tables.
 _NEIGHBOURS = 30
+_SWAPS = 0.5  # the share of dimensions that come from another measured size
 _FAR_SWAPS = 0.1  # the share of swaps that take from any size, not from a neighbour
-_NUDGES = 0.15  # the share of dimensions that move off the measured values
+_NUDGES = 0.4  # the share of dimensions that move off the measured values
 _NUDGE_OCTAVES = 0.25
+# Set by judgement, for sizes from anywhere.
+_USUAL_MULTIPLES = (1, 8, 64)
+_REDRAWN = (0.7, 0.7, 0.3, 0.7)  # how often each of (M, N, batch, K) is
 
 
 def alignment(sizes: np.ndarray) -> np.ndarray:
@@ -21,32 +26,45 @@ def near(
 ) -> np.ndarray:
     """Each starts as a measured size, and swaps half of its dimensions for its neighbours'.
 
-    A few dimensions are then nudged. That keeps their alignment and stays in the measured range.
+    Some dimensions are then nudged. That keeps their alignment and stays in the measured range.
     """
-    logs = np.log2(sizes)
-    neighbours = KDTree(logs).query(logs, [*range(1, min(_NEIGHBOURS, len(sizes)) + 1)])[1]
-    shape = (count, 4)
+    logs, shape = np.log2(sizes), (count, 4)
     own = rng.choice(len(sizes), (count, 1), p=weights / weights.sum())
-    other = neighbours[own, rng.integers(neighbours.shape[1], size=shape)]
+    used, position = np.unique(own, return_inverse=True)
+    ranks = [*range(1, min(_NEIGHBOURS, len(sizes)) + 1)]
+    neighbours = KDTree(logs).query(logs[used], ranks)[1]
+    other = neighbours[position.reshape(count, 1), rng.integers(len(ranks), size=shape)]
     other = np.where(rng.random(shape) < _FAR_SWAPS, rng.integers(len(sizes), size=shape), other)
-    drawn = np.take_along_axis(sizes, np.where(rng.random(shape) < 0.5, other, own), axis=0)
+    drawn = np.take_along_axis(sizes, np.where(rng.random(shape) < _SWAPS, other, own), axis=0)
     step = alignment(drawn)
-    nudged = (
-        np.round(drawn * 2 ** rng.normal(0, _NUDGE_OCTAVES, shape) / step).clip(1, 2**53) * step
-    )
-    nudged = nudged.clip(sizes.min(axis=0), sizes.max(axis=0).clip(max=2**62)).astype(np.int64)
-    return np.where(rng.random(shape) < _NUDGES, nudged, drawn)
+    multiples = np.round(drawn * 2 ** rng.normal(0, _NUDGE_OCTAVES, shape) / step).clip(1, 2**53)
+    nudged = (multiples * step).clip(max=2**62).astype(np.int64)
+    inside = (nudged >= sizes.min(axis=0)) & (nudged <= sizes.max(axis=0))
+    return np.where(inside & (rng.random(shape) < _NUDGES), nudged, drawn)
 
 
 def anywhere(like: np.ndarray, varying: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The sizes `like`, with most of their `varying` dimensions drawn from the whole range."""
-    step = rng.choice([1, 8, 64], like.shape)
+    step = rng.choice(_USUAL_MULTIPLES, like.shape)
     step[:, 2] = 1
-    spread = 2 ** (rng.random(like.shape) * (np.log2(CLAMP) + 1) - 0.5)
+    top = np.maximum(CLAMP, like.max(axis=0, initial=1)).clip(max=INT32_MAX)
+    spread = 2 ** rng.uniform(-0.5, np.log2(top) + 0.5, like.shape)
     drawn = (np.ceil(spread / step) * step).astype(np.int64)
-    return np.where(varying & (rng.random(like.shape) < [0.7, 0.7, 0.3, 0.7]), drawn, like)
+    return np.where(varying & (rng.random(like.shape) < _REDRAWN), drawn, like)
 
 
 def distance(sizes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """From each size to the nearest of `others`, in octaves."""
     return KDTree(np.log2(others)).query(np.log2(sizes))[0]
+
+
+def distinct(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each distinct size's first row, and each row's position among those.
+
+    `np.unique(axis=0)` gives the same, in five times the time.
+    """
+    order = np.lexsort(sizes.T[::-1])
+    is_first = np.append(True, np.diff(sizes[order], axis=0).any(axis=1))
+    inverse = np.empty(len(sizes), np.int64)
+    inverse[order] = np.cumsum(is_first) - 1
+    return order[is_first], inverse

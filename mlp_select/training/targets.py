@@ -1,18 +1,18 @@
 """What the measurements say about each kernel at each size, as numbers to learn from."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
-from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import can_run_table
+
+_SKIPPED_SPEED = 0.5  # of the slowest that was timed. A guess: all that is known is "slower"
 
 
 class Targets(NamedTuple):
-    """`[rows, kernels]` each, but for `sizes` and `weights`."""
+    """`[rows, kernels]` each, but for `sizes`, `weights` and `best`."""
 
     sizes: np.ndarray
     efficiency: np.ndarray  # 0 where it is not `known`
@@ -20,6 +20,7 @@ class Targets(NamedTuple):
     known: np.ndarray  # timed, or skipped as slow
     failed: np.ndarray  # allowed, but marked as -1
     weights: np.ndarray  # they sum to 1
+    best: np.ndarray  # the speed that efficiency is relative to
 
     @property
     def untried(self) -> np.ndarray:
@@ -27,6 +28,11 @@ class Targets(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Targets":
         return Targets(*(values[rows] for values in self))
+
+    def of_kernels(self, columns: np.ndarray) -> "Targets":
+        tables = (self.efficiency, self.allowed, self.known, self.failed)
+        efficiency, allowed, known, failed = (table[:, columns] for table in tables)
+        return self._replace(efficiency=efficiency, allowed=allowed, known=known, failed=failed)
 
 
 def row_weights(benchmarks: Benchmarks) -> np.ndarray:
@@ -37,23 +43,23 @@ def row_weights(benchmarks: Benchmarks) -> np.ndarray:
     return (even + benchmarks.calls / benchmarks.calls.sum()) / 2
 
 
-def columns_of(benchmarks: Benchmarks, columns: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-    """The speeds in these columns, where -1 is a kernel that the data does not have."""
-    speed = benchmarks.speed[rows][:, columns]
-    speed[:, columns < 0] = np.nan
-    return speed
-
-
-def targets_for(benchmarks: Benchmarks, kernels: Sequence[Kernel], columns: np.ndarray) -> Targets:
-    speed = columns_of(benchmarks, columns, slice(None))
-    allowed = can_run_table([kernel.rule for kernel in kernels], benchmarks.sizes)
-    efficiency = speed / benchmarks.best[:, None]
-    if benchmarks.kind == "winners":  # the others did not win, which is all that can be learnt
-        efficiency = np.nan_to_num(efficiency)
-    else:  # a skipped kernel was slower than those that were timed
-        slowest = np.where(efficiency > 0, efficiency, 1).min(axis=1, keepdims=True)
-        efficiency = np.where(speed == SKIPPED, slowest / 2, efficiency)
-    known = allowed & (efficiency >= 0)
+def targets_for(benchmarks: Benchmarks, columns: np.ndarray) -> Targets:
+    speed = benchmarks.speed[:, columns]
+    allowed = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes)
+    efficiency = efficiency_of(speed, benchmarks.best[:, None])
+    known = allowed  # with winners alone, the others did not win, and that is all there is to learn
+    if benchmarks.kind == "timings":
+        known = allowed & (speed >= SKIPPED)
+        slowest = np.where(speed > 0, efficiency, 1).min(axis=1, keepdims=True)
+        efficiency = np.where(speed == SKIPPED, _SKIPPED_SPEED * slowest, efficiency)
     failed = allowed & (speed == CANNOT_RUN)
-    efficiency = np.where(known, efficiency, np.float32(0))
-    return Targets(benchmarks.sizes, efficiency, allowed, known, failed, row_weights(benchmarks))
+    weights = row_weights(benchmarks)
+    return Targets(
+        benchmarks.sizes,
+        efficiency * known,
+        allowed,
+        known & ~failed,
+        failed,
+        weights,
+        benchmarks.best,
+    )

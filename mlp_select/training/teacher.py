@@ -1,162 +1,226 @@
-"""A forest that predicts each kernel's efficiency, for the network to imitate.
+"""The teacher: each kernel's expected efficiency at any size, for the network to imitate.
 
-A network this small does not generalise from a few hundred sizes, but it copies a forest well if
-the forest labels many unmeasured ones. The trees only say which measured sizes are alike. Any
-quantity is then averaged over those, which lets "how fast" skip the sizes where it is not known.
+A network of this size does not generalise from a few hundred sizes, but it copies a teacher well
+if that labels many unmeasured ones. The teacher blends three predictions: the kernel model's, the
+mean over similar measured sizes, and each kernel's overall mean. Cross-validation sets the blend.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from sklearn.ensemble import ExtraTreesRegressor, RandomForestRegressor
 
-from mlp_select.training.sampling import alignment
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import can_run_table
+from mlp_select.training import forests, kernel_model
+from mlp_select.training.forests import Forest
+from mlp_select.training.kernel_model import KernelModel
 from mlp_select.training.targets import Targets
 
-_MOST_ROWS = 12_000  # past this, the network learns from the measurements themselves
-_MOST_OUTPUTS = 40  # a forest's time grows with its outputs, so more are projected down
-_SHARPNESS = 6  # splits follow efficiency to this power, so they separate the good kernels
-_SHRINKAGES = (0.0, 0.3, 0.6, 0.8, 1.0)
-_DOUBT = 0.3  # the share of its score that a kernel loses where it was never tried
-_INNER_FOLDS = 4
-_CHUNK = 8192
 
-Average = Callable[[np.ndarray], np.ndarray]  # sizes [rows, 4] -> [rows, quantities]
+class Blend(NamedTuple):
+    """The shares of the three predictions."""
+
+    model: float
+    local: float
+    overall: float
 
 
-def _plain(sizes: np.ndarray) -> np.ndarray:
-    """From the true size. Where the clamp hides a difference, the network learns the average."""
-    return np.log2(np.hstack([sizes, alignment(sizes[:, [0, 1, 3]])])).astype(np.float32)
-
-
-def _with_products(sizes: np.ndarray) -> np.ndarray:
-    m, n, batch, k = (plain := _plain(sizes)).T[:4]
-    return np.column_stack(
-        [plain, m - n, m - k, n - k, m + n + batch, m + k, n + k, m + n + k + batch]
-    )
-
-
-def _with_shared_alignment(sizes: np.ndarray) -> np.ndarray:
-    """An operand is loaded in wide vectors only if both of its dimensions allow it."""
-    m, n, k = (plain := _plain(sizes)).T[4:]
-    return np.column_stack([plain, np.minimum(m, k), np.minimum(n, k)])
-
-
-# Each forest, with what it sees of a size. Limits on a kernel are on single dimensions.
-_SPEED_FORESTS = (
-    (ExtraTreesRegressor, _with_products),
-    (ExtraTreesRegressor, _with_shared_alignment),
-    (partial(RandomForestRegressor, max_features=0.6), _with_products),
+# In order of preference, where cross-validation cannot tell them apart: the cautious ones first.
+BLENDS = (
+    Blend(0, 0, 1),
+    Blend(0, 0.2, 0.8),
+    Blend(0.5, 0, 0.5),
+    Blend(0.7, 0.3, 0),
+    Blend(1, 0, 0),
+    Blend(0.4, 0.6, 0),
+    Blend(0, 0.4, 0.6),
+    Blend(0, 0.7, 0.3),
+    Blend(0, 1, 0),
 )
-_FAILURE_FORESTS = ((ExtraTreesRegressor, _plain), (RandomForestRegressor, _plain))
+LOCAL_ONLY = Blend(0, 1, 0)
+
+# The rest were chosen on the A100 tables, whole and thinned, with checks on the others.
+_SHARPNESS = 6  # trees split on efficiency to this power, so they separate the good kernels
+_DOUBT = 0.3  # the share of its score that a kernel loses if it was never tried
+_FEW_TIMINGS = 20  # with this many, a quarter of that doubt is left
+_PRIOR = 1e-3  # the weight of a kernel's overall mean, beside 1 for its neighbours
+_FAILURE_PRIOR = 0.1  # and that of the kernel model's chance of running
+_LEAST_STEPS, _MOST_STEPS, _TIMINGS_FOR_A_STEP = 150, 2000, 6  # of the kernel model
+_INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # folds are scored until this many sizes are
+_INNER_EFFORT = 0.25  # a fold's share of the trees and of the steps
+_MOST_SCORED = 1000
 
 
-def _forest_average(
-    kinds: Sequence[Any],
-    sizes: np.ndarray,
-    split_on: np.ndarray,
-    values: np.ndarray,
+class Predictions(NamedTuple):
+    """`[sizes, kernels]` each."""
+
+    model: np.ndarray
+    local: np.ndarray
+    overall: np.ndarray
+
+    def blended(self, blend: Blend) -> np.ndarray:
+        return blend.model * self.model + blend.local * self.local + blend.overall * self.overall
+
+
+class Teacher(NamedTuple):
+    """Made by `fit_teacher`. A part that the blend or the data has no use for is None."""
+
+    targets: Targets  # with efficiency against the best that any kernel is thought to reach
+    kernels: Sequence[Kernel]
+    blend: Blend = LOCAL_ONLY
+    model: KernelModel | None = None
+    speed_forest: Forest | None = None
+    failure_forest: Forest | None = None
+
+    @property
+    def cu_count(self) -> int | None:
+        """The count that the labels follow, stated or found. None if they know nothing of waves."""
+        return self.model.pairs.cost_model.cu_count if self.model and self.blend.model else None
+
+    def label(self, sizes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The expected efficiency `[sizes, columns]`, in which a failure counts as 0."""
+        return _predictions(self, sizes, columns).blended(self.blend)
+
+
+def _doubt(targets: Targets) -> np.ndarray:
+    """What is left of each kernel's score: a prediction from a few timings is a gamble."""
+    timings, untried = targets.known.sum(axis=0), targets.untried.sum(axis=0)
+    gaps = untried / np.maximum(timings + untried, 1)
+    return (1 - _DOUBT * gaps * (_FEW_TIMINGS / (_FEW_TIMINGS + timings)) ** 2).astype(np.float32)
+
+
+def _chance_of_running(
+    teacher: Teacher, targets: Targets, sizes: np.ndarray, prior: np.ndarray | float
+) -> np.ndarray | float:
+    if teacher.failure_forest is None:
+        return 1.0
+    if targets.untried.any() or not targets.allowed.all():
+        verdicts = np.hstack([targets.known, targets.known | targets.failed])
+        ran, tried = np.hsplit(teacher.failure_forest.average(verdicts, sizes), 2)
+        weight = _FAILURE_PRIOR * (1 - tried) + 1e-6
+        chance = (ran + weight * prior) / (tried + weight)
+    else:
+        chance = teacher.failure_forest.average(targets.known, sizes)
+    return chance**2 * (3 - 2 * chance)  # limits are sharp, and averaging blurs them
+
+
+def _local_mean(forest: Forest, targets: Targets, sizes: np.ndarray) -> np.ndarray:
+    if targets.known.all():
+        return forest.average(targets.efficiency, sizes)
+    evidence = np.hstack([targets.efficiency, targets.known, targets.untried])
+    total, seen, untried = np.hsplit(forest.average(evidence, sizes), 3)
+    where_known = targets.efficiency.sum(axis=0) / targets.known.sum(axis=0, dtype="f").clip(min=1)
+    mean = (total + _PRIOR * where_known) / (seen + _PRIOR)
+    return mean * (1 - _DOUBT * (untried / (seen + untried + 1e-6)) ** 2)
+
+
+def _predictions(teacher: Teacher, sizes: np.ndarray, columns: np.ndarray) -> Predictions:
+    targets = teacher.targets.of_kernels(columns)
+    allowed = can_run_table([teacher.kernels[i].rule for i in columns], sizes)
+    model = local = np.zeros(allowed.shape, np.float32)
+    log_time, prior = teacher.model.predict(sizes, columns) if teacher.model else (None, 1.0)
+    runs = allowed * np.float32(_chance_of_running(teacher, targets, sizes, prior))
+    if log_time is not None:
+        model = np.exp(log_time.min(axis=1, keepdims=True) - log_time) * runs * _doubt(targets)
+        model /= model.max(axis=1, keepdims=True).clip(min=1e-9)
+    if teacher.speed_forest is not None:
+        local = _local_mean(teacher.speed_forest, targets, sizes) * runs
+    # Here a size at which a kernel was not tried counts as 0, so that this is the safe choice.
+    runnable = (targets.allowed & ~targets.failed).sum(axis=0, dtype=np.float32)
+    return Predictions(model, local, targets.efficiency.sum(axis=0) / runnable.clip(min=1) * runs)
+
+
+def _completed(teacher: Teacher) -> tuple[Targets, np.ndarray]:
+    """The targets against the best that any kernel is thought to reach, and the gaps filled.
+
+    The best of a few timings is not the best. Efficiency against it flatters the kernels that
+    were tried, and most of all those that were always tried.
+    """
+    targets = teacher.targets
+    if teacher.model is None or not targets.untried.any():
+        return targets, targets.efficiency
+    log_time, prior = teacher.model.predict(targets.sizes, np.arange(len(teacher.kernels)))
+    speed = np.exp(log_time.min(axis=1, keepdims=True) - log_time)
+    weights = targets.efficiency**2
+    measured, predicted = (
+        (weights * x).sum(axis=1, keepdims=True) for x in (targets.efficiency, speed)
+    )
+    guess = speed * (measured / predicted.clip(min=1e-9)) * _doubt(targets)
+    guess *= _chance_of_running(teacher, targets, targets.sizes, prior)
+    filled = np.where(targets.untried, guess, targets.efficiency)
+    headroom = filled.max(axis=1).clip(min=1)
+    corrected = targets._replace(
+        efficiency=targets.efficiency / headroom[:, None], best=targets.best * headroom
+    )
+    return corrected, filled / headroom[:, None]
+
+
+def _inner_scores(
+    teacher: Teacher, split_on: np.ndarray, trees: int, steps: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The efficiency of each blend's picks at sizes that it did not learn from, `[blends, sizes]`.
+
+    A pick is among the kernels that were timed at the size: the others cannot be scored.
+    """
+    targets, scores = teacher.targets, []
+    everything = np.arange(len(teacher.kernels))
+    for fold in np.array_split(rng.permutation(len(targets.sizes)), _INNER_FOLDS):
+        rest = np.delete(np.arange(len(targets.sizes)), fold)
+        train, test = targets.take(rest), targets.take(fold[:_MOST_SCORED])
+        inner = Teacher(
+            train,
+            teacher.kernels,
+            model=teacher.model and kernel_model.fit_speed(teacher.model.pairs, train, steps, rng),
+            speed_forest=forests.grow(forests.FOR_SPEED, train.sizes, split_on[rest], trees, rng),
+        )
+        parts = _predictions(inner, test.sizes, everything)
+        picks = [np.where(test.known, parts.blended(x), -1).argmax(axis=1) for x in BLENDS]
+        scores.append(test.efficiency[np.arange(len(test.sizes)), picks])
+        if sum(x.shape[1] for x in scores) >= _ENOUGH_SCORED:
+            break
+    return np.hstack(scores)
+
+
+def _preferred(scores: np.ndarray) -> Blend:
+    """The first blend within half a standard error of the best."""
+    behind = scores[scores.mean(axis=1).argmax()] - scores
+    close = behind.mean(axis=1) <= 0.5 * behind.std(axis=1) / behind.shape[1] ** 0.5
+    return BLENDS[close.argmax()]
+
+
+def fit_teacher(
+    targets: Targets,
+    kernels: Sequence[Kernel],
+    *,
+    timed: bool,
+    cu_count: int | None,
     trees: int,
     rng: np.random.Generator,
-) -> Average:
-    """The mean of `values` over the sizes that share a leaf, in forests grown on `split_on`."""
-    if split_on.shape[1] > _MOST_OUTPUTS:
-        split_on = split_on @ rng.normal(size=(split_on.shape[1], _MOST_OUTPUTS))
-    split_on = split_on[:, 0] if split_on.shape[1] == 1 else split_on
-    each = max(trees // len(kinds), 1)
-    options = {"n_estimators": each, "n_jobs": -1 if each * len(sizes) > 10_000 else 1}
-    forests = [
-        (kind(**options, random_state=rng.integers(2**31)).fit(describe(sizes), split_on), describe)
-        for kind, describe in kinds
-    ]
-    first_node = np.cumsum([0] + [x.tree_.node_count for forest, _ in forests for x in forest])
-
-    def leaves(queries: np.ndarray) -> sparse.csr_array:
-        nodes = np.hstack([forest.apply(describe(queries)) for forest, describe in forests])
-        entries = np.ones(nodes.size, np.float32), (nodes + first_node[:-1]).ravel()
-        starts = np.arange(0, nodes.size + 1, nodes.shape[1])
-        return sparse.csr_array((*entries, starts), (len(queries), first_node[-1]))
-
-    members = leaves(sizes).T.tocsr()
-    shares = 1 / (len(kinds) * each * np.maximum(members.sum(axis=1), 1))
-    members = (sparse.diags_array(shares.astype(np.float32)) @ members).tocsr()
-    if members.shape[0] * 20 < members.nnz:  # few large leaves: their means are the smaller table
-        means = members @ values
-        return lambda queries: leaves(queries) @ means
-    return lambda queries: (leaves(queries) @ members) @ values
-
-
-def _overall(targets: Targets) -> np.ndarray:
-    """Each kernel's mean efficiency where that is known."""
-    counts = np.maximum(targets.known.sum(axis=0), 1, dtype=np.float32)
-    return targets.efficiency.sum(axis=0) / counts
-
-
-def _predictor(targets: Targets, trees: int, rng: np.random.Generator) -> Callable[..., np.ndarray]:
-    """A function of sizes and shrinkages that gives scores `[shrinkages, rows, kernels]`."""
-    sizes, efficiency, allowed, known, failed, _ = targets
-    runnable = allowed & ~failed
-    evidence = np.hstack([efficiency, known, targets.untried]).astype(np.float32)
-    speed = _forest_average(_SPEED_FORESTS, sizes, efficiency**_SHARPNESS, evidence, trees, rng)
-    overall = _overall(targets)
-    # A kernel that was tried at few sizes is a gamble, so the overall ranking counts the rest as 0.
-    proven = efficiency.sum(axis=0) / np.maximum(runnable.sum(axis=0), 1, dtype=np.float32)
-    risk = None
-    if failed.any():
-        verdicts = np.hstack([failed, failed | known]).astype(np.float32)
-        risk = _forest_average(
-            _FAILURE_FORESTS, sizes, failed.astype(np.float32), verdicts, trees // 2, rng
-        )
-
-    def predict(queries: np.ndarray, shrinkages: list[float]) -> np.ndarray:
-        total, seen, untried = np.hsplit(speed(queries), 3)
-        local = (total + 1e-3 * overall) / (seen + 1e-3)
-        runs = np.float32(1)
-        if risk is not None:
-            failures, tries = np.hsplit(risk(queries), 2)
-            runs = 1 - failures / np.maximum(tries, 1e-6)
-            runs = runs**2 * (3 - 2 * runs)  # limits are sharp, and averaging blurs them
-        local *= 1 - _DOUBT * (untried / (seen + untried + 1e-6)) ** 2
-        return np.stack([((1 - x) * local + x * proven) * runs for x in shrinkages])
-
-    return predict
-
-
-def _shrinkage(targets: Targets, trees: int, rng: np.random.Generator) -> float:
-    """How far to pull predictions towards each kernel's overall mean, by cross-validation.
-
-    On a small or noisy table the best single kernel is hard to beat, and this finds that out.
-    Among results within half a standard error of the best, it takes the most cautious.
-    """
-    rows = len(targets.sizes)
-    if rows < _INNER_FOLDS:
-        return 0.5
-    fold = rng.permutation(rows) % _INNER_FOLDS
-    scores = np.zeros((len(_SHRINKAGES), rows))
-    worth = np.where(targets.untried, (1 - _DOUBT) * _overall(targets), targets.efficiency)
-    for left_out in (np.flatnonzero(fold == i) for i in range(_INNER_FOLDS)):
-        predict = _predictor(targets.take(np.setdiff1d(np.arange(rows), left_out)), trees, rng)
-        picks = (predict(targets.sizes[left_out], _SHRINKAGES) * targets.allowed[left_out]).argmax(
-            axis=2
-        )
-        scores[:, left_out] = worth[left_out[None], picks]
-    behind = scores[scores.mean(axis=1).argmax()] - scores
-    close = behind.mean(axis=1) <= 0.5 * behind.std(axis=1) / rows**0.5
-    return _SHRINKAGES[np.flatnonzero(close)[-1]]
-
-
-def label(
-    targets: Targets, sizes: np.ndarray, trees: int, rng: np.random.Generator
-) -> tuple[np.ndarray, float]:
-    """Each kernel's expected efficiency at `sizes`, with 0 for a failure, and the shrinkage."""
-    if len(targets.sizes) > _MOST_ROWS:
-        targets = targets.take(rng.choice(len(targets.sizes), _MOST_ROWS, replace=False))
-    shrinkage = _shrinkage(targets, max(trees // 5, 1), rng)
-    predict = _predictor(targets, trees, rng)
-    labels = np.empty((len(sizes), targets.efficiency.shape[1]), np.float32)
-    for start in range(0, len(sizes), _CHUNK):
-        labels[start : start + _CHUNK] = predict(sizes[start : start + _CHUNK], [shrinkage])[0]
-    return labels, shrinkage
+) -> Teacher:
+    """A teacher for the kernels of `targets`. If they are not `timed`, only winners are known."""
+    teacher = Teacher(targets, kernels)
+    if targets.failed.any():
+        failed = targets.failed.astype(np.float32)
+        forest = forests.grow(forests.FOR_FAILURES, targets.sizes, failed, trees // 3, rng)
+        teacher = teacher._replace(failure_forest=forest)
+    steps = int(np.clip(targets.known.sum() / _TIMINGS_FOR_A_STEP, _LEAST_STEPS, _MOST_STEPS))
+    if timed and targets.known.any():
+        pairs = kernel_model.describe_pairs(targets, kernels, cu_count, rng)
+        model = kernel_model.fit_speed(pairs, targets, steps, rng)
+        if targets.failed.any() and targets.untried.any():
+            model = kernel_model.with_failures(model, targets, steps, rng)
+        teacher = teacher._replace(model=model)
+    targets, filled = _completed(teacher)
+    teacher, split_on = teacher._replace(targets=targets), filled**_SHARPNESS
+    blend = LOCAL_ONLY
+    if teacher.model is not None and len(targets.sizes) >= _INNER_FOLDS:
+        effort = round(trees * _INNER_EFFORT / 2), round(steps * _INNER_EFFORT)
+        blend = _preferred(_inner_scores(teacher, split_on, *effort, rng))
+    if blend.local:
+        count = round(trees * blend.local)
+        forest = forests.grow(forests.FOR_SPEED, targets.sizes, split_on, count, rng)
+        teacher = teacher._replace(speed_forest=forest)
+    if not blend.model and not (teacher.model and teacher.model.failure):
+        teacher = teacher._replace(model=None)
+    return teacher._replace(blend=blend)

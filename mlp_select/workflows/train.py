@@ -11,7 +11,7 @@ from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.errors import option
 from mlp_select.evaluation.cross_validation import held_out, stage
 from mlp_select.evaluation.evaluate import evaluate, random_folds
-from mlp_select.evaluation.result import Evaluation
+from mlp_select.evaluation.result import PLAIN, SELECTOR, Evaluation
 from mlp_select.evaluation.scores import clamp_ceiling
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import match
@@ -22,8 +22,8 @@ from mlp_select.tensile.logic_writer import export_errors, export_warnings
 from mlp_select.tensile.target import Target
 from mlp_select.training import pruning
 from mlp_select.training.config import Config
-from mlp_select.training.fit import FEW_SIZES, fit
-from mlp_select.training.kernel_subset import candidates
+from mlp_select.training.fit import fit
+from mlp_select.training.kernel_subset import FEW_SIZES, candidates
 from mlp_select.training.losses import Loss
 from mlp_select.training.provenance import provenance_entries, with_held_out
 
@@ -35,7 +35,7 @@ class Trained:
     selector: Selector  # fitted to all the data
     held_out: Evaluation | None  # the honest figure; None if nothing was held out
     measured: Evaluation  # the selector on the sizes that it was trained on
-    ceiling: float  # the most that the clamp allows for `measured`'s mean
+    ceiling: float  # the most that the clamp allows for `measured`'s mean, without size ranges
     warnings: tuple[str, ...]
 
     @property
@@ -49,6 +49,7 @@ class Trained:
             "folder": str(folder),
             "kernels": len(self.selector.kernels),
             "macs": self.selector.network.macs,
+            "ranges": len(self.selector.ranges.boxes) if self.selector.ranges else 0,
             **self.selector.provenance.scores,
             "logic": None if self.logic_needs else str(Path(folder, LOGIC)),
             "logic_needs": self.logic_needs,
@@ -70,6 +71,16 @@ def _folds(benchmarks: Benchmarks, config: Config) -> list[np.ndarray]:
         return random_folds(benchmarks, config.folds or 5, config.seed)
     shuffled = np.concatenate(random_folds(benchmarks, rows, config.seed))
     return [np.sort(shuffled[: np.clip(round(rows * config.holdout), 1, rows - 1)])]
+
+
+def _ranges_failed(estimate: Evaluation) -> bool:
+    return PLAIN in estimate.outcomes and estimate.lead_over(PLAIN)[0] <= 0
+
+
+def _without_ranges(estimate: Evaluation) -> Evaluation:
+    outcomes = dict(estimate.outcomes)
+    outcomes[SELECTOR] = outcomes.pop(PLAIN, outcomes[SELECTOR])
+    return replace(estimate, outcomes=outcomes)
 
 
 def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
@@ -159,6 +170,8 @@ def train(
 
     estimate = held_out(benchmarks, folds, fit_stage, init) if folds else None
     selector = fit_stage(benchmarks, len(folds))
+    if estimate is not None and (selector.ranges is None or _ranges_failed(estimate)):
+        selector, estimate = selector.replace(ranges=None), _without_ranges(estimate)
     measured, ceiling = evaluate(selector, benchmarks, baselines=False), clamp_ceiling(benchmarks)
     scores: dict[str, Any] = {
         "held_out": estimate and estimate.to_dict(),

@@ -9,8 +9,7 @@ from samples import NAMES, TINY, random_sizes
 
 import mlp_select as ms
 from mlp_select.gemm.predicates import can_run_table
-from mlp_select.network.weights import Network, embed
-from mlp_select.training import encoder, pruning
+from mlp_select.training import pruning
 from mlp_select.training.config import presets
 from mlp_select.training.losses import lost_speed
 
@@ -42,29 +41,13 @@ def test_the_loss_follows_its_formula():
     ).item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_the_encoder_is_exact():
-    m = np.arange(1, 17_000)
-    sizes = np.column_stack([m, np.full((len(m), 3), 64)])
-    mean, scale = encoder.fit_scaler(random_sizes(50))
-    blocks = encoder.encoders(mean, scale, sizes)[0]
-    outputs = np.asarray(embed(Network(mean, scale, blocks, None), sizes)).T
-    seen = np.minimum(m, 16384)
-    flags = [
-        *(seen % x == 0 for x in (4, 8, 16, 32, 64)),
-        *(m > 2**i for i in range(14)),
-        m >= 16384,
-    ]
-    assert all(any(np.array_equal(flag, output) for output in outputs) for flag in flags)
-    assert max(np.corrcoef(np.log(seen), x)[0, 1] for x in outputs if np.ptp(x) > 0) > 0.999
-
-
 def test_it_beats_the_baselines_on_unseen_simulated_sizes():
     benchmarks = ms.simulate(700, 48)
     selector = ms.fit(
         benchmarks.take(slice(500)), TINY.replace(steps=800, samples=10_000, trees=18)
     )
     scores = ms.evaluate(selector, benchmarks.take(slice(500, None))).scores
-    assert scores["selector"].mean > 0.9
+    assert scores["selector"].mean > 0.95
     assert all(
         scores["selector"].mean > scores[x].mean + 0.05
         for x in ("best_single", "nearest", "gridbased")
@@ -192,12 +175,14 @@ def test_max_kernels_keeps_the_general_ones(tuning):
 
 
 def test_calls_weight_training():
-    """The clamp makes the two sizes one, so the calls decide."""
+    """Without ranges the clamp makes the two sizes one, so the calls decide."""
     benchmarks = ms.Benchmarks(
         [[20_000, 8, 1, 8], [40_000, 8, 1, 8]], [[10, 5], [5, 10]], ("a", "b")
     )
     picks = [
-        ms.fit(replace(benchmarks, calls=np.array(x)), QUICK).select(20_000, 8, 8)
+        ms.fit(replace(benchmarks, calls=np.array(x)), QUICK.replace(ranges=False)).select(
+            20_000, 8, 8
+        )
         for x in ([99, 1], [1, 99])
     ]
     assert picks == ["a", "b"]

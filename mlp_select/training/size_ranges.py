@@ -1,0 +1,100 @@
+"""Choosing the ranges that tell apart sizes past Tensile's clamp."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlp_select.gemm.sizes import CLAMP, INT32_MAX, as_int32
+from mlp_select.network.ranges import Box, Ranges
+from mlp_select.network.weights import Network
+from mlp_select.training.distillation import TrainingSet
+from mlp_select.training.encoding import logits_of
+from mlp_select.training.split_gain import split_gains, thinned
+
+MOST_BOXES = 16  # each is a copy of the network in a deployed library
+_EDGES = 32  # the candidates for one cut
+_MOST_ROWS = 16_000
+_LEAST_GAIN = 2e-5  # of mean efficiency, for a cut; a twentieth of what is measurable
+_WITHHELD = 16  # one in this many sizes past the clamp is kept from training, to judge the boxes
+
+
+class _Cut(NamedTuple):
+    gain: float
+    halves: tuple[Box, ...] = ()
+
+
+def _replaced(size: Sequence[int], dimension: int, value: int) -> tuple[int, int, int, int]:
+    m, n, batch, k = (value if i == dimension else x for i, x in enumerate(size))
+    return m, n, batch, k
+
+
+def _halves(box: Box, dimension: int, edge: int) -> tuple[Box, Box]:
+    """The sizes below `edge`, and those from it up."""
+    below = box._replace(high=_replaced(box.high, dimension, edge - 1))
+    return below, box._replace(low=_replaced(box.low, dimension, edge))
+
+
+def box_numbers(boxes: Sequence[Box], sizes: np.ndarray) -> np.ndarray:
+    """The box of each size, or -1."""
+    numbers, size = np.full(len(sizes), -1), tuple(as_int32(sizes).T)
+    for number, box in enumerate(boxes):
+        numbers[box.holds(size)] = number
+    return numbers
+
+
+def _best_cut(box: Box, past_clamp: TrainingSet) -> _Cut:
+    rows, best = past_clamp.take(box_numbers([box], past_clamp.sizes) == 0), _Cut(0)
+    for dimension, values in enumerate(as_int32(rows.sizes).T):
+        hidden = values[values > max(CLAMP[dimension], values.min(initial=INT32_MAX))]
+        if len(hidden):
+            edges = np.unique(np.quantile(hidden, np.arange(_EDGES) / _EDGES, method="lower"))
+            gains = split_gains(rows, np.searchsorted(edges, values, "right"))
+            if gains.max() > best.gain:
+                best = _Cut(gains.max(), _halves(box, dimension, int(edges[gains.argmax()])))
+    return best
+
+
+def choose_boxes(training_set: TrainingSet, rng: np.random.Generator) -> tuple[Box, ...]:
+    """Boxes that hold only sizes at or past the clamp, cut wherever that changes picks most."""
+    past = training_set.sizes >= np.array(CLAMP)
+    if not past.any():
+        return ()
+    rows = thinned(training_set.take(np.flatnonzero(past.any(axis=1))), _MOST_ROWS, rng)
+    uncut, rest = [], Box()
+    for dimension in np.argsort(-past.sum(axis=0), kind="stable").tolist():
+        rest, box = _halves(rest, dimension, CLAMP[dimension])
+        uncut.append(box)
+    cuts = {box: _best_cut(box, rows) for box in uncut}
+    while len(cuts.keys() - uncut) <= MOST_BOXES - 2:
+        box = max(cuts, key=lambda x: cuts[x].gain)
+        if cuts[box].gain < _LEAST_GAIN:
+            break
+        cuts |= {half: _best_cut(half, rows) for half in cuts.pop(box).halves}
+    return tuple(sorted(cuts.keys() - uncut))  # an uncut box says nothing that the clamp does not
+
+
+def withhold(
+    training_set: TrainingSet, boxes: Sequence[Box], rng: np.random.Generator
+) -> tuple[TrainingSet, TrainingSet]:
+    """The rows to train on, and some from the boxes to judge them by: the lighter, sampled ones."""
+    sizes, _, weights = training_set
+    light = (box_numbers(boxes, sizes) >= 0) & (weights <= np.median(weights))
+    withheld = light & (rng.integers(_WITHHELD, size=len(sizes)) == 0)
+    return training_set.take(~withheld), training_set.take(withheld)
+
+
+def gainful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Ranges | None:
+    """Only the boxes in which the withheld sizes get better picks than from the plain network."""
+
+    def reached(network: Network, rows: TrainingSet) -> float:
+        picks = logits_of(network, rows.sizes).argmax(axis=1)
+        return float(rows.efficiency[np.arange(len(picks)), picks].sum())
+
+    numbers, kept = box_numbers(ranges.boxes, withheld.sizes), []
+    for number in range(len(ranges.boxes)):
+        rows = withheld.take(numbers == number)
+        if reached(ranges.folded(network, number), rows) > reached(network, rows):
+            kept.append(number)
+    boxes = tuple(ranges.boxes[i] for i in kept)
+    return Ranges(ranges.linear1[kept], ranges.res[kept], boxes, ranges.block) if kept else None

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from samples import random_sizes
+
+import mlp_select as ms
+from mlp_select.training.encoder import (
+    ALIGNMENTS,
+    EncoderPlan,
+    M,
+    Tile,
+    build_encoder,
+    constructed_blocks,
+)
+from mlp_select.training.encoding import encode
+
+ALL_M = np.arange(1, 17_000)
+SEEN_M = np.minimum(ALL_M, 16384)
+WHOLE_RANGE = EncoderPlan(low=(1, 1, 1, 1), high=(16384, 16384, 32, 16384))
+
+
+def outputs_along_m(plan, n=64):
+    scaler = ms.fit_scaler(random_sizes(50))
+    blocks = build_encoder(plan, *scaler)
+    network = ms.Network(*scaler, blocks, None)
+    assert constructed_blocks(network) == len(blocks)
+    sizes = np.column_stack(np.broadcast_arrays(ALL_M, n, 1, 64))
+    return encode(network, len(blocks), sizes).T
+
+
+def test_flags_are_exact():
+    outputs = outputs_along_m(WHOLE_RANGE._replace(alignments=tuple((M, x) for x in ALIGNMENTS)))
+    flags = [
+        *(SEEN_M % multiple == over for over, multiple in ALIGNMENTS),
+        *(2**i < ALL_M for i in range(14)),
+        ALL_M >= 16384,
+    ]
+    assert all(any(np.array_equal(flag, output) for output in outputs) for flag in flags)
+    assert max(np.corrcoef(np.log(SEEN_M), x)[0, 1] for x in outputs if np.ptp(x) > 0) > 0.999
+
+
+@pytest.mark.parametrize("tile", [16, 96, 256])
+def test_tile_counts_are_exact_up_to_the_plan_and_close_above(tile):
+    plan = WHOLE_RANGE._replace(tiles=(Tile(tile, 64, 1),), exact_tiles=12, cu_count=104)
+    counts = np.ceil(SEEN_M / tile)
+    log_count = outputs_along_m(plan)[0]
+    assert np.array_equal(np.round(2 ** log_count[counts <= 12]), counts[counts <= 12])
+    assert len(np.unique(log_count[counts <= 12])) == 12
+    np.testing.assert_allclose(log_count, np.log2(counts), atol=0.13)
+
+
+def test_the_first_waves_are_counted():
+    plan = WHOLE_RANGE._replace(tiles=(Tile(128, 64, 2),), exact_tiles=32, cu_count=40)
+    tiles_m = np.ceil(SEEN_M / 128)
+    waves = np.ceil(tiles_m * 3 * 2 / 40)
+    log_waves = outputs_along_m(plan, n=190)[2]
+    assert np.array_equal(np.round(2 ** log_waves[waves <= 4]), waves[waves <= 4])
