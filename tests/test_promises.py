@@ -147,6 +147,11 @@ def test_a_folder_of_format_version_1_opens_whole(root, tmp_path):
             "jax sklearn optax matplotlib pandas pyarrow",
         ),
         ("import mlp_select.cli", "jax numpy"),
+        (
+            "from mlp_select.cli import main; sys.argv[1:] = 'select', sys.argv[1], '8x8x8'; "
+            "import atexit; atexit.register(lambda: print(*sys.modules)); main()",
+            "jax pydantic pandas",
+        ),
     ],
 )
 def test_heavy_libraries_load_only_when_needed(python, folder, code, absent):

@@ -63,7 +63,11 @@ def main() -> None:
     keep_compiled_code()
     try:
         with naming_flags():
+            if select.run_if_plain(sys.argv[1:]):
+                sys.exit(0)
             app(prog_name="mlp-select")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (InputError, TrainingError) as error:
         message = str(error)
     except OSError as error:

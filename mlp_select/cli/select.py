@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import csv as csvlib
 import logging
+import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
+_FEW_SIZES = 10  # whose lines fit a pipe's buffer, so that a closed one needs no handling
 
 
 def _inert(name: str | None) -> str:
@@ -93,3 +96,17 @@ def select(
                 log.warning("%s: %s", output.size_label(pick["size"]), warning)
     if warnings > _MOST_WARNINGS:
         log.warning("and %d more, which --json lists", warnings - _MOST_WARNINGS)
+
+
+def run_if_plain(arguments: list[str]) -> bool:
+    """Run `select PATH SIZE... [--json]` without Typer, and say whether that was the command.
+
+    To convert any argument, Typer imports pydantic, which takes as long as the rest of the job.
+    """
+    json = arguments[-1:] == ["--json"]
+    match arguments[:-1] if json else arguments:
+        case ["select", path, *sizes] if not path.startswith("-") and 0 < len(sizes) <= _FEW_SIZES:
+            if all(re.fullmatch(r"[\dx]+", size) for size in sizes):
+                select(Path(path), sizes, json=json)
+                return True
+    return False
