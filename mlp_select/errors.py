@@ -56,6 +56,11 @@ def option(name: str, value: object = None) -> str:
     return f"--{flag} '{text}'" if text == value else f"--{flag} {text}"
 
 
+def command(on_command_line: str, in_python: str) -> str:
+    """A job, as this caller would ask for it."""
+    return f"`{on_command_line if _AS_FLAGS.get() else in_python}`"
+
+
 def raise_faults(faults: Iterable[str]) -> None:
     """Raise one `InputError` that lists every fault, if there is any."""
     if message := "\n".join(faults):

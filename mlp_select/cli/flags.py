@@ -19,7 +19,7 @@ SelectorPath = Annotated[
 ]
 Unit = Annotated[
     str | None,
-    Option(help="For a long CSV whose header has none: s, ms, us, ns, mflops, gflops or tflops."),
+    Option(help="For a table whose header has none: s, ms, us, ns, mflops, gflops or tflops."),
 ]
 ProblemType = Annotated[
     str | None, Option(help="Which problem type, if there are several, such as 'TN bf16'.")
@@ -31,6 +31,18 @@ Exclude = Annotated[
 ]
 Solutions = Annotated[
     list[str] | None, Option(help="A file or folder with kernels' parameters. Repeatable.")
+]
+KernelColumns = Annotated[
+    list[str] | None,
+    Option(help="A table's columns that tell kernels apart, such as BLOCK_M,num_warps."),
+]
+TritonKey = Annotated[
+    str | None,
+    Option(help="The fields of the key in Triton's cache, such as M,N,K; _ passes over one."),
+]
+Library = Annotated[
+    Path | None,
+    Option(help="An installed library, for the shapes and size conditions of a log's kernels."),
 ]
 Workload = Annotated[Path | None, Option(help="A call log, profile, TunableOp CSV or size list.")]
 Architecture = Annotated[str | None, Option(help="Such as gfx942, if the solutions name none.")]

@@ -80,6 +80,9 @@ def inspect(
     gpu: flags.Gpu = None,
     exclude: flags.Exclude = None,
     solutions: flags.Solutions = None,
+    library: flags.Library = None,
+    kernel_columns: flags.KernelColumns = None,
+    triton_key: flags.TritonKey = None,
     json: flags.Json = False,
 ) -> None:
     """Validate and describe a selector or benchmark files."""

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,9 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import as_sizes, find_rows, label
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Kind = Literal["timings", "winners", "baseline"]
 Rows = np.ndarray | slice | Sequence[int]
@@ -162,6 +165,23 @@ class Benchmarks:
             calls=None if self.calls is None else self.calls[rows],
             baseline=None if self.baseline is None else self.baseline[rows],
         )
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A pandas DataFrame with a row for each measured cell, which `read_benchmarks` reads.
+
+        Its columns are m, n, batch, k, kernel and gflops, where -1 and 0 mean what they do in
+        `speed`. Data of winners has the one column winner for those last two. What is known of the
+        solution indices, the problem type and the device follows.
+
+        >>> Benchmarks([[64, 32, 1, 16]], [[50, -1]], ["a", "b"]).to_frame()
+            m   n  batch   k kernel  gflops
+        0  64  32      1  16      a    50.0
+        1  64  32      1  16      b    -1.0
+        """
+        from mlp_select.data.frame import long_frame
+
+        tables = [self] if self.failed is None else [self, self.failed]
+        return long_frame(list(map(_cells, tables)), self.problem, self.kind == "winners")
 
     def __repr__(self) -> str:
         return (

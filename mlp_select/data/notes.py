@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 from mlp_select.errors import option
 from mlp_select.gemm.sizes import INT64_MAX
@@ -39,13 +39,16 @@ NOTES = {
         f"rows failed their check or have an error above {MOST_ERROR}, so the kernel counts as "
         "unable to run that size"
     ),
+    "faulty_kernel": (
+        "timings are of kernels that once crashed, hung or gave a wrong result, so those count as "
+        "unable to run"
+    ),
     "unnamed_kernel": "rows name no kernel; they can serve only as a baseline",
     "unnamed_skip": "solutions were skipped as slow, but the log does not tell which",
     "winner_repeat": "Winner blocks repeat a row, and are not counted again",
     "only_winners": "sizes have one kernel each, which is taken as the winner of a tuning run",
     "swapped": "rows are aiter's, which is row-major, so M and N are swapped",
     "key_assumed": "key is taken to be M, N, K; if it is not, pass `triton_key`",
-    "reordered_solutions": "solutions are in another order than the columns, so matched by tile",
     "ranges_unused": "ranges are not sizes, so only the file's solutions are used",
     "repeats": "cells were timed more than once; the median is used",
     "conflict": "cells have both a timing and a -1; the -1 counts",
@@ -76,6 +79,7 @@ NOTES = {
         "them. The shard is {}"
     ),
     "other_problem_calls": "calls are of another problem type, and weight nothing",
+    "not_called": "problem type has no measured size in the workload, so no size is weighted",
     "other_epilogue_calls": "calls have another epilogue, but weight the sizes since no others do",
     "unmeasured_calls": "calls are of unmeasured sizes, and weight nothing",
 }
@@ -109,7 +113,7 @@ class ReadLog:
     first: dict[str, tuple[int, str]] = field(default_factory=dict)  # the line and the detail
     line_word: str = "line"  # "row" for a table that is no text
 
-    def add(self, kind: str, line: int = 0, count: int = 1, detail: str = "") -> None:
+    def add(self, kind: str, line: int = 0, count: SupportsInt = 1, detail: str = "") -> None:
         if count:
             self.counts[kind] += int(count)
             self.first.setdefault(kind, (line, detail))

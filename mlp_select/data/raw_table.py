@@ -1,6 +1,6 @@
 """What the reader of one format hands on: pieces of a table, still to be merged."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,6 +11,7 @@ import numpy as np
 from mlp_select.data.benchmarks import Kind
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED, check_extent
 from mlp_select.data.notes import ReadLog
+from mlp_select.errors import InputError, option
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
@@ -20,6 +21,22 @@ UNNAMED = ""  # the kernel of a log row that names none
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"))
 
 named_kernel = lru_cache(maxsize=1 << 16)(Kernel)  # files repeat their long names many times
+
+
+class NotBenchmarks(InputError):
+    """A file holds something else, or cannot be used. A folder may contain such files."""
+
+
+class UnusableBenchmarks(NotBenchmarks):
+    """A file seems to hold timings, but something is missing to read them."""
+
+
+class OnlyCalls(NotBenchmarks):
+    """A file is a workload."""
+
+    def __init__(self, message: str = "") -> None:
+        usual = f"a workload, which has no timings; pass it with {option('workload')}"
+        super().__init__(message or usual)
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,19 @@ def kernel_name(text: str, log: ReadLog, line: int = 0) -> str:
     if name != text.strip():
         log.add("odd_spaces", line)
     return name
+
+
+def numbered_kernels(names: Sequence[str], log: ReadLog) -> list[Kernel]:
+    """A kernel for each column, though names repeat."""
+    if len(set(names)) == len(names):
+        return list(map(named_kernel, names))
+    seen: Counter[str] = Counter()
+    kernels = []
+    for name in names:
+        seen[name] += 1
+        kernels.append(Kernel(name if seen[name] == 1 else f"{name}#{seen[name]}"))
+    log.add("repeated_name", count=len(names) - len(seen), detail="name#2 and so on")
+    return kernels
 
 
 def usable(values: np.ndarray, log: ReadLog, line: int, blank: int = 0) -> np.ndarray:

@@ -1,106 +1,65 @@
-"""Files, folders and globs to `Benchmarks`."""
+"""Files, folders, globs and DataFrames to `Benchmarks`."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from mlp_select.data import screening
 from mlp_select.data.benchmarks import Benchmarks, with_note
-from mlp_select.data.discovery import Paths, as_list, find_files
+from mlp_select.data.discovery import Data, Frame, Paths, paths_and_frames
 from mlp_select.data.grouping import group
+from mlp_select.data.library import with_library
 from mlp_select.data.merge import merge
-from mlp_select.data.notes import Note, ReadLog, note
+from mlp_select.data.notes import Note
 from mlp_select.data.raw_table import RawTable
-from mlp_select.data.readers.formats import (
-    FileContents,
-    NotBenchmarks,
-    read_file,
-    solutions_file_of,
-)
-from mlp_select.data.readers.long_csv import UNITS
+from mlp_select.data.readers.formats import Hints
+from mlp_select.data.readers.tables.units import UNITS
 from mlp_select.data.simulation import simulated_table
-from mlp_select.data.workload import read_workload, weighted_by
-from mlp_select.errors import InputError, option, within
-from mlp_select.files.text import PathLike, sha256
-from mlp_select.gemm.kernels import Kernel, with_distinct_names
-from mlp_select.gemm.problem import choose, listing
-from mlp_select.tensile.solutions import problem_of
+from mlp_select.data.sources import File, read_files, read_frames, read_solutions
+from mlp_select.data.workload import read_workload, source_name, weighted_by
+from mlp_select.errors import InputError, command, option
+from mlp_select.files.text import PathLike
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import MOST_LISTED, Problem, choose, listing
+from mlp_select.tensile.solutions import problems_of
+from mlp_select.tensile.stock import StockLibrary, open_library
+from mlp_select.tensile.stock.call import parse_problem
 
 _NOTES_IN_ERROR = 10
 _SHORT_NAME = 200  # Tensile's names of every parameter are longer than this
 
 
-@dataclass(frozen=True)
+def _names(given: str | Sequence[str]) -> list[str]:
+    """From a list, from text with commas, or from both."""
+    items = [given] if isinstance(given, str) else given
+    return [name.strip() for item in items for name in str(item).split(",") if name.strip()]
+
+
+@dataclass(frozen=True, eq=False)
 class ReadOptions:
-    """How benchmark files are read. `read_benchmarks` explains each."""
+    """How benchmark data is read. `read_benchmarks` explains each."""
 
     unit: str | None = None
     problem_type: str | None = None
     gpu: str | None = None
     exclude: str | Paths = ()
     solutions: Paths = ()
-    workload: PathLike | None = None
+    workload: PathLike | Frame | None = None
+    library: PathLike | None = None
+    kernel_columns: str | Sequence[str] = ()
+    triton_key: str | Sequence[str] = ()
 
-
-@dataclass(frozen=True)
-class File:
-    path: Path
-    contents: FileContents
-    notes: list[Note]
-
-
-def _shared(contents: FileContents, seen: dict[Any, Kernel]) -> FileContents:
-    """The files of a campaign repeat their solutions, so keep one copy of each."""
-
-    copies = {
-        id(x): seen.setdefault((x.name, x.identity, x.source, problem_of(x)), x)
-        for x in contents.solutions
-    }
-
-    def share(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
-        return tuple(copies.get(id(x), x) for x in kernels)
-
-    if not contents.solutions:
-        return contents
-    raw_tables = [replace(raw, kernels=share(raw.kernels)) for raw in contents.raw_tables]
-    return FileContents(contents.format, raw_tables, share(contents.solutions))
-
-
-def read_files(paths: Paths, *, unit: str | None = None) -> list[File]:
-    """Every file, read. One that a folder holds but that is of no use gets a note, not an error."""
-    if unit is not None and (unit := unit.lower()) not in UNITS:
-        raise InputError(f"{option('unit')} must be one of {', '.join(UNITS)}, found {unit!r}")
-    named = find_files(paths)
-    siblings = {sibling for path in named if (sibling := solutions_file_of(path))}
-    files: list[File] = []
-    seen: dict[Any, Kernel] = {}
-    for path in (path for path in named if path not in siblings):
-        log = ReadLog()
-        with within(path):
-            try:
-                contents = _shared(read_file(path, unit, log), seen)
-                files.append(File(path, contents, log.notes(str(path))))
-            except NotBenchmarks as error:
-                if named[path]:
-                    raise
-                skipped = note("skipped_file", 1, file=str(path), detail=str(error))
-                files.append(File(path, FileContents("skipped"), [skipped]))
-    return files
-
-
-def read_solutions(paths: Paths) -> tuple[Kernel, ...]:
-    """The kernels with parameters in these files. A solutions file's CSV gives them its names."""
-    csvs = {path: path.with_suffix(".csv") for path in find_files(paths)}
-    files = read_files([*as_list(paths), *(csv for csv in csvs.values() if csv.is_file())])
-    kernels = list({x: x for file in files for x in file.contents.solutions})
-    if not kernels:
-        raise InputError(f"{', '.join(map(str, as_list(paths)))}: no solutions found")
-    return with_distinct_names(kernels)
+    @property
+    def hints(self) -> Hints:
+        unit = self.unit and self.unit.lower()
+        if unit is not None and unit not in UNITS:
+            raise InputError(f"{option('unit')} must be one of {', '.join(UNITS)}, found {unit!r}")
+        return Hints(unit, _names(self.kernel_columns), _names(self.triton_key))
 
 
 def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
@@ -113,103 +72,160 @@ def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Be
     return with_note(table, "short_names", short if len(raw_tables) > 1 else 0)
 
 
-def _screened(table: Benchmarks, options: ReadOptions) -> Benchmarks:
-    table = screening.exclude(table, screening.exclusion_patterns(options.exclude))
+def _screened(table: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
+    table = screening.exclude(table, patterns)
     if table.kind == "timings" and table.solutions and not table.simulated:
         table = screening.trust_measurements(screening.screen_too_fast(table))
     return screening.set_aside_unrun_sizes(table)
 
 
-def simulated_tables(paths: Paths, options: ReadOptions) -> list[Benchmarks]:
-    """The built-in example, if that is what `paths` names."""
-    match as_list(paths):
-        case [str(source)] if (table := simulated_table(source)) is not None:
-            return [_screened(table, options)]
-    return []
+class Dataset:
+    """All that was read, from which the table of each problem type and device is made."""
+
+    def __init__(self, data: Data, options: ReadOptions) -> None:
+        paths, frames = paths_and_frames(data)
+        self.options, hints = options, options.hints
+        self.name = ", ".join(map(source_name, (*paths, *frames)))
+        self.library: StockLibrary | None = None
+        if options.library is not None:
+            self.library = open_library(options.library)
+        self._patterns = screening.exclusion_patterns(options.exclude)
+        is_one_name = len(paths) == 1 and isinstance(paths[0], str) and not frames
+        self._simulated = simulated_table(str(paths[0])) if is_one_name else None
+        self.files: list[File] = []
+        if self._simulated is None:
+            self.files = read_files(paths, hints) + read_frames(frames, hints)
+        raw_tables = (raw for file in self.files for raw in file.contents.raw_tables)
+        self._groups = group([raw for raw in raw_tables if len(raw.sizes)])
+        self._further = read_solutions(options.solutions) if options.solutions else ()
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """Those on the files. Each table has its own besides."""
+        return tuple(itertools.chain.from_iterable(file.notes for file in self.files))
+
+    @cached_property
+    def _solutions(self) -> dict[Problem, list[Kernel]]:
+        """The kernels with parameters, by their problem."""
+        known = [x for file in self.files for x in file.contents.solutions] + list(self._further)
+        by_problem = defaultdict(list)
+        for kernel, problem in zip(known, problems_of(known), strict=True):
+            by_problem[problem].append(kernel)
+        return by_problem
+
+    @cached_property
+    def _stated(self) -> tuple[str | None, str | None]:
+        """With a library, the type and the GPU that are given say what no file does."""
+        if self.library is None:
+            return None, None
+        lacks_type = not any(problem.transposes and problem.types for problem in self._groups)
+        lacks_gpu = not any(problem.gpu for problem in self._groups)
+        options = self.options
+        return options.problem_type if lacks_type else None, options.gpu if lacks_gpu else None
+
+    def rows(self, problem: Problem) -> int:
+        """How many distinct sizes it has, without making its table."""
+        if self._simulated is not None:
+            return len(self._simulated.sizes)
+        return len(np.unique(np.concatenate([x.sizes for x in self._groups[problem]]), axis=0))
+
+    def problems(self) -> list[Problem]:
+        """Those that the options choose."""
+        if self._simulated is not None:
+            return [self._simulated.problem]
+        if not self._groups:
+            return []
+        members = {problem: [raw.problem for raw in own] for problem, own in self._groups.items()}
+        stated_type, stated_gpu = self._stated
+        problem_type = None if stated_type else self.options.problem_type
+        return choose(self._groups, problem_type, None if stated_gpu else self.options.gpu, members)
+
+    def files_of(self, problem: Problem) -> list[File]:
+        members = {raw.problem for raw in self._groups.get(problem, ())}
+        return [x for x in self.files if any(y.problem in members for y in x.contents.raw_tables)]
+
+    def table(self, problem: Problem) -> Benchmarks:
+        """It may have no sizes, if none has a timing."""
+        if self._simulated is not None:
+            return _screened(self._simulated, self._patterns)
+        raw_tables = self._groups[problem]
+        fitting = (own for x, own in self._solutions.items() if x.agrees_with(problem))
+        table = merge(raw_tables, problem, list(itertools.chain.from_iterable(fitting)))
+        table = _screened(_with_pooling_notes(table, raw_tables), self._patterns)
+        if self.library is None or not len(table.sizes):
+            return table
+        table = replace(table, problem=table.problem | parse_problem(*self._stated))
+        return with_library(table, self.library)
+
+    def table_with_digests(self, problem: Problem) -> Benchmarks:
+        with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
+            digests = pool.map(lambda file: file.digests, self.files_of(problem))
+            table = self.table(problem)
+        return replace(table, files={name: x for own in digests for name, x in own.items()})
+
+    def no_measurements(self, notes: Sequence[Note] = ()) -> InputError:
+        reasons = "".join(f"\n  {note}" for note in (*self.notes, *notes)[:_NOTES_IN_ERROR])
+        return InputError(f"{self.name or 'no data was given'}: no measurements found{reasons}")
 
 
-def tables_of(
-    files: Sequence[File], options: ReadOptions, *, only_one: bool = False
-) -> list[Benchmarks]:
-    """A table for each problem type and GPU that the options choose."""
-    groups = group([raw for file in files for raw in file.contents.raw_tables if len(raw.sizes)])
-    if not groups:
-        return []
-    members = {problem: [raw.problem for raw in own] for problem, own in groups.items()}
-    chosen = choose(groups, options.problem_type, options.gpu, members)
-    if only_one and len(chosen) > 1:
-        raise InputError(
-            f"the data mixes {len(chosen)} problem types or GPUs, whose kernels do not compete. "
-            f"Choose one:\n{listing(chosen)}"
-        )
-    known = [x for file in files for x in file.contents.solutions]
-    known += read_solutions(options.solutions) if options.solutions else ()
-    tables = []
-    for problem in chosen:
-        fitting = [kernel for kernel in known if problem_of(kernel).agrees_with(problem)]
-        table = _with_pooling_notes(merge(groups[problem], problem, fitting), groups[problem])
-        tables.append(_screened(table, options))
-    return tables
+def _too_many(dataset: Dataset, problems: Sequence[Problem]) -> InputError:
+    largest = sorted(problems, key=dataset.rows, reverse=True)[:MOST_LISTED]
+    lines = (f"{listing([x])}  # {dataset.rows(x):,} sizes" for x in largest)
+    which = "one" if len(largest) == len(problems) else f"one; the {len(largest)} largest are"
+    return InputError(
+        f"the data mixes {len(problems)} problem types or GPUs, whose kernels do not compete. "
+        f"Train a selector for each with {command('train --all', 'train_all')}, or choose "
+        f"{which}:\n" + "\n".join(lines)
+    )
 
 
-def all_notes(files: Sequence[File], tables: Sequence[Benchmarks]) -> tuple[Note, ...]:
-    return tuple(itertools.chain(*(x.notes for x in files), *(x.notes for x in tables)))
-
-
-def _digests(path: Path) -> list[tuple[str, str]]:
-    return [(str(x), sha256(x)) for x in (path, solutions_file_of(path)) if x]
-
-
-def _table_in_files(paths: Paths, options: ReadOptions) -> Benchmarks:
-    """The one table, with the notes of all files and the hashes of those that it came from."""
-    files = read_files(paths, unit=options.unit)
-    with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
-        digests = {
-            file.path: pool.submit(_digests, file.path)
-            for file in files
-            if file.contents.raw_tables
-        }
-        tables = tables_of(files, options, only_one=True)
-    notes = all_notes(files, tables)
-    table = tables[0] if tables else Benchmarks(np.empty((0, 4), int), np.empty((0, 0)), ())
-    used = [
-        file
-        for file in files
-        if any(x.problem.agrees_with(table.problem) for x in file.contents.raw_tables)
-    ]
-    hashes = dict(pair for file in used for pair in digests[file.path].result())
-    return replace(table, notes=notes, files=hashes)
-
-
-def read_table(paths: Paths, options: ReadOptions) -> Benchmarks:
+def read_table(data: Data, options: ReadOptions) -> Benchmarks:
     """`read_benchmarks`, with its options as one value."""
-    paths = as_list(paths)
-    (table,) = simulated_tables(paths, options) or [_table_in_files(paths, options)]
+    dataset = Dataset(data, options)
+    problems = dataset.problems()
+    if not problems:
+        raise dataset.no_measurements()
+    if len(problems) > 1:
+        raise _too_many(dataset, problems)
+    table = dataset.table_with_digests(problems[0])
     if not len(table.sizes):
-        reasons = "".join(f"\n  {note}" for note in table.notes[:_NOTES_IN_ERROR])
-        raise InputError(f"{', '.join(map(str, paths))}: no measurements found{reasons}")
+        raise dataset.no_measurements(table.notes)
+    table = replace(table, notes=(*dataset.notes, *table.notes))
     if options.workload is None:
         return table
-    return weighted_by(table, read_workload(options.workload), str(options.workload))
+    return weighted_by(table, read_workload(options.workload), source_name(options.workload))
 
 
 def read_benchmarks(
-    paths: Paths,
+    paths: Data,
     *,
     unit: str | None = None,
     problem_type: str | None = None,
     gpu: str | None = None,
     exclude: str | Paths = (),
     solutions: Paths = (),
-    workload: PathLike | None = None,
+    workload: PathLike | Frame | None = None,
+    library: PathLike | None = None,
+    kernel_columns: str | Sequence[str] = (),
+    triton_key: str | Sequence[str] = (),
 ) -> Benchmarks:
-    """Read files, folders and globs into one table. Its `notes` say what was dropped, and why.
+    """Read benchmark data into one table. Its `notes` say what was dropped, and why.
 
-    `unit` is that of a long CSV whose header has none. `problem_type` and `gpu` choose where the
-    data mixes several. `exclude` has kernel names, patterns or files of them. `solutions` are
-    further files with the kernels' parameters. `workload` is a file whose calls weight the sizes.
+    `paths` has files, folders, globs, pandas DataFrames or Arrow tables.
 
-    >>> read_benchmarks("simulated:20x5", exclude="simulated4_*").speed.shape
-    (20, 4)
+    `unit` is that of a table whose header has none, and `kernel_columns` are its columns that tell
+    kernels apart. `triton_key` names the fields of the key in Triton's autotune cache.
+    `problem_type` and `gpu` choose where the data mixes several. `exclude` has kernel names,
+    patterns or files of them. `solutions` are further files with the kernels' parameters, and
+    `library` is an installed library that holds the kernels. The calls in `workload` weight the
+    sizes.
+
+    >>> import pandas as pd
+    >>> timings = pd.DataFrame({"m": 64, "n": 64, "k": 64, "unroll": [2, 4], "time_us": [8, 5]})
+    >>> read_benchmarks(timings, kernel_columns=["unroll"]).kernels
+    ('unroll=2', 'unroll=4')
     """
-    return read_table(paths, ReadOptions(unit, problem_type, gpu, exclude, solutions, workload))
+    options = ReadOptions(
+        unit, problem_type, gpu, exclude, solutions, workload, library, kernel_columns, triton_key
+    )
+    return read_table(paths, options)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.discovery import Frame
 from mlp_select.data.notes import Note, ReadLog, note
 from mlp_select.data.readers.calls import read_calls
 from mlp_select.data.readers.size_list import SIZE_FORMS
@@ -18,6 +19,10 @@ from mlp_select.gemm.problem import Problem, choose
 from mlp_select.gemm.sizes import Size, find_rows
 
 _MOST_CALLS = 2**53  # that a float holds exactly
+
+
+class NotCalled(InputError):
+    """A workload has none of the measured sizes of a problem type."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,15 +66,31 @@ class Workload:
         return np.array([verdicts[own] for own in self.problems], bool)
 
 
-def read_workload(path: PathLike, *, problem_type: str | None = None) -> Workload:
-    """Read a hipBLASLt call log or profile, a TunableOp CSV, a CSV of sizes or a list of them."""
+def source_name(source: PathLike | Frame) -> str:
+    """What messages call a file, or a table in memory."""
+    return f"the {type(source).__name__}" if isinstance(source, Frame) else str(source)
+
+
+def read_workload(path: PathLike | Frame, *, problem_type: str | None = None) -> Workload:
+    """Read which sizes a program calls, and how often.
+
+    `path` is a hipBLASLt call log or profile, a TunableOp CSV, a list of sizes, or a table with
+    the columns m, n, k and perhaps batch and calls: a CSV, a Parquet file, a DataFrame or an Arrow
+    table. `problem_type` keeps only the calls of that type.
+
+    >>> import pandas as pd
+    >>> workload = read_workload(pd.DataFrame({"m": [8, 8], "n": 16, "k": 32, "calls": [3, 4]}))
+    >>> workload.sizes.tolist(), workload.calls.tolist()
+    ([[8, 16, 1, 32]], [7.0])
+    """
     log = ReadLog()
     counts: Counter[tuple[Problem, Size]] = Counter()
     arguments: dict[tuple[Problem, Size], Mapping[str, str]] = {}
-    with within(path):
-        for call in read_calls(Path(path), log):
+    with within(source_name(path)):
+        for call in read_calls(path if isinstance(path, Frame) else Path(path), log):
             if not 0 <= call.number < _MOST_CALLS:
-                raise InputError(f"line {call.line}: a call count must be from 0 up to 2^53")
+                place = f"{log.line_word} {call.line}"
+                raise InputError(f"{place}: a call count must be from 0 up to 2^53")
             if log.admits(call.size, call.line):
                 counts[call.problem, call.size] += call.number
                 arguments.setdefault((call.problem, call.size), call.arguments)
@@ -82,7 +103,7 @@ def read_workload(path: PathLike, *, problem_type: str | None = None) -> Workloa
         np.array(sizes, np.int64),
         np.array(list(counts.values()), np.float64),
         problems,
-        tuple(log.notes(str(path))),
+        tuple(log.notes(source_name(path))),
         tuple(map(dict, arguments.values())),
     )
     return workload.take(problem in chosen for problem in problems)
@@ -97,7 +118,7 @@ def weighted_by(benchmarks: Benchmarks, workload: Workload, file: str) -> Benchm
         fits = workload.fits(replace(benchmarks.problem, epilogue=""))
     used = fits & measured
     if not used.any():
-        raise InputError(
+        raise NotCalled(
             f"{file}: none of its calls has a measured size of {benchmarks.problem}, so there is "
             "nothing to weight; `suggest` lists the sizes to benchmark"
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlp_select.data.discovery import Paths
-from mlp_select.data.reading import read_solutions
+from mlp_select.data.sources import read_solutions
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike

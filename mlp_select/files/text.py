@@ -7,7 +7,7 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -53,6 +53,10 @@ def _opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
         raise NotText("not UTF-8 text; save it with the UTF-8 encoding") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def open_table(path: Path) -> AbstractContextManager[IO[bytes]]:
+    return _opened(path, limits.TABLE_BYTES)
 
 
 def read_bytes(path: Path) -> bytes:

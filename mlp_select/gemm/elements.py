@@ -13,9 +13,9 @@ class ElementType(NamedTuple):
 
 
 _FP8 = ElementType(
-    "fp8", 1, "F8", ("float8", "f8", "e4m3", "fp8_e4m3", "float8_e4m3", "float8_e4m3fn")
+    "fp8", 1, "F8", ("float8", "f8", "e4m3", "fe4m3", "fp8_e4m3", "float8_e4m3", "float8_e4m3fn")
 )
-_BF8 = ElementType("bf8", 1, "B8", ("bfloat8", "e5m2", "fp8_e5m2", "float8_e5m2"))
+_BF8 = ElementType("bf8", 1, "B8", ("bfloat8", "e5m2", "fe5m2", "fp8_e5m2", "float8_e5m2"))
 # A mixed type stands for both inputs at once.
 _FP8_BF8 = ElementType("fp8bf8", 1, "F8B8", ("float8bfloat8",))
 _BF8_FP8 = ElementType("bf8fp8", 1, "B8F8", ("bfloat8float8",))

@@ -47,11 +47,19 @@ class KernelShape(NamedTuple):
 UNKNOWN_SHAPE = KernelShape()
 
 
+def _field_of(name: str) -> str | None:
+    return _FIELD_OF.get(re.sub(r"[\W_]", "", name.lower()))
+
+
+def is_shape_parameter(name: str) -> bool:
+    return _field_of(name) is not None
+
+
 def shape_of(parameters: Mapping[str, object]) -> KernelShape:
     """From named parameters, such as a Triton config's. Other names and values are passed over."""
     fields = {}
     for name, value in parameters.items():
-        field = _FIELD_OF.get(re.sub(r"[\W_]", "", name.lower()))
+        field = _field_of(name)
         least = 0 if field == "stream_k" else 1
         if field and isinstance(value, int) and least <= value <= _LARGEST:
             fields[field] = int(value)

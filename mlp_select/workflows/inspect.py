@@ -10,16 +10,10 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
-from mlp_select.data.raw_table import UNNAMED
-from mlp_select.data.readers.formats import YAML_ENDINGS, NotBenchmarks
-from mlp_select.data.reading import (
-    File,
-    ReadOptions,
-    all_notes,
-    read_files,
-    simulated_tables,
-    tables_of,
-)
+from mlp_select.data.raw_table import UNNAMED, NotBenchmarks, OnlyCalls, UnusableBenchmarks
+from mlp_select.data.readers.formats import YAML_ENDINGS
+from mlp_select.data.reading import Dataset, ReadOptions
+from mlp_select.data.sources import File
 from mlp_select.data.workload import Workload, read_workload
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
@@ -35,6 +29,9 @@ from mlp_select.workflows.inspect_library import summarise_library
 Summary = dict[str, Any]
 
 _TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
+_LOGIC_KEY = re.compile(r"^(LibraryType|Solutions):", re.MULTILINE)
+_NETWORK = re.compile(r"MLPClassification|\bmlp:")
+_START_CHARACTERS = 1 << 16
 
 
 def summarise_selector(selector: Selector) -> Summary:
@@ -99,6 +96,7 @@ def _summarise_file(file: File) -> Summary:
 
 def summarise_tables(tables: Sequence[Benchmarks], files: Sequence[File] = ()) -> Summary:
     """`sizes` adds up over problem types. With no table, `kernels` counts the solutions."""
+    notes = [x for file in files for x in file.notes] + [x for y in tables for x in y.notes]
     names = {name for table in tables for name in table.kernels} - {UNNAMED}
     return {
         "kind": "benchmarks",
@@ -106,7 +104,7 @@ def summarise_tables(tables: Sequence[Benchmarks], files: Sequence[File] = ()) -
         "kernels": len(names) if tables else sum(len(file.contents.solutions) for file in files),
         "tables": list(map(_summarise_table, tables)),
         "files": list(map(_summarise_file, files)),
-        "notes": [note._asdict() for note in all_notes(files, tables)],
+        "notes": [note._asdict() for note in notes],
     }
 
 
@@ -122,14 +120,28 @@ def _summarise_workload(workload: Workload) -> Summary:
 
 
 def holds_selector(path: Path) -> bool:
-    """Every YAML file with a network is a mapping, and every one with benchmarks is a list."""
+    """A YAML file with a network is a mapping. So is a logic file of the newer layout."""
     if not path.is_file():
         return is_selector_folder(path)
     with within(path):
-        return is_packed(path) or (
-            ending(path) in YAML_ENDINGS
-            and bool(_TOP_LEVEL_KEY.search(read_text(path, first=65536)))
-        )
+        if ending(path) not in YAML_ENDINGS:
+            return is_packed(path)
+        if not _TOP_LEVEL_KEY.search(read_text(path, first=_START_CHARACTERS)):
+            return False
+        text = read_text(path)
+    return not _LOGIC_KEY.search(text) or bool(_NETWORK.search(text))
+
+
+def _as_workload(paths: Sequence[str], options: ReadOptions, refusal: NotBenchmarks) -> Summary:
+    """A fault in what is surely a workload is reported. Of any other file, `refusal` says more."""
+    if len(paths) != 1 or not Path(paths[0]).is_file():
+        raise refusal
+    try:
+        return _summarise_workload(read_workload(paths[0], problem_type=options.problem_type))
+    except InputError:
+        if isinstance(refusal, OnlyCalls):
+            raise
+        raise refusal from None
 
 
 def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summary:
@@ -140,16 +152,12 @@ def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summa
     if len(paths) == 1 and holds_selector(Path(paths[0])):
         selector = load(paths[0], problem_type=options.problem_type, gpu=options.gpu)
         return summarise_selector(selector)
-    if simulated := simulated_tables(paths, options):
-        return summarise_tables(simulated)
     try:
-        files = read_files(paths, unit=options.unit)
-    except NotBenchmarks as error:
-        try:
-            (path,) = paths
-            return _summarise_workload(read_workload(path, problem_type=options.problem_type))
-        except ValueError:
-            raise InputError(str(error)) from None
-    if not files:
+        dataset = Dataset(paths, options)
+    except UnusableBenchmarks:
+        raise
+    except NotBenchmarks as refusal:
+        return _as_workload(paths, options, refusal)
+    if not (tables := list(map(dataset.table, dataset.problems()))) and not dataset.files:
         raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
-    return summarise_tables(tables_of(files, options), files)
+    return summarise_tables(tables, dataset.files)

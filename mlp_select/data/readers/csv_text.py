@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -20,7 +20,7 @@ from mlp_select.gemm.sizes import Size
 HEADER_LINES = 50  # the header must be among this many lines that hold anything
 _HEADER_START = 1000  # characters, which nearly always tell; a whole header can be megabytes
 _SEPARATORS = ",;\t|"
-_BLANK = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
+BLANK = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or 1.234
 _SPACES = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3})")
 
@@ -33,6 +33,10 @@ def _number_pattern(mark: str, group: str) -> re.Pattern[str]:
 _WRITTEN_WITH = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
+class NotANumber(InputError):
+    """A cell holds words."""
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]
@@ -42,6 +46,10 @@ class Row(NamedTuple):
 def key(cell: str) -> str:
     """A header cell without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", cell[:80]).lower()
+
+
+def is_blank(cell: str) -> bool:
+    return cell.strip().lower() in BLANK
 
 
 def split(lines: Iterator[str], separator: str) -> Iterator[Row]:
@@ -67,16 +75,11 @@ def split(lines: Iterator[str], separator: str) -> Iterator[Row]:
 
 
 @dataclass(frozen=True)
-class CsvFile:
-    path: Path
-    separator: str
-    header_line: int
-    keys: list[str]  # of the header's short cells
+class NumberFormat:
+    """How the numbers of one file are written."""
 
-    def rows(self) -> Iterator[Row]:
-        """The header, then the rest."""
-        lines = enumerate(read_lines(self.path), start=1)
-        return split((x if i >= self.header_line else "\n" for i, x in lines), self.separator)
+    separator: str = ","
+    rows: Callable[[], Iterable[Row]] = tuple  # the file's, read only if a cell leaves a doubt
 
     @cached_property
     def _decimal_mark(self) -> str | None:
@@ -109,15 +112,22 @@ class CsvFile:
 
     def number(self, cell: str) -> float | None:
         """None for a cell that is blank."""
-        if cell.strip().lower() in _BLANK:
+        if is_blank(cell):
             return None
         text = self._plain(cell)
         try:
             return float(text.replace("(ind)", ""))
         except ValueError:
-            raise InputError(f"expected a number, found {quote(cell)}") from None
+            raise NotANumber(f"expected a number, found {quote(cell)}") from None
 
-    def numbers(self, cells: Sequence[str]) -> tuple[np.ndarray, int, dict[int, str]]:
+    def is_number(self, cell: str) -> bool:
+        """Also if it could be read in two ways."""
+        try:
+            return self.number(cell) is not None
+        except InputError as error:
+            return not isinstance(error, NotANumber)
+
+    def row(self, cells: Sequence[str]) -> tuple[np.ndarray, int, dict[int, InputError]]:
         """The cells of a row; how many are NaN for want of a number; and why, if not blank."""
         if self.separator == ",":
             with suppress(ValueError):
@@ -129,7 +139,7 @@ class CsvFile:
                 values.append(self.number(cell))
             except InputError as error:
                 values.append(None)
-                faults[i] = str(error)
+                faults[i] = error
         return np.array(values, np.float64), values.count(None), faults
 
     def whole(self, cell: str) -> int:
@@ -139,6 +149,23 @@ class CsvFile:
         """(M, N, batch, K) from these columns. A batch that is absent or blank is 1."""
         m, n, batch, k = ("" if i is None else cells[i] for i in columns)
         return self.whole(m), self.whole(n), self.whole(batch.strip() or "1"), self.whole(k)
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    path: Path
+    separator: str
+    header_line: int
+    keys: list[str]  # of the header's short cells
+
+    def rows(self) -> Iterator[Row]:
+        """The header, then the rest."""
+        lines = enumerate(read_lines(self.path), start=1)
+        return split((x if i >= self.header_line else "\n" for i, x in lines), self.separator)
+
+    @cached_property
+    def numbers(self) -> NumberFormat:
+        return NumberFormat(self.separator, self.rows)
 
 
 def whole(text: str) -> int:

@@ -1,26 +1,29 @@
 """Telling a file's format from its content, and reading it into raw tables."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from mlp_select.data.cells import check_extent
+from mlp_select.data.discovery import PARQUET_ENDINGS, Frame
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import RawTable
-from mlp_select.data.readers import (
-    bench_log,
-    bench_output,
-    client_log,
-    long_csv,
-    tunableop,
-    wide_csv,
-)
+from mlp_select.data.raw_table import NotBenchmarks, OnlyCalls, RawTable, UnusableBenchmarks
+from mlp_select.data.readers import bench_log, bench_output, client_log, tunableop, wide_csv
 from mlp_select.data.readers.call_log import has_call
-from mlp_select.data.readers.csv_text import find_header
-from mlp_select.errors import InputError, option, within
+from mlp_select.data.readers.csv_text import CsvFile, find_header
+from mlp_select.data.readers.size_list import starts_as_size
+from mlp_select.data.readers.tables.from_csv import tables_in
+from mlp_select.data.readers.tables.header import has_sizes
+from mlp_select.data.readers.tables.reading import read_table
+from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.triton_cache import read_triton_cache
+from mlp_select.errors import InputError, within
+from mlp_select.files.packed import is_packed
 from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.tensile import logic_reader, solutions
@@ -32,8 +35,8 @@ _BINARY_ENDINGS = {
     ".zip": "an archive; unpack it first",
     ".zst": "an archive; unpack it first",
     ".xlsx": "a workbook; save it as CSV first",
-    ".dat": "a runtime file, which holds no measurements",
 }
+_BENCH_BANNER = re.compile(r"hipBLASLt (git )?version:|Git Version:|Is supported \d|\[\d+\]: ?\w+,")
 _SIGNATURES = {
     "Tensile client log": re.compile(re.escape(client_log.HEADER)),
     "hipblaslt-bench output": re.compile(
@@ -43,8 +46,13 @@ _SIGNATURES = {
 }
 
 
-class NotBenchmarks(InputError):
-    """A file holds something else, or cannot be used. A folder may contain such files."""
+@dataclass(frozen=True)
+class Hints:
+    """What a user says about files that do not say it themselves."""
+
+    unit: str | None = None
+    kernel_columns: Sequence[str] = ()
+    triton_key: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,7 @@ def winners_table(table: logic_reader.Logic, log: ReadLog) -> RawTable:
 def _read_yaml(path: Path, log: ReadLog) -> FileContents:
     text = read_text(path)
     if "function: matmul" in text[:1000]:
-        raise InputError(f"a workload, which has no timings; pass it with {option('workload')}")
+        raise OnlyCalls
     document = solutions.parse_list(text)
     if logic_reader.is_mlp_logic(document):
         return FileContents("MLP logic file", solutions=logic_reader.mlp_logic_kernels(document))
@@ -98,20 +106,44 @@ def _sibling_solutions(path: Path) -> tuple[Kernel, ...] | None:
     return None
 
 
-def _read_csv(path: Path, unit: str | None, log: ReadLog) -> FileContents | None:
-    table = find_header(path, lambda keys: wide_csv.is_header(keys) or long_csv.is_header(keys))
-    if table is None:
+def _read_tables(tables: Iterable[Table], medium: str, hints: Hints, log: ReadLog) -> FileContents:
+    kind, raw_tables = "long", []
+    for table in tables:
+        kind, own = read_table(table, hints.unit, hints.kernel_columns, log)
+        raw_tables += own
+    return FileContents(f"{kind} {medium}", raw_tables)
+
+
+def read_frame(source: Path | Frame, hints: Hints, log: ReadLog) -> FileContents:
+    """A table in memory, or a Parquet file."""
+    from mlp_select.data.readers.tables import arrow
+
+    log.line_word = "row"
+    table = arrow.parquet_or_frame(source)
+    medium = "Parquet file" if isinstance(source, Path) else "table"
+    return _read_tables([] if table is None else [table], medium, hints, log)
+
+
+def _is_bench_output(csv_file: CsvFile) -> bool:
+    """As against a table that someone has made, though with the same columns."""
+    *before, header = itertools.islice(read_lines(csv_file.path), csv_file.header_line)
+    if not bench_output.HEADER.search(header):
+        return False
+    has_own_rate = "hipblasltgflops" in csv_file.keys and "kernel" not in csv_file.keys
+    return has_own_rate or any(map(_BENCH_BANNER.search, (*before, header)))
+
+
+def _read_csv(path: Path, hints: Hints, log: ReadLog) -> FileContents | None:
+    table = find_header(path, lambda keys: wide_csv.is_header(keys) or has_sizes(keys))
+    if table is None or _is_bench_output(table):
         return None
     if not wide_csv.is_header(table.keys):
-        return FileContents("long CSV", long_csv.read_long(table, unit, log))
+        return _read_tables(tables_in(table, log), "CSV", hints, log)
     try:
         known = _sibling_solutions(path)
     except InputError as error:
-        raise NotBenchmarks(str(error)) from None
-    try:
-        raw_tables = wide_csv.read_wide(table, known, log)
-    except wide_csv.PairingError as error:
-        raise NotBenchmarks(str(error)) from None
+        raise UnusableBenchmarks(str(error)) from None
+    raw_tables = wide_csv.read_wide(table, known, log)
     kernels = tuple(x for raw in raw_tables for x in raw.kernels if x.parameters is not None)
     return FileContents(
         "wide CSV" if known is None else "wide CSV with solutions", raw_tables, kernels
@@ -119,16 +151,16 @@ def _read_csv(path: Path, unit: str | None, log: ReadLog) -> FileContents | None
 
 
 def _log_format(lines: Iterable[str]) -> str | None:
-    found = None
-    for line in lines:
+    """None for an empty file."""
+    kinds: Counter[str] = Counter()
+    for line in filter(str.strip, lines):
         for name, signature in _SIGNATURES.items():
             if signature.search(line):
                 return name
-        if found is None and line.strip():
-            found = "unknown"
-        if has_call(line):
-            found = "workload"
-    return found
+        kinds["call" if has_call(line) else "size" if starts_as_size(line) else "other"] += 1
+    if not kinds:
+        return None
+    return "workload" if kinds["call"] or kinds["size"] > kinds["other"] else "unknown"
 
 
 def _read_log(path: Path, log: ReadLog) -> FileContents:
@@ -148,18 +180,28 @@ def _read_log(path: Path, log: ReadLog) -> FileContents:
                 "not a benchmark file: found no header with SizeI and SizeJ, or with m, n, k and "
                 "kernel, and no lines of a Tensile, hipblaslt-bench or TunableOp run"
             )
-    raise NotBenchmarks(f"a workload, which has no timings; pass it with {option('workload')}")
+    raise OnlyCalls
 
 
-def read_file(path: Path, unit: str | None, log: ReadLog) -> FileContents:
+def read_file(path: Path, hints: Hints, log: ReadLog) -> FileContents:
+    if is_packed(path):
+        raise NotBenchmarks("a runtime file, which holds no measurements")
     if reason := _BINARY_ENDINGS.get(ending(path)):
         raise NotBenchmarks(reason)
-    if ending(path) in YAML_ENDINGS and path.stat().st_size:
+    if not path.is_file() or not path.stat().st_size:
+        return _read_log(path, log)
+    if ending(path) in PARQUET_ENDINGS:
+        return read_frame(path, hints, log)
+    if ending(path) == ".json":
+        return FileContents("Triton cache", read_triton_cache(path, hints.triton_key, log))
+    if ending(path) in YAML_ENDINGS:
         try:
             return _read_yaml(path, log)
+        except NotBenchmarks:
+            raise
         except InputError as error:
             raise NotBenchmarks(str(error)) from None
     try:
-        return _read_csv(path, unit, log) or _read_log(path, log)
+        return _read_csv(path, hints, log) or _read_log(path, log)
     except NotText as error:  # a CSV is surely meant as data, but a build log or a note is not
         raise (error if ending(path) == ".csv" else NotBenchmarks(str(error))) from None

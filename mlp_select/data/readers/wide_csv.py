@@ -1,7 +1,7 @@
 """Tensile's wide CSV: a row for each size and a column for each kernel, in any of its layouts."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,8 +9,15 @@ import numpy as np
 
 from mlp_select.data.cells import check_extent
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import RawTable, looks_cut, named_kernel, usable
-from mlp_select.data.readers.csv_text import CsvFile, Row, fitted, header_cells, key
+from mlp_select.data.raw_table import (
+    RawTable,
+    UnusableBenchmarks,
+    kernel_name,
+    looks_cut,
+    numbered_kernels,
+    usable,
+)
+from mlp_select.data.readers.csv_text import CsvFile, NotANumber, Row, fitted, header_cells, key
 from mlp_select.errors import InputError, quote, within
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
@@ -21,11 +28,16 @@ _METADATA = re.compile(
     r"|gflops|gflopspercu|size[i-z]|ld[abcd]|totalflops|tilespercu|totalgranularity|unnamed\d+"
     r"|winner(gflops|gflopspercu|timeus|idx|name|freq|power|temperature)"
 )
-_TILE = re.compile(r"_MT0*(\d{1,6})x0*(\d{1,6})x")
+_TILE = re.compile(r"_MT0*(\d{1,6})x0*(\d{1,6})x0*(\d{1,6})")
+_TILE_KEYS = ("MacroTile0", "MacroTile1", "DepthU")
 
 
 def is_header(keys: Sequence[str]) -> bool:
     return "sizei" in keys and "sizej" in keys
+
+
+def is_metadata(key: str) -> bool:
+    return bool(_METADATA.fullmatch(key))
 
 
 def size_columns(keys: Sequence[str]) -> list[int | None]:
@@ -50,30 +62,36 @@ class _Run:
     unit: str
     sizes: list[Size] = field(default_factory=list)
     speeds: list[np.ndarray] = field(default_factory=list)
-    faults: dict[int, str] = field(default_factory=dict)  # each kernel's first cell that is text
+    faults: dict[int, InputError] = field(
+        default_factory=dict
+    )  # each kernel's first cell that is text
 
 
-def _start_run(row: Row) -> _Run:
+def _start_run(row: Row, log: ReadLog) -> _Run:
     cells = header_cells(row)
     # Only short cells can be metadata, and kernel names of 600 characters are slow to normalise.
     keys = {i: key(cell) or cell for i, cell in enumerate(cells) if len(cell) < 40}
-    metadata = {i: x for i, x in keys.items() if _METADATA.fullmatch(x)}
+    metadata = {i: x for i, x in keys.items() if is_metadata(x)}
     known = [metadata.get(i, "") for i in range(max(metadata, default=0) + 1)]
     columns = [i for i in range(len(cells)) if i not in metadata]
     if not columns:
         raise InputError("the header has no kernel column")
     check_extent(1, len(columns))
     unit = "per-CU" if "gflopspercu" in known else "per-device"
-    return _Run(len(cells), size_columns(known), columns, [cells[i] for i in columns], unit)
+    names = [
+        cells[i] if cells[i].isascii() else kernel_name(cells[i], log, row.line) for i in columns
+    ]
+    return _Run(len(cells), size_columns(known), columns, names, unit)
 
 
 def _add_row(run: _Run, row: Row, csv_file: CsvFile, log: ReadLog) -> None:
     if (cells := fitted(row, run.width)) is None:
         return log.add("cut_row", row.line)
-    size = csv_file.size(cells, run.size_columns)
-    values, blank, faults = csv_file.numbers([cells[i] for i in run.columns])
+    size = csv_file.numbers.size(cells, run.size_columns)
+    values, blank, faults = csv_file.numbers.row([cells[i] for i in run.columns])
     for i, fault in faults.items():
-        run.faults.setdefault(i, f"line {row.line}: column {quote(run.names[i])}: {fault}")
+        place = f"line {row.line}: column {quote(run.names[i])}"
+        run.faults.setdefault(i, type(fault)(f"{place}: {fault}"))
     if not log.admits(size, row.line):
         return None
     speed = usable(values, log, row.line, blank)
@@ -86,7 +104,7 @@ def _add_row(run: _Run, row: Row, csv_file: CsvFile, log: ReadLog) -> None:
     return check_extent(len(run.sizes), len(run.columns))
 
 
-def _header_within(row: Row) -> int | None:
+def header_within(row: Row) -> int | None:
     """Where a header starts in a row. A run appended to a cut line starts in the middle of it."""
     if "sizei" not in "".join(row.cells).replace(" ", "").lower():
         return None
@@ -100,7 +118,7 @@ def _runs(csv_file: CsvFile, log: ReadLog) -> Iterator[_Run]:
     run = None
     for row in csv_file.rows():
         with within(f"line {row.line}"):
-            start = 0 if run is None else _header_within(row)
+            start = 0 if run is None else header_within(row)
             if run is not None and start is None:
                 _add_row(run, row, csv_file, log)
                 continue
@@ -115,7 +133,7 @@ def _runs(csv_file: CsvFile, log: ReadLog) -> Iterator[_Run]:
                     log.add("cut_row", row.line)
                     cells = cells[start:]
                 cells = [re.sub(r"^[-+.\de\s]+(?=GFlops)", "", cells[0]), *cells[1:]]
-            run = _start_run(row._replace(cells=cells))
+            run = _start_run(row._replace(cells=cells), log)
     if run is not None:
         yield run
 
@@ -125,8 +143,8 @@ def _without_remarks(run: _Run, log: ReadLog) -> _Run:
     is_remark_possible = len(run.sizes) > 1 and len(run.faults) < len(run.names)
     for i, fault in run.faults.items():
         has_numbers = not all(np.isnan(speed[i]) for speed in run.speeds)
-        if has_numbers or not is_remark_possible or "expected a number" not in fault:
-            raise InputError(fault)
+        if has_numbers or not is_remark_possible or not isinstance(fault, NotANumber):
+            raise fault
     if not run.faults:
         return run
     log.add("text_column", count=len(run.faults))
@@ -137,7 +155,7 @@ def _without_remarks(run: _Run, log: ReadLog) -> _Run:
 def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
     """Solution i belongs to kernel column i, unless the names prove another order."""
     if len(names) != len(solutions):
-        raise InputError(
+        raise UnusableBenchmarks(
             f"{len(names)} kernel columns, but {len(solutions)} solutions in its solutions file; "
             "one of the two is cut off or from another run"
         )
@@ -146,25 +164,14 @@ def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
         return [by_name[name] for name in names]
     for position, (name, kernel) in enumerate(zip(names, solutions, strict=True)):
         tile, given = _TILE.search(name), kernel.parameters or {}
-        own = tuple(str(given.get(f"MacroTile{i}", "")) for i in (0, 1))
-        if tile and all(own) and tile.groups() != own:
-            raise InputError(
+        own = tuple(str(given.get(x, "")) for x in _TILE_KEYS)
+        if tile and any(x.isdigit() and x != y for x, y in zip(own, tile.groups(), strict=True)):
+            raise UnusableBenchmarks(
                 f"kernel column {position} is {quote(name)}, but solution {position} of its "
-                f"solutions file has the tile {'x'.join(own)}; the two are from different runs"
+                f"solutions file has the tile {'x'.join(filter(None, own))}; the two are in "
+                "different orders, or from different runs"
             )
     return [replace(kernel, name=name) for name, kernel in zip(names, solutions, strict=True)]
-
-
-def _numbered(names: Sequence[str], log: ReadLog) -> list[Kernel]:
-    if len(set(names)) == len(names):
-        return list(map(named_kernel, names))
-    seen: Counter[str] = Counter()
-    kernels = []
-    for name in names:
-        seen[name] += 1
-        kernels.append(Kernel(name if seen[name] == 1 else f"{name}#{seen[name]}"))
-    log.add("repeated_name", count=len(names) - len(seen), detail="name#2 and so on")
-    return kernels
 
 
 def _split_by_problem(run: _Run, kernels: list[Kernel]) -> Iterator[RawTable]:
@@ -187,10 +194,6 @@ def _split_by_problem(run: _Run, kernels: list[Kernel]) -> Iterator[RawTable]:
         yield RawTable(problem | Problem(unit=run.unit), sizes, own_speed, own_kernels)
 
 
-class PairingError(InputError):
-    """A CSV and the solutions file beside it do not belong together."""
-
-
 def read_wide(
     csv_file: CsvFile, solutions: Sequence[Kernel] | None, log: ReadLog
 ) -> list[RawTable]:
@@ -199,11 +202,8 @@ def read_wide(
     raw_tables: list[RawTable] = []
     for run in runs:
         if solutions is not None and run.names == runs[-1].names:
-            try:
-                kernels = _paired(run.names, solutions)
-            except InputError as error:
-                raise PairingError(str(error)) from None
+            kernels = _paired(run.names, solutions)
         else:
-            kernels = _numbered(run.names, log)
+            kernels = numbered_kernels(run.names, log)
         raw_tables += _split_by_problem(run, kernels)
     return raw_tables
