@@ -37,6 +37,8 @@ from .workflows.export import export as export
 from .workflows.suggest import suggest as suggest
 from .workflows.train import Trained as Trained
 from .workflows.train import train as train
+from .workflows.train_all import TrainedAll as TrainedAll
+from .workflows.train_all import train_all as train_all
 from .workflows.tune.kernels import Tuned as Tuned
 from .workflows.tune.kernels import tune as tune
 

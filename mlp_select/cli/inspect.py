@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context
@@ -10,6 +11,7 @@ from mlp_select.cli import flags, output
 from mlp_select.cli.inspect_library import print_library
 
 if TYPE_CHECKING:
+    from mlp_select.store.summary import TypeResult
     from mlp_select.workflows.inspect import Summary
 
 _MEANINGS = {
@@ -72,6 +74,21 @@ def _print_workload(summary: Summary) -> None:
     output.print_table(("problem type", "sizes"), summary["problem_types"].items())
 
 
+def print_results(results: Sequence[TypeResult]) -> None:
+    from mlp_select.report.index import HEADER, cells, tally
+
+    output.print_table(HEADER, map(cells, results), left=(0, 1, 2))
+    print(f"Scores are on held-out sizes. {tally(results)}")
+    for result in (x for x in results if x.status == "failed"):
+        print(f"'{result.problem_type}' on '{result.gpu}' failed: {result.remark}")
+
+
+def _print_selectors(summary: Summary) -> None:
+    from mlp_select.store.summary import TypeResult
+
+    print_results([TypeResult(**result) for result in summary["results"]])
+
+
 def inspect(
     context: Context,
     files: Annotated[list[str], Argument(help=f"A selector or a workload. Or: {flags.DATA_HELP}")],
@@ -95,6 +112,7 @@ def inspect(
         return
     printers = {
         "selector": _print_selector,
+        "selectors": _print_selectors,
         "library": print_library,
         "benchmarks": _print_benchmarks,
         "workload": _print_workload,

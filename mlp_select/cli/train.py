@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from mlp_select.cli import flags, output
+from mlp_select.cli.inspect import print_results
 from mlp_select.errors import InputError
 
 if TYPE_CHECKING:
     from mlp_select.inference.metadata import Metadata
+    from mlp_select.training.config import Config
     from mlp_select.workflows.train import Trained
 
 log = logging.getLogger(__name__)
@@ -41,10 +43,12 @@ def _with_entries(metadata: Metadata, entries: Sequence[str]) -> Metadata:
 
 def _print(trained: Trained, folder: Path) -> None:
     from mlp_select.report.tables import score_tables
+    from mlp_select.report.verdict import verdict
 
     if trained.held_out is None:
         print("No sizes were held out, so there is no figure for unseen sizes.\n")
     else:
+        print(f"{verdict(trained.selector, trained.held_out)}\n")
         output.print_scores(score_tables(trained.held_out))
     selector, measured = trained.selector, trained.measured
     score = measured.scores["selector"]
@@ -55,9 +59,14 @@ def _print(trained: Trained, folder: Path) -> None:
     )
     print(
         f"The shipped model, on all {len(measured.trained_on):,} measured sizes, which it was "
-        f"trained on: {figures}.\nTensile's clamp puts the ceiling at {trained.ceiling:.3f}.\n"
+        f"trained on: {figures}."
+    )
+    if round(trained.ceiling, 3) < 1:
+        print(f"Without size ranges, Tensile's clamp puts the ceiling at {trained.ceiling:.3f}.")
+    ranges = f", {len(selector.ranges.boxes)} size ranges" if selector.ranges else ""
+    print(
         f"Wrote {folder}: {len(selector.kernels)} of {len(measured.benchmarks.kernels):,} kernels, "
-        f"{selector.network.macs:,} multiply-adds."
+        f"{selector.network.macs:,} multiply-adds{ranges}."
     )
     if missing := trained.logic_needs:
         print(f"No logic.yaml: {'; '.join(missing)}. `mlp-select export` then writes one.")
@@ -65,10 +74,42 @@ def _print(trained: Trained, folder: Path) -> None:
         print(output.HOW_TO_ENABLE.format(path=folder / "logic.yaml"))
 
 
+def _train_all(
+    context: Context, data: Sequence[str], folder: Path, config: Config, meta: Sequence[str]
+) -> None:
+    from mlp_select.data.notes import warn_about
+    from mlp_select.inference.metadata import Metadata
+    from mlp_select.store.summary import INDEX
+    from mlp_select.tensile.target import Target
+    from mlp_select.workflows.train_all import Recipe, train_each
+
+    if context.params["init"]:
+        raise InputError("--init fine-tunes one selector, so it cannot go with --all")
+    target = Target(**flags.given(context, flags.TARGET))
+    recipe = Recipe(config, target, _with_entries(Metadata(), meta))
+    options, force = flags.read_options(context), context.params["force"]
+    with output.progress_bar("Training") as progress:
+        trained = train_each(data, folder, options, recipe, force=force, progress=progress)
+    if trained.simulated:
+        log.warning("this data is simulated, and describes no real GPU")
+    warn_about(trained.notes)
+    if context.params["json"]:
+        output.print_json({"folder": str(folder), **trained.to_dict()})
+    else:
+        print_results(trained.results)
+        print(f"Wrote {folder / INDEX}, with a verdict on each selector and a link to its report.")
+    if not trained.folders:
+        raise InputError("no problem type could be trained")
+
+
 def train(
     context: Context,
     data: flags.Data,
     path: Annotated[Path, Option("--output", "-o", help="The selector folder to write.")],
+    all_types: Annotated[
+        bool,
+        Option("--all", help="Write a selector folder for each problem type, below the output."),
+    ] = False,
     config: Annotated[
         str | None,
         Option("--config", "-c", help="A YAML file, or a preset: default, fast, small or large."),
@@ -79,6 +120,9 @@ def train(
     encoder: Annotated[
         bool | None,
         Option(help="Start with the fixed encoder blocks. On unless --blocks is given."),
+    ] = None,
+    ranges: Annotated[
+        bool | None, Option(help="Tell apart sizes past Tensile's clamp. On by default.")
     ] = None,
     max_macs: Annotated[
         int | None, Option(help="Multiply-adds for each pick. [default: 30000]")
@@ -134,6 +178,9 @@ def train(
     # Whatever can be refused is refused before the training, not after it.
     settings = load_config(config) if config else Config()
     settings = settings.replace(**flags.given(context, Config.model_fields))
+    if all_types:
+        _train_all(context, data, path, settings, meta or [])
+        return
     replaceable_files(path, force=force)
     old = load(init, problem_type=problem_type, gpu=gpu) if init else None
     benchmarks = output.read_and_warn(data, flags.read_options(context))

@@ -143,6 +143,5 @@ def warn_about(notes: Iterable[Note]) -> None:
     for found in notes:
         by_kind[found.kind].append(found)
     for first, *rest in by_kind.values():
-        what = "files" if first.file else "problem types"
-        more = f" (and likewise in {len(rest)} more {what}; see inspect)" if rest else ""
+        more = f" (and likewise in {len(rest)} more; see inspect)" if rest else ""
         log.warning("%s%s", first, more)

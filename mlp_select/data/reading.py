@@ -100,6 +100,10 @@ class Dataset:
         self._further = read_solutions(options.solutions) if options.solutions else ()
 
     @property
+    def is_simulated(self) -> bool:
+        return self._simulated is not None
+
+    @property
     def notes(self) -> tuple[Note, ...]:
         """Those on the files. Each table has its own besides."""
         return tuple(itertools.chain.from_iterable(file.notes for file in self.files))

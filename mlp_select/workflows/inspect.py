@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from mlp_select.evaluation.scores import share_past_clamp
 from mlp_select.files.packed import is_packed
 from mlp_select.files.text import ending, read_text
 from mlp_select.inference.selector import Selector
-from mlp_select.store.folder import is_selector_folder
-from mlp_select.store.loading import load
+from mlp_select.store.folder import is_selector_folder, load_folder
+from mlp_select.store.loading import load, selector_folders
+from mlp_select.store.summary import KIND, is_summarised, stored_result
 from mlp_select.tensile.logic_writer import export_errors
 from mlp_select.tensile.stock.folder import is_library_folder, open_library
 from mlp_select.workflows.inspect_library import summarise_library
@@ -50,6 +52,12 @@ def summarise_selector(selector: Selector) -> Summary:
         "scores": dict(selector.provenance.scores),
         "metadata": selector.metadata.to_dict(),
     }
+
+
+def _summarise_selectors(folders: Sequence[Path]) -> Summary:
+    for folder in folders:
+        load_folder(folder, parameters=False)  # which validates it
+    return {"kind": KIND, "results": [asdict(stored_result(x, "trained")) for x in folders]}
 
 
 def _cells(speeds: Sequence[np.ndarray]) -> dict[str, int]:
@@ -152,6 +160,8 @@ def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summa
     if len(paths) == 1 and holds_selector(Path(paths[0])):
         selector = load(paths[0], problem_type=options.problem_type, gpu=options.gpu)
         return summarise_selector(selector)
+    if len(paths) == 1 and is_summarised(Path(paths[0])):
+        return _summarise_selectors(selector_folders(Path(paths[0])))
     try:
         dataset = Dataset(paths, options)
     except UnusableBenchmarks:
