@@ -20,7 +20,6 @@ import peers
 import yaml
 from common import (
     MI350X_ARCHIVE,
-    fit_forest,
     median_seconds,
     print_header,
     print_row,
@@ -151,9 +150,11 @@ def start_up(selectors: Selectors) -> None:
     run = partial(subprocess.run, check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as scratch:
         ms.save(selector, folder := Path(scratch, "selector"))
+        select: list[str | Path] = ["-m", "mlp_select", "select", folder, "512x64x8192"]
         in_python = "import sys, mlp_select as ms; ms.load(sys.argv[1]).select(4096, 1024, 8192)"
         commands: dict[str, list[str | Path]] = {
-            "`mlp-select select`, one size": ["-m", "mlp_select", "select", folder, "512x64x8192"],
+            "`mlp-select select`, one size": select,
+            "The same with `--top 3`": [*select, "--top", "3"],
             "`ms.load(...).select(...)`": ["-c", in_python, folder],
             "`mlp-select --help`": ["-m", "mlp_select", "--help"],
             "jax": ["-c", "import jax"],
@@ -165,26 +166,6 @@ def start_up(selectors: Selectors) -> None:
     print_header(*WHOLE_JOBS)
     for name, ours in seconds.items():
         compared(name, ours, '`python -c "import jax"`', theirs)
-
-
-def training() -> None:
-    """Compiling is counted, as it is for a user."""
-    timings, winners = read_table("a100-mixed"), read_table("gfx90a-logic")
-
-    def afresh(job: Callable[[ms.Benchmarks], object], table: ms.Benchmarks) -> None:
-        jax.clear_caches()
-        job(table)
-
-    jobs: dict[str, Callable[[], object]] = {
-        "forest": partial(fit_forest, timings),
-        "train": partial(afresh, ms.train, timings),
-        "fit": partial(afresh, ms.fit, timings),
-        "winners": partial(afresh, ms.fit, winners),
-    }
-    seconds = median_seconds(jobs, 3)
-    print_header(*WHOLE_JOBS)
-    compared("The whole `train` on a100-mixed", seconds["train"], "the forest", seconds["forest"])
-    compared("A fit on gfx90a's winners", seconds["winners"], "one on a100-mixed", seconds["fit"])
 
 
 def reading() -> None:
@@ -229,7 +210,7 @@ def loading() -> None:
 
 def main() -> None:
     picking = {job.__name__: job for job in (million, in_c, one_size, compiles, start_up)}
-    others = {job.__name__: job for job in (training, reading, loading)}
+    others = {job.__name__: job for job in (reading, loading)}
     names = [*picking, *others]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)

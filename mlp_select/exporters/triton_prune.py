@@ -44,7 +44,8 @@ def _value(value: object) -> float | str | None:
 
 def _settings_of(kernel: Kernel, keys: Collection[str]) -> Settings:
     """What the kernel's name, or else its shape, says about these keys of a config."""
-    named = {_key(key): _value(value) for key, value in _PAIR.findall(kernel.plain_name)}
+    pairs = _PAIR.findall(f"{kernel.plain_name},{kernel.config}")
+    named = {_key(key): _value(value) for key, value in pairs}
     settings = {}
     for key in keys:
         in_shape = [x for x, is_key in zip(kernel.shape, shape_of({key: 1}), strict=True) if is_key]
@@ -76,7 +77,11 @@ def _owners(kernels: Sequence[Kernel], configs: Sequence[_Config]) -> list[int]:
             f"none of the {len(configs)} configs is a kernel of the selector, whose first is "
             f"{quote(kernels[0].name, 200)}"
         )
-    return owners
+    # A config that adds a setting to another is a kernel of its own, which training left out.
+    fewest: dict[int, int] = {}
+    for owner, settings in zip(owners, wanted, strict=True):
+        fewest[owner] = min(len(settings), fewest.get(owner, len(settings)))
+    return [x if len(own) == fewest[x] else NONE for x, own in zip(owners, wanted, strict=True)]
 
 
 def _dimension(name: str, source: Dimension, arguments: Mapping[str, Any]) -> int:

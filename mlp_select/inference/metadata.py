@@ -9,6 +9,7 @@ import numpy as np
 from mlp_select.errors import InputError, quote, within
 from mlp_select.gemm.sizes import INT64_MAX
 
+# Checked by hand, since importing pydantic would take longer than loading a selector.
 # In the order in which they are tried for a value whose type is not given.
 _TYPES = ("bool", "string", "s64", "f32", "s64[]", "f32[]")
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
@@ -29,9 +30,9 @@ def _has_type(value: object, type: str) -> bool:
     if type.endswith("[]"):
         items = value.tolist() if isinstance(value, np.ndarray) else value
         return isinstance(items, list | tuple) and all(_has_type(x, type[:-2]) for x in items)
-    return isinstance(value, _PYTHON_TYPES[type]) and (
-        type == "bool" or not _has_type(value, "bool")
-    )
+    if isinstance(value, _PYTHON_TYPES["bool"]):  # which Python counts as an int
+        return type == "bool"
+    return isinstance(value, _PYTHON_TYPES[type])
 
 
 def _in_range(value: Any, type: str) -> bool:
@@ -76,6 +77,11 @@ class Metadata(Mapping[str, Entry]):
     >>> metadata = Metadata().set("cu_count", 304).set("clock_ghz", 2, "f32")
     >>> metadata.read("clock_ghz", "f32")
     2.0
+    >>> metadata.read("cu_count", "string")
+    Traceback (most recent call last):
+    TypeError: cu_count is s64, not string
+    >>> Metadata.from_json(metadata.to_json()) == metadata
+    True
     """
 
     def __init__(self, values: Mapping[str, object] | None = None) -> None:
@@ -126,10 +132,12 @@ class Metadata(Mapping[str, Entry]):
         return cls(entries)
 
     def to_json(self) -> str:
+        """An object with `{"type": ..., "value": ...}` for each name."""
         return json.dumps(self.to_dict(), indent=2)
 
     @classmethod
     def from_json(cls, text: str) -> "Metadata":
+        """The inverse of `to_json`. Raises `InputError` for anything else."""
         with within("metadata JSON"):
             try:
                 stored = json.loads(text)

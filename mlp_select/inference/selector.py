@@ -59,6 +59,12 @@ class Selector:
     [0, 1]
     >>> selector.top_k([32, 64, 1, 64], 2).tolist()
     [0, 1]
+    >>> selector.logits([32, 64, 1, 64]).tolist()
+    [100.0, 32.0]
+    >>> import jax
+    >>> index = jax.jit(ms.Selector.pick)(selector, np.array([4096, 64, 1, 64]))
+    >>> selector.name(index)
+    'large'
     """
 
     has_network: ClassVar[bool] = True  # a `Library` has tables in its place
@@ -86,7 +92,10 @@ class Selector:
         return tuple(kernel.name for kernel in self.solutions)
 
     def logits(self, sizes: ArrayLike) -> jax.Array:
-        """The network's scores, `[..., kernels]`."""
+        """The network's scores, `[..., kernels]`, in the order of `kernels`.
+
+        A higher score is a better kernel. Scores take no account of which kernels can run a size.
+        """
         return self._in_jax.logits(sizes)
 
     def pick(self, sizes: ArrayLike) -> jax.Array:

@@ -46,12 +46,13 @@ def _apply_ranged_block(block: Block, x: jax.Array, ranges: Ranges, sizes: Array
     return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x) + out_shift)
 
 
-def _through_blocks(
+def scores(
     network: Network,
     sizes: ArrayLike,
     ranges: Ranges | None = None,
     sparse: Sequence[SparseBlock] = (),
 ) -> jax.Array:
+    """`[rows, (M, N, batch, K)] -> [kernels, rows]`. `sparse` stands in for the first blocks."""
     x = standardise(network.mean, network.scale, features(sizes, axis=0))
     for number, block in enumerate(network.blocks):
         if ranges is not None and number == ranges.block:
@@ -60,19 +61,4 @@ def _through_blocks(
             x = apply_sparse_block(sparse[number], x)
         else:
             x = apply_block(block, x)
-    return x
-
-
-def embed(network: Network, sizes: ArrayLike) -> jax.Array:
-    """What the final layer sees: `[..., 4] -> [..., width]`."""
-    return jnp.moveaxis(_through_blocks(network, sizes), 0, -1)
-
-
-def scores(
-    network: Network,
-    sizes: ArrayLike,
-    ranges: Ranges | None = None,
-    sparse: Sequence[SparseBlock] = (),
-) -> jax.Array:
-    """`[rows, (M, N, batch, K)] -> [kernels, rows]`. `sparse` stands in for the first blocks."""
-    return apply_layer(network.dense, _through_blocks(network, sizes, ranges, sparse))
+    return apply_layer(network.dense, x)

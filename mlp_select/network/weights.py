@@ -5,7 +5,7 @@ JAX, and `flax_module.py` has the same network as NNX modules.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 import numpy as np
 
@@ -27,7 +27,17 @@ class Block(NamedTuple):
 
 
 class Network(NamedTuple):
-    """The weights of Tensile's network: a scaler, residual blocks and a final layer."""
+    """The weights of Tensile's network: a scaler, residual blocks and a final layer.
+
+    The 12 features of a size become `x = (features - mean) / scale`. Each block then computes
+    `x = relu(linear2(relu(linear1(x))) + res(x))`, and `dense(x)` gives a logit for each kernel.
+    A layer is `x @ kernel + bias`.
+
+    >>> import mlp_select as ms
+    >>> network = ms.MLPNet.create(blocks=[(8, 6)], kernels=3).weights()
+    >>> network.widths, network.dense.kernel.shape, network.macs
+    (((8, 6),), (6, 3), 234)
+    """
 
     mean: Array  # [12]
     scale: Array  # [12]
@@ -56,11 +66,3 @@ def count_macs(inputs: int, widths: Sequence[tuple[int, int]], outputs: int) -> 
         total += inputs * hidden + hidden * out + inputs * out
         inputs = out
     return total + inputs * outputs
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("embed", "scores", "apply_block", "apply_layer", "standardise"):
-        raise AttributeError(name)
-    from mlp_select.network import forward
-
-    return getattr(forward, name)

@@ -114,6 +114,15 @@ def save(
     It gets a `logic.yaml` if the kernels' parameters allow one, and `report` as `report.html`.
     `force` replaces a selector that is there, and keeps every other file. In a job of several
     processes, only the first one writes.
+
+    >>> import tempfile
+    >>> import mlp_select as ms
+    >>> network = ms.MLPNet.create(blocks=[(8, 6)], kernels=2).weights()
+    >>> selector = ms.Selector(network, (ms.Kernel("small"), ms.Kernel("large")))
+    >>> with tempfile.TemporaryDirectory() as scratch:
+    ...     ms.save(selector, folder := Path(scratch, "selector"))
+    ...     sorted(path.name for path in folder.iterdir()), ms.load(folder).kernels
+    (['card.yaml', 'library.yaml'], ('small', 'large'))
     """
     from mlp_select.tensile.logic_writer import encode_logic, export_errors
 

@@ -1,4 +1,7 @@
-"""The weight layout: Flax's `[in, out]` kernels against the file's flat, row-major `[out, in]`."""
+"""The weight layout: Flax's `[in, out]` kernels against the file's flat, row-major `[out, in]`.
+
+The index functions define it for one entry. The tests hold the array functions to them.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -87,6 +87,19 @@ def test_only_kernels_with_a_config_count_and_excluded_ones_never_do():
     assert settings(ms.triton_pruner(selector, keep=9)(offered, SIZE)) == ranked[2:]
 
 
+def test_namesakes_are_told_apart_by_their_config_columns():
+    kernels = (ms.Kernel(f"mm#{i}", config=x) for i, x in enumerate(selector_of().kernels))
+    selector = selector_of().replace(solutions=tuple(kernels))
+    assert settings(ms.triton_pruner(selector)(CONFIGS, SIZE)) == best(selector, [512, 64, 1, 256])
+
+
+def test_a_config_with_one_more_setting_is_another_kernel():
+    capped = [triton.Config(x.kwargs, x.num_warps, maxnreg=64) for x in CONFIGS]
+    prune = ms.triton_pruner(selector_of())
+    assert prune(capped + CONFIGS, SIZE) == prune(CONFIGS, SIZE)
+    assert settings(prune(capped, SIZE)) == settings(prune(CONFIGS, SIZE))
+
+
 def test_triton_searches_where_no_kernel_can_run_the_size():
     prune = ms.triton_pruner(selector_of(rule=Rule(multiple=(2, 1, 1, 1))))
     assert len(prune(CONFIGS, SIZE)) == 3
