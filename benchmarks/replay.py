@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
-from common import TABLES, print_header, print_row, read_table
+from common import ALL_TABLES, print_header, print_row, read_table
 
 import mlp_select as ms
 from mlp_select.gemm.sizes import Size, find_rows, flops
@@ -75,7 +75,7 @@ def ways_for(name: str, kernels: int, args: argparse.Namespace) -> dict[str, Way
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", default=list(WHOLE_ROWS), choices=list(TABLES))
+    parser.add_argument("--tables", nargs="+", default=list(WHOLE_ROWS), choices=ALL_TABLES)
     parser.add_argument("--config", default="default", help="a YAML file or a preset")
     parser.add_argument("--parts", nargs="+", type=int, default=[3, 5], help="3 is a third")
     parser.add_argument("--suggest", action="store_true", help="replay suggest's sizes instead")

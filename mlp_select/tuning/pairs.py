@@ -15,6 +15,7 @@ _CURIOSITY = 0.15  # the efficiency credited to a kernel that was never tried ne
 _HIGHEST_HOPE = 1.1  # so that wild guesses do not crowd out known favourites
 _TEMPERATURE = 0.03  # this much less hope makes a pair e times less likely to be chosen
 _LEAST_CHANCE = 0.03  # of running, so that a fast kernel's limits still get probed
+_LEADING = 0.98  # efficiency
 _MOST_SCORED = 150_000  # pairs in one round, which bounds its time on a library of any size
 
 
@@ -52,12 +53,15 @@ def choose_pairs(
     count: int,
     each: int,
     rng: np.random.Generator,
+    *,
     wanted: np.ndarray | None = None,
+    leaders_bonus: float = 0,
 ) -> list[tuple[int, int]]:
     """Up to `count` untried cells `(row, column)` that the kernels' rules and `wanted` allow.
 
     Each of the rows `new` gets `each` of them, the first being the kernel that is expected to win.
     The rest go to rows that have a timing, where a better kernel is most likely and matters most.
+    Kernels that lead at some size are credited with `leaders_bonus` more efficiency.
     """
     demand = np.ones(len(table.sizes)) if table.calls is None else table.calls
     urge = np.log(demand + 1e-9 * demand.max() + 1e-300)
@@ -73,7 +77,8 @@ def choose_pairs(
     untried = np.isnan(table.speed[np.ix_(rows, columns)]) & can_run_table(rules, table.sizes[rows])
     if wanted is not None:
         untried &= wanted[np.ix_(rows, columns)]
-    promise = np.where(untried, _promise(expected, rng), -np.inf)
+    bonus = leaders_bonus * (table.efficiency[:, columns] >= _LEADING).any(axis=0)
+    promise = np.where(untried, _promise(expected, rng) + bonus / _TEMPERATURE, -np.inf)
 
     if (table.best > 0).any():
         favourites = np.where(untried, expected.worth, -1).argmax(axis=1)

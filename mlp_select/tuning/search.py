@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import CANNOT_RUN
 from mlp_select.runners.timing import Pair
 from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.pairs import choose_pairs, width
@@ -21,6 +22,9 @@ _HEAVY_SHARE = 0.95  # of a workload's time: those sizes come before any that on
 _LEAST_GAIN, _PATIENCE = 0.001, 3  # the search ends after this many rounds that gain less,
 _LEAST_SIZES = 100  # but not before it has been to this many sizes
 _SIZES_TO_CHOOSE_A_SHARD = 50
+# On a simulated table of 600 kernels, these took the unusable picks from 9% to 1%. With more
+# timings for each kernel, or with no failures, narrowing only lost speed.
+_LEADERS_BONUS, _NARROWING_SHARE, _TIMINGS_FOR_A_KERNEL, _RARE_FAILURES = 0.2, 0.6, 12, 0.02
 
 
 def size_order(sizes: np.ndarray, demand: np.ndarray, called: int, known: np.ndarray) -> list[int]:
@@ -54,6 +58,17 @@ def _wanted(campaign: Campaign, table: Table) -> np.ndarray | None:
     leader = max(np.unique(shards), key=lambda x: efficiency[:, shards == x].max(axis=1).mean())
     is_called = np.arange(len(campaign.sizes)) < campaign.called
     return is_called[:, None] | (shards == leader)
+
+
+def _leaders_bonus(table: Benchmarks, used: int, total: float) -> float:
+    """Where no rule tells a kernel's limits, only many timings of it do.
+
+    So if kernels fail, and timings are too few to go round, the field narrows as they are spent.
+    """
+    fail = (table.speed == CANNOT_RUN).sum() > _RARE_FAILURES * used
+    if not fail or total > _TIMINGS_FOR_A_KERNEL * len(table.solutions):
+        return 0
+    return _LEADERS_BONUS * min(used / total / _NARROWING_SHARE, 1)
 
 
 def _gain(before: Benchmarks, after: Benchmarks, cells: Sequence[tuple[int, int]]) -> float:
@@ -107,7 +122,13 @@ def search(
             table = campaign.table()
         before, rng = table.benchmarks, np.random.default_rng([seed, used])
         cells = choose_pairs(
-            before, new[~table.fatal[new]], count, each, rng, _wanted(campaign, table)
+            before,
+            new[~table.fatal[new]],
+            count,
+            each,
+            rng,
+            wanted=_wanted(campaign, table),
+            leaders_bonus=0 if campaign.has_stock else _leaders_bonus(before, used, total),
         )
         pairs = [Pair(as_size(before.sizes[i]), before.solutions[j]) for i, j in cells]
         used += len(campaign.time(pairs, "search", deadline if used else math.inf))

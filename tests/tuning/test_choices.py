@@ -55,6 +55,22 @@ def test_the_search_keeps_to_the_leading_shard_and_ends_when_nothing_is_gained()
     assert {x.kernel.name[0] for x in campaign.timings[-100:]} == {"b"}
 
 
+def test_few_timings_go_to_fewer_kernels_if_those_can_fail(monkeypatch):
+    sizes = np.array([[m, 64, 1, 64] for m in range(1, 101)])
+    kernels = [ms.Kernel(str(i)) for i in range(100)]
+
+    def measure(size, name):
+        return None if size[0] % 3 == int(name) % 5 else 1 + int(name) / 1000
+
+    def tried_at_the_end():
+        search(campaign := campaign_for(sizes, kernels, measure), max_timings=160)
+        return len({x.kernel for x in campaign.timings[-60:]})
+
+    narrowed = tried_at_the_end()
+    monkeypatch.setattr("mlp_select.tuning.search._LEADERS_BONUS", 0)
+    assert narrowed < 0.8 * tried_at_the_end()
+
+
 def test_only_the_token_count_varies_and_unseen_sizes_are_no_candidates():
     workload = ms.Workload(LAYERS, np.array([1.0, 1, 1, 50]), (ms.Problem("TN", "bf16"),) * 4)
     sizes, demand, unseen, dimension = candidates_for(*by_problem(workload))
