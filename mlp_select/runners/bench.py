@@ -1,5 +1,6 @@
 """Timings from AMD's `hipblaslt-bench`, by solution index or through a library's own pick."""
 
+import math
 import os
 import re
 import shutil
@@ -26,7 +27,8 @@ from mlp_select.tensile.stock.folder import LIBPATH
 PROGRAM = "hipblaslt-bench"
 TIMEOUT = 120.0  # seconds for a result, until the program has shown its pace
 
-_LEAST_TIMEOUT, _PATIENCE = 10.0, 10  # after that, this many times the longest wait so far
+_LEAST_TIMEOUT, _PATIENCE = 5.0, 4  # after that, this many times the longest wait so far,
+_SLOW_FLOPS = 1e12  # and one call's work at this speed: five runs of a kernel at 1% of a GPU's peak
 # They would turn a timing by index into one of all solutions, replace the library's pick, or
 # write our calls into the user's log.
 _UNWANTED = ("HIPBLASLT_TUNING_", "HIPBLASLT_LOG_")
@@ -110,9 +112,11 @@ class BenchRunner:
         """A pair that runs alone is about to be blamed, so it gets longer."""
         if self.bench.timeout is not None:
             return self.bench.timeout
+        work = max(2 * math.prod(pair.size) for pair in pairs) / _SLOW_FLOPS
         if stage not in ("search", "confirm") or not self._longest_wait:
-            return TIMEOUT
-        return max(_PATIENCE * self._longest_wait, _LEAST_TIMEOUT) * (2 if len(pairs) == 1 else 1)
+            return TIMEOUT + work
+        usual = max(_PATIENCE * self._longest_wait, _LEAST_TIMEOUT)
+        return usual * (2 if len(pairs) == 1 else 1) + work
 
     def _timing(self, row: BenchRow, stage: Stage) -> Timing:
         self.on_device(row.problem.device)
@@ -149,7 +153,6 @@ class BenchRunner:
                 ):
                     yield pair, self._timing(row, stage)
                     self._longest_wait = max(self._longest_wait, watchdog.restart())
-                    watchdog.seconds = self._timeout(pairs, stage)
 
     def __call__(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
         """What the library's predicates or the workspace rule out is never launched."""

@@ -16,6 +16,7 @@ from mlp_select.tuning.table import Table
 
 _ROUNDS = 10  # for the whole budget, and the first ones are smaller
 _LEAST_ROUND, _MOST_ROUND = 32, 2000  # timings
+_FIRST_PACE = 1.0  # timings a second, until a round has shown it
 _FIRST_WIDER = 3  # times as many kernels at the first sizes, where nothing is known
 _NEW_SHARE = 0.9  # of a round goes to new sizes, while there are any
 _HEAVY_SHARE = 0.95  # of a workload's time: those sizes come before any that only add coverage
@@ -98,8 +99,8 @@ def search(
     Earlier timings in the campaign's file count, and no pair is asked for twice. `on_round` is
     told how many there are. If there are none, one round is run whatever the deadline.
     """
-    used = earlier = sum(x.stage == "search" for x in campaign.timings)
-    start, idle = time.monotonic(), 0
+    used = sum(x.stage == "search" for x in campaign.timings)
+    idle, pace = 0, _FIRST_PACE
     table = campaign.table()
     done = table.searched & (table.benchmarks.best > 0) | table.fatal
     order = size_order(campaign.sizes, campaign.demand, campaign.called, done)
@@ -107,10 +108,7 @@ def search(
         now = time.monotonic()
         if now > deadline and used:
             return
-        total = max_timings
-        if deadline < math.inf:  # by the pace so far; before there is one, a modest guess
-            pace = (used - earlier) / (now - start) if used > earlier else 1
-            total = min(total, used + pace * max(deadline - now, 0))
+        total = min(max_timings, used + pace * max(deadline - now, 0))
         count = min(total / _ROUNDS, max(used, total / _ROUNDS / 2), _MOST_ROUND)
         count = int(min(max(count, _LEAST_ROUND), max_timings - used))
 
@@ -131,7 +129,8 @@ def search(
             leaders_bonus=0 if campaign.has_stock else _leaders_bonus(before, used, total),
         )
         pairs = [Pair(as_size(before.sizes[i]), before.solutions[j]) for i, j in cells]
-        used += len(campaign.time(pairs, "search", deadline if used else math.inf))
+        taken = len(campaign.time(pairs, "search", deadline if used else math.inf))
+        used, pace = used + taken, max(taken, 1) / (time.monotonic() - now)
         on_round(used)
 
         table = campaign.table()

@@ -3,6 +3,7 @@
 import errno
 import io
 
+import numpy as np
 import pytest
 
 import mlp_select as ms
@@ -28,6 +29,14 @@ def path(tmp_path):
         for timing in TIMINGS:
             file.append(PROBLEM, timing)
     return tmp_path / "timings.csv"
+
+
+def test_train_reads_it(path):
+    benchmarks = ms.read_benchmarks(path)
+    assert (benchmarks.problem.type_label, benchmarks.device) == (PROBLEM.type_label, DEVICE)
+    assert [(x.name, x.index) for x in benchmarks.solutions] == [(A.name, 7), ("b", 8)]
+    speed = dict(zip(benchmarks.sizes[:, 0].tolist(), benchmarks.speed, strict=True))
+    np.testing.assert_allclose([speed[1000], speed[8]], [[2, 4], [-1, 2048e-9 / 0.125]], rtol=1e-5)
 
 
 def test_a_file_cut_anywhere_keeps_its_whole_rows_and_goes_on(path):
