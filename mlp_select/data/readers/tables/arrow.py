@@ -21,7 +21,7 @@ from mlp_select.data.readers.csv_text import BLANK, CsvFile, header_cells
 from mlp_select.data.readers.tables.header import Role, role_of
 from mlp_select.data.readers.tables.table import Numbers, Table, TextColumn
 from mlp_select.errors import InputError
-from mlp_select.files.text import open_table
+from mlp_select.files.text import open_table, plain_path
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _BLANKS = sorted({x for word in BLANK for x in (word, word.upper(), word.capitalize())})
@@ -49,7 +49,8 @@ class _Column:
             array = array.dictionary_encode()
         joined = array.combine_chunks()
         cells = [*map(_text, joined.dictionary.to_pylist()), ""]
-        codes = pc.fill_null(joined.indices.cast(pa.int32()), len(cells) - 1).to_numpy()
+        indices = joined.indices.cast(pa.int32())
+        codes = (indices.fill_null(len(cells) - 1) if indices.null_count else indices).to_numpy()
         is_used = np.zeros(len(cells), bool)
         is_used[codes] = True
         if not is_used[:-1].all():  # as the categories of a DataFrame that was filtered
@@ -73,32 +74,27 @@ class _Column:
         return _text(self.array[0].as_py())
 
 
-def _filled(columns: Sequence[pa.ChunkedArray]) -> np.ndarray:
+def _filled(columns: Sequence[_Column]) -> np.ndarray:
     """The rows that hold anything."""
-    filled = np.zeros(len(columns[0]), bool)
-    for array in columns:
-        if pa.types.is_dictionary(array.type) and pa.types.is_string(array.type.value_type):
-            for start, chunk in zip(_starts(array), array.chunks, strict=True):
-                has_text = pc.not_equal(pc.utf8_trim_whitespace(chunk.dictionary), "")
-                own = has_text.take(chunk.indices).fill_null(False)
-                filled[start : start + len(chunk)] |= own.to_numpy(zero_copy_only=False)
+    filled = np.zeros(len(columns[0].array), bool)
+    for column in columns:
+        if pa.types.is_dictionary(column.array.type):
+            text = column.encoded()
+            filled |= np.array(list(map(bool, text.cells)))[text.codes]
         else:
-            filled |= array.is_valid().to_numpy()
+            filled |= column.array.is_valid().to_numpy()
         if filled.all():
             break
     return filled
 
 
-def _starts(array: pa.ChunkedArray) -> list[int]:
-    return np.cumsum([0, *map(len, array.chunks)])[:-1].tolist()
-
-
 def _table(header: Sequence[str], arrays: Sequence[pa.ChunkedArray], first: int) -> Table | None:
     """None if no row holds anything. `first` is the number of the first row."""
-    if not arrays or not (filled := _filled(arrays)).any():
+    columns = list(map(_Column, arrays))
+    if not arrays or not len(arrays[0]) or not (filled := _filled(columns)).any():
         return None
     if filled.all():
-        return Table(header, list(map(_Column, arrays)), range(first, first + len(filled)))
+        return Table(header, columns, range(first, first + len(filled)))
     columns = [_Column(array.filter(filled)) for array in arrays]
     return Table(header, columns, np.flatnonzero(filled) + first)
 
@@ -150,6 +146,14 @@ def _unended_line(stream: IO[bytes]) -> bytes:
     return tail
 
 
+def _arrow_file(path: Path) -> tuple[pa.NativeFile, bytes]:
+    """A file that pyarrow's threads read without the interpreter, and its `_unended_line`."""
+    with open_table(path) as stream:
+        tail = _unended_line(stream)
+        is_plain = plain_path(path) == path
+        return pa.OSFile(os.fsencode(path)) if is_plain else pa.BufferReader(stream.read()), tail
+
+
 def regular_csv(csv_file: CsvFile, log: ReadLog) -> Table | None:
     """None unless every row, but for a cut last one, fits the header and has plain numbers."""
     header_row = next(csv_file.rows())
@@ -158,33 +162,29 @@ def regular_csv(csv_file: CsvFile, log: ReadLog) -> Table | None:
         return None
     is_number = [role_of(name) in (Role.MEASUREMENT, Role.ERROR) for name in header]
     types = {str(i): pa.float64() if number else _TEXT for i, number in enumerate(is_number)}
+    source, tail = _arrow_file(csv_file.path)
     cut: list[str] = []
-    with open_table(csv_file.path) as stream:
-        tail = _unended_line(stream)
 
-        def on_misfit(row: Any) -> str:
-            cut.append(row.text)
-            is_cut = row.text.encode() == tail and row.actual_columns < len(header)
-            return "skip" if is_cut and len(cut) == 1 else "error"
+    def on_misfit(row: Any) -> str:
+        cut.append(row.text)
+        is_cut = row.text.encode() == tail and row.actual_columns < len(header)
+        return "skip" if is_cut and len(cut) == 1 else "error"
 
-        try:
-            read = pyarrow.csv.read_csv(
-                stream,
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,  # threads would call `on_misfit` out of order
-                    block_size=_BLOCK_BYTES,
-                    skip_rows=csv_file.header_line,
-                    column_names=list(types),
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=csv_file.separator,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_misfit,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=types, null_values=_BLANKS),
-            )
-        except pa.ArrowInvalid:
-            return None
+    try:
+        read = pyarrow.csv.read_csv(
+            source,
+            pyarrow.csv.ReadOptions(
+                block_size=_BLOCK_BYTES, skip_rows=csv_file.header_line, column_names=list(types)
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=csv_file.separator,
+                ignore_empty_lines=False,  # so that a row's number tells its line
+                invalid_row_handler=on_misfit,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=_BLANKS),
+        )
+    except pa.ArrowInvalid:
+        return None
     texts = (x for x, number in zip(read.columns, is_number, strict=True) if not number)
     dictionaries = (chunk.dictionary for array in texts for chunk in array.chunks)
     if any(pc.any(pc.match_substring(x, '"')).as_py() for x in dictionaries):

@@ -9,8 +9,11 @@ import numpy as np
 from mlp_select import limits
 from mlp_select.data.readers.csv_text import NumberFormat, key
 from mlp_select.errors import InputError, quote
+from mlp_select.gemm.sizes import INT64_MAX
 
 T = TypeVar("T")
+
+_FIRST_TABLE_SIZE = 1024  # pandas would start with a hash table that has a place for every row
 
 
 class Column(Protocol):
@@ -144,23 +147,42 @@ def combinations(
 
     `encoded` has each column's codes, and how many there are.
     """
-    combined, count = np.zeros(rows, np.int64), 1
-    for codes, distinct in (column for column in encoded if column[1] > 1):
-        if count * distinct >= 2**63:
-            combined, firsts = _numbered(combined)
-            combined, count = combined.astype(np.int64), len(firsts)
-        combined *= distinct
-        combined += codes
-        count *= distinct
-    if count == 1:
+    varying = [(codes, count) for codes, count in encoded if count > 1]
+    if not varying:
         return np.zeros(rows, np.int32), np.zeros(1, np.int64)
-    return _numbered(combined)
+    if len(varying) == 1 and (firsts := _firsts(varying[0][0])) is not None:
+        return varying[0][0], firsts
+    starts_run = np.zeros(rows, bool)  # the rows of one size or one kernel mostly stand together
+    starts_run[0] = True
+    for codes, _ in varying:
+        starts_run[1:] |= codes[1:] != codes[:-1]
+    if 2 * np.count_nonzero(starts_run) > rows:
+        return _numbered(varying)
+    starts = np.flatnonzero(starts_run)
+    numbers, firsts = _numbered([(codes[starts], count) for codes, count in varying])
+    return np.repeat(numbers, np.diff(starts, append=rows)), starts[firsts]
 
 
-def _numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """In the order of first appearance, so a row is a first where the running maximum rises."""
+def _firsts(codes: np.ndarray) -> np.ndarray | None:
+    """Where each code first appears, if they do so in their order."""
+    highest = np.maximum.accumulate(codes)
+    expected = np.arange(highest[-1] + 1, dtype=codes.dtype)
+    firsts = np.searchsorted(highest, expected)
+    return firsts if (codes[firsts] == expected).all() else None
+
+
+def _numbered(encoded: Sequence[tuple[np.ndarray, int]]) -> tuple[np.ndarray, np.ndarray]:
     import pandas as pd
 
-    codes = pd.factorize(values, size_hint=1024)[0].astype(np.int32)
-    highest = np.maximum.accumulate(codes)
-    return codes, np.searchsorted(highest, np.arange(highest[-1] + 1, dtype=np.int32))
+    combined, possible = np.zeros(len(encoded[0][0]), np.int64), 1
+    for codes, count in encoded:
+        if possible * count > INT64_MAX:
+            combined, distinct = pd.factorize(combined)
+            possible = len(distinct)
+        combined *= count
+        combined += codes
+        possible *= count
+    numbers = pd.factorize(combined, size_hint=_FIRST_TABLE_SIZE)[0].astype(np.int32)
+    firsts = _firsts(numbers)
+    assert firsts is not None  # pandas numbers values as they appear
+    return numbers, firsts
