@@ -15,9 +15,11 @@ import warnings
 from pathlib import Path
 
 import msgpack
+import pandas as pd
 import samples
 import yaml
-from data.readers import test_csv, test_logs
+from data.readers import test_bench_output, test_csv, test_logs, test_other_tools, test_tables
+from tensile import test_logic_reader
 
 import mlp_select as ms
 from mlp_select.workflows.inspect import summarise
@@ -58,6 +60,22 @@ def seeds(folder):
         "tunable.csv": test_logs.TUNABLEOP,
         "calls.log": test_logs.CALL.format(1, 2, 3, 4, t="N")
         + "- {function: matmul, M: 1, N: 1, K: 1, call_count: 2}\n",
+        "configs.csv": test_tables.CONFIGS,
+        "columns.csv": test_tables.two_rows(
+            "gfx,cu_num,types,epilogue,status,errRatio,solution_index,splitK",
+            "gfx942,80,fp8>bf16,bias,ok,0,7,2",
+            "gfx942,80,fp8>bf16,bias,ok,0,7,0",
+        ),
+        "plain.csv": "m,n,k,a_us,b_us\n1,2,3,4,5\n2,2,3,4,5\n",
+        "aiter.csv": test_other_tools.AITER,
+        "cutlass.csv": test_other_tools.CUTLASS,
+        "timings.csv": test_other_tools.TUNE,
+        "mm.autotune.json": test_other_tools.triton_file([8, 8, 8], [0.1, 0.2]),
+        "runs.log": test_bench_output.PAIR + "Skip solution: 2, solution index = 5\n",
+        "tuning.txt": "Git Version: a\n" + test_bench_output.HEADED.format(5, 64),
+        "mapped.yaml": yaml.safe_dump(
+            test_logic_reader.mapping_logic("Range", [[[1, 2, 1, 2, 1, 2, 1, 2], [0, 0.0]]])
+        ),
         "sizes.txt": "1x2x3\n- Exact: [1, 2, 3, 4]\nm=1 n=2 k=3\n",
         "sizes.csv": "m,n,k,calls\n1,2,3,4\n",
         "grid.yaml": yaml.safe_dump(logic, default_flow_style=None),
@@ -68,6 +86,7 @@ def seeds(folder):
     }
     for name, text in texts.items():
         (folder / name).write_text(text)
+    pd.read_csv(folder / "configs.csv").to_parquet(folder / "configs.parquet")
     (folder / "runtime.dat").write_bytes(msgpack.packb(runtime))
 
     def inspect(path):
@@ -75,7 +94,7 @@ def seeds(folder):
 
     readers = {
         folder / name: inspect
-        for name in (*texts, "runtime.dat", "tuning/b/run.yaml", "s/card.yaml")
+        for name in (*texts, "runtime.dat", "configs.parquet", "tuning/b/run.yaml", "s/card.yaml")
     }
     return readers | {folder / "config.yaml": ms.load_config}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json as jsonlib
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -41,7 +42,12 @@ def _with_entries(metadata: Metadata, entries: Sequence[str]) -> Metadata:
     return metadata
 
 
-def _print(trained: Trained, folder: Path) -> None:
+def _how_to_deploy(folder: Path, library: Path | None) -> str:
+    words = ["mlp-select", "deploy", str(folder), *(["--library", str(library)] if library else [])]
+    return f"To use it with the installed library: {shlex.join(words)} -o NEW"
+
+
+def _print(trained: Trained, folder: Path, library: Path | None) -> None:
     from mlp_select.report.tables import score_tables
     from mlp_select.report.verdict import verdict
 
@@ -68,7 +74,9 @@ def _print(trained: Trained, folder: Path) -> None:
         f"Wrote {folder}: {len(selector.kernels)} of {len(measured.benchmarks.kernels):,} kernels, "
         f"{selector.network.macs:,} multiply-adds{ranges}."
     )
-    if missing := trained.logic_needs:
+    if trained.logic_needs and any(kernel.index is not None for kernel in selector.solutions):
+        print(_how_to_deploy(folder, library))
+    elif missing := trained.logic_needs:
         print(f"No logic.yaml: {'; '.join(missing)}. `mlp-select export` then writes one.")
     else:
         print(output.HOW_TO_ENABLE.format(path=folder / "logic.yaml"))
@@ -98,6 +106,8 @@ def _train_all(
     else:
         print_results(trained.results)
         print(f"Wrote {folder / INDEX}, with a verdict on each selector and a link to its report.")
+        if any(result.has_indices and not result.has_logic for result in trained.results):
+            print(_how_to_deploy(folder, context.params["library"]))
     if not trained.folders:
         raise InputError("no problem type could be trained")
 
@@ -197,4 +207,4 @@ def train(
     if json:
         output.print_json(trained.to_dict(path))
     else:
-        _print(trained, path)
+        _print(trained, path, library)

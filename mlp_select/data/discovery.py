@@ -45,7 +45,7 @@ def paths_and_frames(data: Data) -> tuple[list[PathLike], list[Frame]]:
 
 
 def _is_data(path: Path) -> bool:
-    return ending(path) in _DATA_ENDINGS or plain_path(path).name.endswith(TRITON_ENDING)
+    return ending(path) in _DATA_ENDINGS or plain_path(path).name.lower().endswith(TRITON_ENDING)
 
 
 def _in_folder(folder: Path) -> Iterator[Path]:

@@ -35,6 +35,7 @@ class TypeResult:
     p10: float | None = None
     worst: float | None = None
     agreement: float | None = None
+    has_indices: bool = False  # of its kernels in a build, which `deploy` needs
     has_logic: bool = False
     has_report: bool = False
 
@@ -60,6 +61,7 @@ def stored_result(folder: Path, status: Status) -> TypeResult:
         sizes=len(card.measured_sizes.splitlines()),
         remark=str(verdict.value) if verdict else "",
         kernels=len(card.kernels),
+        has_indices=any("build_index" in solution for solution in card.solutions),
         has_logic=LOGIC in card.files,
         has_report=REPORT in card.files,
         **_figures(card.scores),

@@ -5,8 +5,9 @@ from samples import problem_type, random_sizes, solution
 import mlp_select as ms
 from mlp_select.gemm.kernels import Source
 from mlp_select.gemm.predicates import can_run, can_run_table, passes
+from mlp_select.tensile.rules import rule_from_runtime
 from mlp_select.tensile.solutions import identity, kernel_of
-from mlp_select.tensile.types import name_prefix, problem_of_prefix
+from mlp_select.tensile.types import name_prefix, operands, problem_of_prefix
 
 TRANSPOSED = problem_type(TLUA=False, TLUB=True)
 SYNCHRONISED = {
@@ -33,6 +34,9 @@ def rule(**changes):
         ({"AssertFree0ElementMultiple": 4}, (8, 3, 1, 3), (6, 4, 1, 4)),
         ({"AssertFree1ElementMultiple": 4}, (3, 8, 1, 3), (4, 6, 1, 4)),
         ({"AssertSummationElementMultiple": 32}, (3, 3, 1, 64), (32, 32, 1, 48)),
+        ({"BatchSizeEqual": 1}, (1, 1, 1, 1), (1, 1, 2, 1)),
+        ({"ReuseAcrossPersistent": 1, "PrefetchGlobalRead": 1}, (64, 128, 1, 64), (64, 128, 1, 96)),
+        ({**SYNCHRONISED, "NumElementsPerBatchStore": 0}, (1280, 1280, 1, 64), (1281, 1280, 1, 64)),
         ({"AssertSizeLessThan": {3: 100}}, (1, 1, 1, 99), (1, 1, 1, 100)),
         ({}, (64 * 256, 64 * 256, 256, 1), (64 * 97, 64 * 257, 673, 1)),  # 2^24, and one more
         ({"split": 2}, (64, 64, 2**23, 64), (65, 64, 2**22 + 1, 64)),
@@ -121,3 +125,21 @@ def test_a_malformed_parameter_is_named():
 def test_problem_type_from_a_name(name, transposes, types):
     problem = problem_of_prefix(name_prefix(name))
     assert (problem.transposes, problem.types) == (transposes, types)
+
+
+@pytest.mark.parametrize(
+    ("predicate", "accepted", "rejected"),
+    [
+        ({"type": "BatchSizeEqual", "index": 0, "value": 2}, (1, 1, 2, 1), (1, 1, 1, 1)),
+        ({"type": "SizeInRange", "index": 3, "value": {"min": 4}}, (1, 1, 1, 4), (1, 1, 1, 3)),
+        ({"type": "SizeInRange", "index": 1, "value": {"max": 9}}, (1, 8, 1, 1), (1, 9, 1, 1)),
+        (
+            {"type": "SynchronizerSizeCheck", "value": [64, 64, 4, 4, 256]},
+            (64 * 80, 64 * 80, 1, 64),
+            (64 * 80 + 1, 64 * 80, 1, 64),
+        ),
+    ],
+)
+def test_predicates_of_a_runtime_file(predicate, accepted, rejected):
+    found = rule_from_runtime({"problemPredicate": predicate}, operands(problem_type()))
+    assert (passes(found, accepted), passes(found, rejected)) == (True, False)

@@ -47,11 +47,11 @@ def read_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call]:
     if not isinstance(source, Path) or ending(source) in PARQUET_ENDINGS:
         return _frame_calls(source, log)
     for _, line in joined_lines(source):
-        if has_call(line):
-            return logged_calls(source)
-        if tunableop.LINE.search(line):
+        if tunableop.LINE.search(line):  # first, since such a line can end in a logged call
             rows = tunableop.read_tunableop(source, log).rows
             return (Call(x.problem, x.size, 1, x.arguments, x.line) for x in rows)
+        if has_call(line):
+            return logged_calls(source)
     csv_file = find_header(source, lambda keys: has_sizes(keys) or wide_csv.is_header(keys))
     if csv_file is None:
         return listed_calls(source)

@@ -23,7 +23,7 @@ from mlp_select.tensile.types import name_prefix, problem_of_prefix
 
 HEADER = "run,problem-progress,solution-progress,"
 _ROW = re.compile(r"(?<![\w,])\d+,(\d+/\d+),\d+/\d+,(?:Solution Skipped[^:]*: *(\S+))?")
-_GPU = re.compile(r"Detected GPU \d+ with ISA: (gfx\w+)")
+_GPU = re.compile(r"Detected\sGPU\s\d+\swith\sISA:\s(gfx\w+)")
 _NEEDED = ("problem-sizes", "solution", "validation", "gflops")
 
 

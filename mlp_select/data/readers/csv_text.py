@@ -143,7 +143,13 @@ class NumberFormat:
         return np.array(values, np.float64), values.count(None), faults
 
     def whole(self, cell: str) -> int:
-        return whole(text if (text := cell.strip()).isdigit() else self._plain(cell))
+        """1,024 can be a whole number in only one way, whatever the other cells say."""
+        if (text := cell.strip()).isdigit():
+            return whole(text)
+        is_grouped = "," in text if self.separator == "," else not text.endswith("000")
+        if is_grouped and _EITHER_MARK.fullmatch(text) and not self._decimal_mark:
+            return whole(re.sub("[.,]", "", text))
+        return whole(self._plain(cell))
 
     def size(self, cells: Sequence[str], columns: Sequence[int | None]) -> Size:
         """(M, N, batch, K) from these columns. A batch that is absent or blank is 1."""

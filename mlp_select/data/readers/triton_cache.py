@@ -109,7 +109,7 @@ def read_triton_cache(path: Path, names: Sequence[str], log: ReadLog) -> list[Ra
     key, entries = _document(path)
     fields = _fields([x for x in key if not _is_type(x)], names, log)
     name = plain_path(path).name
-    function = name.removesuffix(TRITON_ENDING) if name.endswith(TRITON_ENDING) else ""
+    function = name[: -len(TRITON_ENDING)] if name.lower().endswith(TRITON_ENDING) else ""
     problem = _problem(function, fields, [str(x) for x in key if _is_type(x)])
     if not log.admits(size := _size(fields)):
         return []

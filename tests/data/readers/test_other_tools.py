@@ -86,6 +86,11 @@ def test_aiters_tuned_file_is_winners(tmp_path):
     assert (tuned.kind, tuned.sizes[:, 1].tolist()) == ("winners", [10, 20])
 
 
+def test_an_error_names_the_column_as_aiter_does(tmp_path):
+    with pytest.raises(ms.InputError, match=r"line 2: .* \(column 'N'\)"):
+        ms.read_benchmarks(write(tmp_path, AITER.replace(",1000,", ",x,")))
+
+
 def test_cutlass(tmp_path):
     with pytest.raises(ms.InputError, match=r"mixes 2(?s:.*)layout-d=row"):
         ms.read_benchmarks(write(tmp_path, CUTLASS))

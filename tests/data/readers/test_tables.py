@@ -133,6 +133,15 @@ def test_config_columns_give_the_kernel_and_its_shape(path, cli):
         ms.read_benchmarks(path(CONFIGS), kernel_columns="unroll,BLOCK_Q")
 
 
+def test_the_order_of_config_columns_makes_no_second_kernel():
+    frame = pd.read_csv(io.StringIO(CONFIGS))
+    assert len(ms.read_benchmarks([frame, frame[frame.columns[::-1]]]).kernels) == 3
+
+
+def test_a_last_number_with_decimals_is_not_cut(path):
+    assert ms.read_benchmarks(path("m,n,k,kernel,us\n1,1,1,a,9.5\n1,1,1,b,2.5")).winners == [1]
+
+
 def test_unknown_config_columns_are_asked_for(path, cli):
     result = cli("inspect", path("m,n,k,unroll,lanes,time_us\n1,1,1,2,2,5\n"))
     assert "no column names the kernel" in result.err and "--kernel-columns" in result.err

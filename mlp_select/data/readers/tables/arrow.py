@@ -128,7 +128,9 @@ def _parquet_table(path: Path) -> Table | None:
             limits.check(sum(x.total_byte_size for x in groups), limits.TABLE_BYTES, "bytes")
             limits.check(metadata.num_rows * metadata.num_columns, limits.CELLS, "cells")
             names = metadata.schema.to_arrow_schema().names
-            return _frame_table(pyarrow.parquet.ParquetFile(stream, read_dictionary=names).read())
+            read = pyarrow.parquet.ParquetFile(stream, read_dictionary=names).read()
+            read.validate(full=True)
+            return _frame_table(read)
         except (pa.ArrowException, KeyError) as error:
             raise InputError(f"not a Parquet file, or a damaged one: {error}") from None
 

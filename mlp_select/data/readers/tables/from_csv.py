@@ -40,7 +40,9 @@ class _Run:
             for codes, cells in zip(self.codes, self.code_of, strict=True)
         ]
         place, lines = f"line {self.header_line}", np.asarray(self.lines)
-        return Table(self.header, columns, lines, place, "line", csv_file.numbers, self.is_ended)
+        return Table(
+            self.header, columns, lines, place, "line", csv_file.numbers, is_ended=self.is_ended
+        )
 
 
 def _is_header(cells: list[str]) -> bool:

@@ -24,7 +24,8 @@ def _setting(text: str) -> str:
 
 
 def _pairs(settings: Mapping[str, str]) -> str:
-    return ",".join(f"{name}={value}" for name, value in settings.items())
+    """Sorted, so that the order of a table's columns makes no second kernel."""
+    return ",".join(f"{name}={settings[name]}" for name in sorted(settings, key=str.lower))
 
 
 def _shape(name: str, settings: Mapping[str, str]) -> KernelShape:

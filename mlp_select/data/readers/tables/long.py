@@ -40,11 +40,16 @@ def usable_speeds(table: Table, speed: np.ndarray, kept: np.ndarray, log: ReadLo
     return speed
 
 
+def has_lost_digits(last: float, peers: np.ndarray) -> bool:
+    """A number that still has decimals has all the digits that matter."""
+    return looks_cut(last, peers) and float(last).is_integer()
+
+
 def _is_last_cut(table: Table, column: int, numbers: Numbers, sizes: Sizes, log: ReadLog) -> bool:
     if table.is_ended:
         return False
     peers = numbers.values[:-1][sizes.codes[:-1] == sizes.codes[-1]]
-    is_cut = column == len(table.header) - 1 and looks_cut(numbers.values[-1], peers)
+    is_cut = column == len(table.header) - 1 and has_lost_digits(numbers.values[-1], peers)
     log.add("cut_number" if is_cut else "no_line_end", int(table.lines[-1]))
     return is_cut
 

@@ -1,7 +1,7 @@
 """A table whose columns list each distinct cell once, so that it is parsed only once."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -60,6 +60,7 @@ class Table:
     place_of_header: str = "the header"
     line_word: str = "row"
     number_format: NumberFormat = NumberFormat()  # noqa: RUF009 (it is frozen)
+    written_as: Mapping[str, str] = field(default_factory=dict)  # the names before `renamed`
     is_ended: bool = True  # the last row has its line end, so no cell of it can be cut
 
     @property
@@ -84,7 +85,8 @@ class Table:
                 results.append(parse(cell))
             except InputError as error:
                 row = int((text.codes == code).argmax())
-                raise self.fault(row, f"{error} (column {quote(self.header[column])})") from None
+                name = self.written_as.get(self.header[column], self.header[column])
+                raise self.fault(row, f"{error} (column {quote(name)})") from None
         return text.codes, results
 
     def numbers(self, column: int) -> Numbers:
@@ -117,7 +119,8 @@ class Table:
 
     def renamed(self, names: Mapping[str, str]) -> "Table":
         """`names` are by key."""
-        return replace(self, header=[names.get(key(name), name) for name in self.header])
+        header = [names.get(key(name), name) for name in self.header]
+        return replace(self, header=header, written_as=dict(zip(header, self.header, strict=True)))
 
     def without(self, keys: Collection[str]) -> "Table":
         kept = [i for i, own in enumerate(self.keys) if own not in keys]

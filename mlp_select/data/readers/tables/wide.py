@@ -4,11 +4,11 @@ import numpy as np
 
 from mlp_select.data.cells import check_extent
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import UnusableBenchmarks, looks_cut, numbered_kernels
+from mlp_select.data.raw_table import UnusableBenchmarks, numbered_kernels
 from mlp_select.data.readers.tables.entries import Entries, problems_of
 from mlp_select.data.readers.tables.header import Role
 from mlp_select.data.readers.tables.layout import Layout
-from mlp_select.data.readers.tables.long import note_unused, speeds, usable_speeds
+from mlp_select.data.readers.tables.long import has_lost_digits, note_unused, speeds, usable_speeds
 from mlp_select.data.readers.tables.sizes import sizes_of
 from mlp_select.data.readers.tables.table import Table
 from mlp_select.data.readers.tables.units import ask_for_unit, stated_unit
@@ -55,7 +55,7 @@ def read_wide(table: Table, layout: Layout, unit: str | None, log: ReadLog) -> E
         speed[:, place] = usable_speeds(table, own, is_usable & ~numbers.blank, log)
         last[place] = numbers.values[-1]
     if not table.is_ended:
-        is_cut = columns[-1] == len(table.header) - 1 and looks_cut(last[-1], last[:-1])
+        is_cut = columns[-1] == len(table.header) - 1 and has_lost_digits(last[-1], last[:-1])
         log.add("cut_number" if is_cut else "no_line_end", int(table.lines[-1]))
         speed[-1, -1] = np.nan if is_cut else speed[-1, -1]
     others = layout.of(Role.UNKNOWN, Role.ARGUMENT, Role.COUNT, Role.VERDICT, Role.ERROR)
