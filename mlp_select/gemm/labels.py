@@ -41,4 +41,4 @@ def named(
         for names in (own, other):
             if found := {item for item, text in names if words <= _words(text, separators)}:
                 return found
-    return set()
+    return set(labels) if wanted == "unknown" else set()  # an earlier release knew less
