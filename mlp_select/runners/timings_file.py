@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import IO, cast, get_args
 
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.text import read_lines
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
@@ -143,11 +142,16 @@ class TimingsFile:
             raise OSError(error.errno, error.strerror, self._stream.name) from None
 
     def _load(self, path: Path) -> None:
-        """A last row that a kill has cut is removed; it could pass for another number."""
+        """A last row that a kill has cut is removed. One that ends in its status is whole."""
         assert self._stream is not None
-        lines = list(read_lines(path))
-        cut = lines.pop().encode() if lines and not lines[-1].endswith("\n") else b""
-        if not _HEADER.startswith(lines[0].encode() if lines else cut):
+        whole, end, last = path.read_bytes().rpartition(b"\n")
+        is_whole = last.rpartition(b",")[2].decode(errors="replace") in get_args(Status)
+        lines = (
+            (whole + end + last if is_whole else whole)
+            .decode("utf-8-sig", errors="replace")
+            .splitlines()
+        )
+        if not _HEADER.startswith(f"{lines[0]}\n".encode() if lines else last):
             raise InputError(f"not written by tune: its first line must be {','.join(COLUMNS)}")
         for number, line in enumerate(lines[1:], start=2):
             if line.strip(", \n"):
@@ -157,7 +161,10 @@ class TimingsFile:
                     raise InputError(f"line {number} is damaged; mend or remove it") from None
                 self.on_device(device)
                 self._timings[problem_type].append(timing)
-        self._stream.truncate(path.stat().st_size - len(cut))
+        if is_whole:
+            self._write(b"\n")
+        else:
+            self._stream.truncate(len(whole + end))
         if not lines:
             self._write(_HEADER)
 

@@ -12,7 +12,7 @@ from mlp_select.runners.timings_file import Changed, TimingsFile, check_names, o
 
 PROBLEM = ms.Problem("TN", "bf16", epilogue="plain")
 DEVICE = ms.Device("gfx942", "MI300X", 304, revision="abc")
-A, B = ms.Kernel('a,"1"', index=7), ms.Kernel("b", index=8)
+A, B = ms.Kernel('a,"1"', index=7), ms.Kernel("µ", index=8)
 TIMINGS = [
     Timing((1000, 500, 1, 1000), A, "stock", "ok", 0.5),
     Timing((1000, 500, 1, 1000), B, "search", "ok", 0.25),
@@ -34,16 +34,16 @@ def path(tmp_path):
 def test_train_reads_it(path):
     benchmarks = ms.read_benchmarks(path)
     assert (benchmarks.problem.type_label, benchmarks.device) == (PROBLEM.type_label, DEVICE)
-    assert [(x.name, x.index) for x in benchmarks.solutions] == [(A.name, 7), ("b", 8)]
+    assert [(x.name, x.index) for x in benchmarks.solutions] == [(A.name, 7), ("µ", 8)]
     speed = dict(zip(benchmarks.sizes[:, 0].tolist(), benchmarks.speed, strict=True))
     np.testing.assert_allclose([speed[1000], speed[8]], [[2, 4], [-1, 2048e-9 / 0.125]], rtol=1e-5)
 
 
 def test_a_file_cut_anywhere_keeps_its_whole_rows_and_goes_on(path):
     whole = path.read_bytes()
-    for end in range(0, len(whole) + 1, 7):
+    for end in range(len(whole) + 1):
         path.write_bytes(whole[:end])
-        kept = max(whole[:end].count(b"\n") - 1, 0)
+        kept = max(whole[: end + 1].count(b"\n") - 1, 0)
         with open_timings(path) as file:
             assert file.of(PROBLEM) == TIMINGS[:kept]
             file.on_device(DEVICE)
