@@ -129,6 +129,25 @@ def test_another_gpu_or_build_is_noticed(tune, gpu, change):
     assert timings("timings-1.csv") == kept != timings()
 
 
+def test_the_budget_is_kept_and_shared_by_the_problem_types(tune, monkeypatch):
+    """On a clock that only the simulated program moves: a second for each timing."""
+    clock, block = [0], simulated_bench._block
+
+    def slow_block(*arguments):
+        clock[0] += 1
+        return block(*arguments)
+
+    monkeypatch.setattr(simulated_bench, "_block", slow_block)
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    with Path("calls.log").open("a") as log:
+        log.write(call(SIZES[-1], more="--bias_vector"))
+    result = tune("--budget", "10m", "--max-timings", 10_000, "--json").json
+    assert [x["tuned"] for x in result["problems"]] == [True, True]
+    searched = Counter(x["epilogue"] for x in timings() if x["stage"] == "search")
+    assert searched["plain"] > searched["bias"] > 30
+    assert 500 < result["seconds"] < 650
+
+
 def test_a_dry_run_needs_no_program_and_writes_nothing(tune):
     Path("rocm/bin/hipblaslt-bench").unlink()
     assert "hipblaslt-benchmarks" in tune().err

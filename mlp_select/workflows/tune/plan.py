@@ -26,6 +26,7 @@ from mlp_select.tuning.candidates import Calls, by_problem, candidates_for
 
 # Of the budget. The rest is for the stock picks at the start, and the check at the end.
 SEARCH_AND_CONFIRM_SHARE = 0.8
+_LEAST_SEARCH_AND_CONFIRM_SHARE = 0.4
 _SECONDS_FOR_A_SIZE, _LEAST_SIZES = 6, 100  # of the budget, for each size that is checked
 _SMALL_SHARE = 0.01  # of the workload's time; such a problem type is tuned only
 _LEAST_SECONDS = 60  # if its part of the budget comes to this much
@@ -117,6 +118,16 @@ def budget_shares(seconds: Sequence[float], budget: float) -> np.ndarray:
     is_small = np.array(seconds) < min(_SMALL_SHARE * sum(seconds), max(seconds))
     shares[is_small & (shares * budget < _LEAST_SECONDS)] = 0
     return shares / shares.sum()
+
+
+def search_and_confirm_seconds(budget: float, overhead: float) -> float:
+    """Less than the usual share if the stock picks and the check, the `overhead`, need more.
+
+    >>> [search_and_confirm_seconds(100, x) for x in (5, 30, 200)]
+    [80.0, 70.0, 40.0]
+    """
+    share = min(1 - overhead / budget, SEARCH_AND_CONFIRM_SHARE)
+    return budget * max(share, _LEAST_SEARCH_AND_CONFIRM_SHARE)
 
 
 def lookup_for(

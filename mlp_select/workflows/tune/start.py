@@ -1,6 +1,7 @@
 """The start of `tune`: a campaign for each problem type, with the stock picks timed."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from mlp_select.tensile.stock.call import parse_problem
 from mlp_select.tensile.stock.version import too_old
 from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.candidates import Calls, candidates_for
+from mlp_select.tuning.check import REPEATS
 from mlp_select.workflows.tune.folder import Progress
 from mlp_select.workflows.tune.plan import TuneOptions, lookup_for
 from mlp_select.workflows.tune.result import Outcome
@@ -30,6 +32,7 @@ class Task(NamedTuple):
     calls: np.ndarray  # of the campaign's first sizes, which are the workload's own
     unseen: np.ndarray
     seconds: float  # that those calls take
+    overhead: float = 0  # the seconds expected for its stock picks and its check
 
 
 def _task(
@@ -67,6 +70,15 @@ def _with_stock_times(calls: Calls, campaign: Campaign) -> Calls:
     return calls.take(np.argsort(-calls.seconds, kind="stable"))
 
 
+def _with_check_time(tasks: Sequence[Task], launch: float) -> Iterator[Task]:
+    """Foreseen from how long the stock picks took, and a `launch` of the program for one timing."""
+    further = sum(len(task.calls) - 1 for task in tasks)
+    each = sum(max(task.overhead - launch, 0) for task in tasks) / max(further, 1)
+    for task in tasks:
+        one_pass = launch + each * (len(task.calls) + len(task.unseen) - 1)
+        yield task._replace(overhead=task.overhead + 2 * REPEATS * one_pass)
+
+
 def bench_tasks(
     types: Sequence[Calls],
     program: Path,
@@ -80,7 +92,9 @@ def bench_tasks(
     """The tasks, the heaviest first, and the problem types that cannot be tuned."""
     bench = Bench(program, options.workspace, options.timeout)
     stated = parse_problem(None, options.gpu).device
+    launched = time.monotonic()
     device = bench.device(next(iter(install.folders.values())))
+    launch = time.monotonic() - launched
     architecture = install.architecture(device.architecture)
     file.on_device(device | stated)
     progress.on_library(install.fingerprint(architecture), file)
@@ -109,10 +123,11 @@ def bench_tasks(
         calls = calls._replace(problem=replace(problem, device=Device()))
         say(f"{problem.type_label}: timing the stock picks")
         kernels = [kernel for name in lookup.open_shards for kernel in lookup.shards[name]]
+        start = time.monotonic()
         calls = _with_stock_times(calls, _task(calls, kernels, run, file, options).campaign)
-        task = _task(calls, kernels, run, file, options)
+        taken, task = time.monotonic() - start, _task(calls, kernels, run, file, options)
         shards = {x.name: name for name in lookup.open_shards for x in lookup.shards[name]}
-        return task._replace(campaign=replace(task.campaign, shards=shards))
+        return task._replace(campaign=replace(task.campaign, shards=shards), overhead=taken)
 
     tasks, skipped = [], []
     for calls in types:
@@ -122,4 +137,4 @@ def bench_tasks(
             raise
         except InputError as error:
             skipped.append(Outcome(calls.problem, str(error)))
-    return sorted(tasks, key=lambda task: -task.seconds), skipped
+    return sorted(_with_check_time(tasks, launch), key=lambda task: -task.seconds), skipped

@@ -32,11 +32,11 @@ from mlp_select.tuning.table import faulty
 from mlp_select.workflows.tune.check import Fitted, against_best_single, deploy_and_check
 from mlp_select.workflows.tune.folder import LIBRARY, REPORT, SELECTORS, Progress, opened
 from mlp_select.workflows.tune.plan import (
-    SEARCH_AND_CONFIRM_SHARE,
     TuneOptions,
     budget_shares,
     heaviest,
     read_calls,
+    search_and_confirm_seconds,
 )
 from mlp_select.workflows.tune.result import Outcome, Tuning
 from mlp_select.workflows.tune.start import Task, bench_tasks, command_task
@@ -114,7 +114,7 @@ def _fit_all(
 ) -> list[Fitted]:
     """The heaviest problem type goes first. What one leaves of its time goes to the next."""
     shares = budget_shares([task.seconds for task in tasks], options.budget)
-    left = SEARCH_AND_CONFIRM_SHARE * options.budget
+    left = search_and_confirm_seconds(options.budget, sum(task.overhead for task in tasks))
     outcomes, futures = [], {}
     with _trainer(options, install) as train:
         for i, (campaign, *_) in enumerate(tasks):
