@@ -1,5 +1,6 @@
 """`fit`: fit a teacher, choose the kernels, and train the network to imitate the teacher."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +28,10 @@ from mlp_select.training.teacher import fit_teacher
 _SAMPLES_FOR_A_SIZE = 150
 _MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 8000, 400, 12
 _FINE_TUNING_RATE = 0.3  # of the learning rate
+# A winner is one fact for each size, where timings are one for each kernel. On the gfx90a logic
+# file, the full effort takes seven times as long for about 0.01 more agreement.
+_WINNERS_EFFORT = 1 / 3  # of the trees and of the samples
+_MOST_STEPS_FOR_WINNERS = 1400
 
 
 class _Distilled(NamedTuple):
@@ -42,14 +47,16 @@ def _distil(
     if init is not None and config.keep_kernels:
         benchmarks = kernel_subset.with_kernels_of(init, benchmarks, config)
     taught = kernel_subset.taught_columns(benchmarks, config, init)
+    timed = benchmarks.kind == "timings"
+    effort = 1 if timed else _WINNERS_EFFORT
     targets, teacher = targets_for(benchmarks, taught), None
     if config.samples and len(taught) > 1:
         teacher = fit_teacher(
             targets,
             [benchmarks.solutions[i] for i in taught],
-            timed=benchmarks.kind == "timings",
+            timed=timed,
             cu_count=benchmarks.device.cu_count,
-            trees=config.trees,
+            trees=math.ceil(config.trees * effort),
             rng=rng,
         )
     chosen, pinned = kernel_subset.choose_kernels(benchmarks, taught, teacher, config, init, rng)
@@ -57,7 +64,9 @@ def _distil(
     if teacher is None:
         training_set = distillation.measured(targets.of_kernels(chosen))
     else:
-        samples = min(config.samples, _SAMPLES_FOR_A_SIZE * len(benchmarks.sizes))
+        samples = min(
+            math.ceil(config.samples * effort), _SAMPLES_FOR_A_SIZE * len(benchmarks.sizes)
+        )
         training_set = distillation.distilled(teacher, chosen, samples, rng)
     if init is not None:
         training_set = distillation.with_rehearsal(
@@ -69,6 +78,11 @@ def _distil(
         training_set._replace(efficiency=training_set.efficiency[:, busy]),
         teacher.cu_count if teacher else None,
     )
+
+
+def _most_steps(benchmarks: Benchmarks) -> int:
+    most = _MOST_STEPS if benchmarks.kind == "timings" else _MOST_STEPS_FOR_WINNERS
+    return min(max(_STEPS_FOR_A_SIZE * len(benchmarks.sizes), _LEAST_STEPS), most)
 
 
 def fit(
@@ -111,7 +125,6 @@ def fit(
 
     model = MLPNet(network)
     rate = config.learning_rate * (_FINE_TUNING_RATE if init else 1)
-    steps = _STEPS_FOR_A_SIZE * len(benchmarks.sizes)
     ranges, curve = train_student(
         model,
         training_set,
@@ -119,7 +132,7 @@ def fit(
         frozen=frozen,
         boxes=boxes,
         is_new=init is None,
-        most_steps=min(max(steps, _LEAST_STEPS), _MOST_STEPS),
+        most_steps=_most_steps(benchmarks),
         loss=loss,
         progress=progress or (lambda _: None),
         rng=student_rng,

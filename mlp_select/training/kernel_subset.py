@@ -18,7 +18,7 @@ from mlp_select.training.distillation import distilled
 from mlp_select.training.teacher import Teacher
 
 FEW_SIZES = 100  # below this there is little to learn from
-_MOST_TIMED_KERNELS, _MOST_FOR_FEW_SIZES = 128, 32  # by default; more only fit the noise
+_MOST_KERNELS, _MOST_FOR_FEW_SIZES = 128, 32  # by default; more only fit the noise
 # These bound the time and the memory.
 _MOST_TAUGHT_CELLS = 6_000_000
 _MOST_PROBES, _PROBES_FOR_A_SIZE, _MOST_PROBED_CELLS = 2000, 20, 1_000_000
@@ -107,17 +107,17 @@ def taught_columns(benchmarks: Benchmarks, config: Config, old: Selector | None)
     efficiency, weights = pruning.efficiency_table(benchmarks, columns)
     first = pruning.fallbacks(efficiency, weights, benchmarks.general[columns])
     required = list(dict.fromkeys([*first, *_inherited(benchmarks, columns, old)]))
-    most = max(_most_kernels(benchmarks, config), len(required), _MOST_TAUGHT_CELLS // rows)
+    most = max(_most_kernels(benchmarks, config), len(required))
+    if benchmarks.kind == "timings":  # another kernel's wins would teach nothing
+        most = max(most, _MOST_TAUGHT_CELLS // rows)
     return np.sort(columns[pruning.greedy(efficiency, weights, required, most)])
 
 
 def _most_kernels(benchmarks: Benchmarks, config: Config) -> int:
     if config.max_kernels is not None:
         return config.max_kernels
-    if benchmarks.kind != "timings":
-        return affordable_kernels(config)
-    few = len(benchmarks.sizes) < FEW_SIZES
-    return min(affordable_kernels(config), _MOST_FOR_FEW_SIZES if few else _MOST_TIMED_KERNELS)
+    few = benchmarks.kind == "timings" and len(benchmarks.sizes) < FEW_SIZES
+    return min(affordable_kernels(config), _MOST_FOR_FEW_SIZES if few else _MOST_KERNELS)
 
 
 def _evidence(
