@@ -45,20 +45,25 @@ def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float
     return below + (above - below) * (position % 1)
 
 
+def _mean(values: np.ndarray, weights: np.ndarray) -> float:
+    """`np.average`, without the checks that would take most of a bootstrap's time."""
+    return float(values @ weights / weights.sum())
+
+
 def _figures(
     efficiency: np.ndarray, best_time: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
     """`efficiency` is sorted."""
     figures = {
-        "agreement": np.average(efficiency >= 1, weights=weights),
-        "mean": np.average(efficiency, weights=weights),
+        "agreement": _mean(efficiency >= 1, weights),
+        "mean": _mean(efficiency, weights),
         "p10": _quantile(efficiency, weights, 0.1),
         "p1": _quantile(efficiency, weights, 0.01),
     }
     if (timed := (efficiency > 0) & (weights > 0)).any():
         efficiency, weights, best_time = efficiency[timed], weights[timed], best_time[timed]
-        figures["geometric_mean"] = np.exp(np.average(np.log(efficiency), weights=weights))
-        figures["time_ratio"] = np.average(1 / efficiency, weights=weights * best_time)
+        figures["geometric_mean"] = np.exp(_mean(np.log(efficiency), weights))
+        figures["time_ratio"] = _mean(1 / efficiency, weights * best_time)
     return {name: float(value) for name, value in figures.items()}
 
 

@@ -1,6 +1,7 @@
 """Tensile's StandardScaler, ResBlock and MLPNet in Flax NNX. A DenseLayer is `nnx.Linear`."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,21 @@ from mlp_select.network.weights import Array, Block, Layer, Network
 _LAST_LAYER_GAIN = 0.1  # so that the first logits are about equal
 
 
+class _NoKeys:
+    """In place of `nnx.Rngs` where the weights are given. To make its keys is slow."""
+
+    def params(self) -> None:
+        return None
+
+
 def _linear(layer: Layer) -> nnx.Linear:
     # The default precision of GPUs and TPUs is low enough to change picks.
     return nnx.Linear(
         *layer.kernel.shape,
-        kernel_init=lambda *_: jnp.asarray(layer.kernel),
-        bias_init=lambda *_: jnp.asarray(layer.bias),
+        kernel_init=lambda *_: jax.device_put(layer.kernel),
+        bias_init=lambda *_: jax.device_put(layer.bias),
         precision="highest",
-        rngs=nnx.Rngs(0),
+        rngs=cast(nnx.Rngs, _NoKeys()),
     )
 
 

@@ -25,8 +25,10 @@ _LIGHTNESSES, _GOLDEN_TURN = (0.25, 0.7, 0.5), 0.381966
 _MOST_POINTS, _MOST_IN_LEGEND = 1500, 14
 
 
-def _axes(width: float = 5.4) -> Axes:
-    axes = Figure(figsize=(width, 3.6), layout="constrained").subplots()
+def _axes(right: float = 0.98) -> Axes:
+    """The margins are fixed, since to work them out takes as long as to draw."""
+    margins = {"left": 0.14, "right": right, "bottom": 0.13, "top": 0.98}
+    axes = Figure(figsize=(5.4, 3.6)).subplots(gridspec_kw=margins)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e8eb", linewidth=0.7)
     axes.set_axisbelow(True)
@@ -58,9 +60,9 @@ def distribution(evaluation: Evaluation) -> str:
     return _svg(axes)
 
 
-def _size_axes(sizes: np.ndarray) -> tuple[Axes, np.ndarray, np.ndarray, np.ndarray]:
+def _size_axes(sizes: np.ndarray, right: float) -> tuple[Axes, np.ndarray, np.ndarray, np.ndarray]:
     """Axes of the two dimensions that vary most, and the rows to draw on them."""
-    axes = _axes()
+    axes = _axes(right)
     across, up = sorted(np.argsort(-np.log2(sizes).std(axis=0), kind="stable")[:2])
     for dimension, axis, line in (
         (across, axes.xaxis, axes.axvline),
@@ -108,25 +110,25 @@ def picked_kernels(evaluation: Evaluation, kernels: Sequence[Kernel]) -> list[Pi
 
 
 def pick_map(evaluation: Evaluation, kernels: Sequence[Picked]) -> str:
-    axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes)
+    axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes, right=0.69)
     colours = {kernel.name: kernel.colour for kernel in kernels}
     picked = evaluation.outcomes[SELECTOR].kernel[rows]
     axes.scatter(x[rows], y[rows], s=16, c=[colours[name] for name in picked], linewidths=0)
     for number, kernel in enumerate(kernels[:_MOST_IN_LEGEND], start=1):
         label = f"{number}: {kernel.tile}" if kernel.tile else str(number)
-        axes.scatter([], [], s=24, color=kernel.colour, linewidths=0, label=label)
-    axes.figure.legend(loc="outside right center", frameon=False, handletextpad=0, fontsize="small")
+        axes.plot([], [], "o", markersize=5, color=kernel.colour, label=label)
+    axes.figure.legend(loc="center right", frameon=False, handletextpad=0, fontsize="small")
     return _svg(axes)
 
 
 def loss_map(evaluation: Evaluation) -> str:
-    axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes)
+    axes, x, y, rows = _size_axes(evaluation.benchmarks.sizes, right=0.95)
     lost = 100 * (1 - evaluation.efficiency)
     rows = np.union1d(rows, np.argsort(-lost)[:100])  # thinning must not hide the worst
     rows = rows[np.argsort(lost[rows], kind="stable")]
     timed = evaluation.benchmarks.kind == "timings"
     colours = mpl.colors.LinearSegmentedColormap.from_list(
-        "lost", ["#c9d3dd", "#f0a030", "#b3001b"]
+        "lost", ["#c9d3dd", "#f0a030", "#b3001b"], N=25
     )
     points = axes.scatter(x[rows], y[rows], c=lost[rows], s=16, cmap=colours, linewidths=0)
     points.set_clim(0, 25 if timed else 100)

@@ -16,7 +16,9 @@ _STEP_BITS, _SLOPE_BITS = 9, 16
 
 
 def _unit(position: int) -> np.ndarray:
-    return np.eye(1, _UNITS + 1, position)[0]
+    unit = np.zeros(_UNITS + 1)
+    unit[position] = 1
+    return unit
 
 
 class BlockBuilder:

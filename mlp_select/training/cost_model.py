@@ -9,6 +9,7 @@ from mlp_select.training.tiling import Shapes, Tiling, dimensions, tiling
 
 USUAL_CU_COUNT = 108  # where nothing can be learnt about it: the middle of the range below
 _CU_COUNTS = range(4, 321, 2)  # GPUs have an even number, and today at most 304
+_SCREENING_GROUPS, _FINALISTS = 64, 10  # all counts are tried on a few groups, the best on all
 
 
 class Timings(NamedTuple):
@@ -50,13 +51,13 @@ class CostModel(NamedTuple):
         return [launch, memory, sum(parts[5:], launch + memory)]
 
 
-def _fit_prices(timings: Timings, cu_count: int) -> tuple[CostModel, float]:
+def _fit_prices(timings: Timings, cu_count: int, passes: int = 2) -> tuple[CostModel, float]:
     """Non-negative least squares on the relative error, and the error left within the groups."""
     sizes, shapes, time = timings
     columns = np.broadcast_arrays(*costs(sizes, shapes, tiling(sizes, shapes, cu_count)))
     relative = (np.stack(columns, axis=-1, dtype=float) / time[..., None]).reshape(time.size, -1)
     ratio = np.ones(time.size)
-    for _ in range(2):  # reweighting makes too fast and too slow count alike, as in logarithms
+    for _ in range(passes):  # reweighting makes too fast and too slow count alike
         weight = ratio**-0.5
         weighted = relative * weight[:, None]
         norms = np.maximum(np.linalg.norm(weighted, axis=0), np.finfo(float).tiny)
@@ -71,4 +72,7 @@ def fit_cost_model(timings: Timings, cu_count: int | None) -> CostModel:
     """With no `cu_count`, the one that explains the timings best is searched for."""
     if cu_count is not None:
         return _fit_prices(timings, cu_count)[0]
-    return min((_fit_prices(timings, count) for count in _CU_COUNTS), key=lambda x: x[1])[0]
+    first = np.arange(min(len(timings.time), _SCREENING_GROUPS))
+    few = Timings(timings.sizes[first], timings.shapes.take(first), timings.time[first])
+    ranked = sorted(_CU_COUNTS, key=lambda count: _fit_prices(few, count, passes=1)[1])
+    return min((_fit_prices(timings, x) for x in ranked[:_FINALISTS]), key=lambda x: x[1])[0]

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.sizes import CLAMP, INT32_MAX, as_int32
+from mlp_select.gemm.sizes import CLAMP, as_int32
 from mlp_select.network.ranges import Box, Ranges
 from mlp_select.network.weights import Network
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoding import logits_of
-from mlp_select.training.split_gain import split_gains, thinned
+from mlp_select.training.split_gain import split_gains, survey, thinned
 
 MOST_BOXES = 16  # each is a copy of the network in a deployed library
 _EDGES = 32  # the candidates for one cut
@@ -45,11 +45,14 @@ def box_numbers(boxes: Sequence[Box], sizes: np.ndarray) -> np.ndarray:
 
 def _best_cut(box: Box, past_clamp: TrainingSet) -> _Cut:
     rows, best = past_clamp.take(box_numbers([box], past_clamp.sizes) == 0), _Cut(0)
+    if not len(rows.sizes):
+        return best
+    surveyed = survey(rows)
     for dimension, values in enumerate(as_int32(rows.sizes).T):
-        hidden = values[values > max(CLAMP[dimension], values.min(initial=INT32_MAX))]
+        hidden = values[values > max(CLAMP[dimension], values.min())]
         if len(hidden):
             edges = np.unique(np.quantile(hidden, np.arange(_EDGES) / _EDGES, method="lower"))
-            gains = split_gains(rows, np.searchsorted(edges, values, "right"))
+            gains = split_gains(surveyed, np.searchsorted(edges, values, "right"))
             if gains.max() > best.gain:
                 best = _Cut(gains.max(), _halves(box, dimension, int(edges[gains.argmax()])))
     return best
