@@ -9,8 +9,8 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.errors import option
-from mlp_select.evaluation.cross_validation import held_out, stage
-from mlp_select.evaluation.evaluate import evaluate, random_folds
+from mlp_select.evaluation.cross_validation import held_out
+from mlp_select.evaluation.evaluate import evaluate, random_folds, split_off
 from mlp_select.evaluation.result import PLAIN, SELECTOR, Evaluation
 from mlp_select.evaluation.scores import clamp_ceiling
 from mlp_select.files.text import PathLike
@@ -26,6 +26,7 @@ from mlp_select.training.fit import fit
 from mlp_select.training.kernel_subset import FEW_SIZES, candidates
 from mlp_select.training.losses import Loss
 from mlp_select.training.provenance import provenance_entries, with_held_out
+from mlp_select.training.side_by_side import Progress, side_by_side
 
 
 @dataclass(frozen=True)
@@ -163,13 +164,12 @@ def train(
     entries = provenance_entries(benchmarks, config, init).update(metadata or {})
     folds = _folds(benchmarks, config)
 
-    def fit_stage(data: Benchmarks, number: int) -> Selector:
-        return fit(
-            data, config, init=init, loss=loss, progress=stage(progress, number, len(folds) + 1)
-        )
+    def fit_stage(number: int, progress: Progress) -> Selector:
+        data = split_off(benchmarks, folds[number])[0] if number < len(folds) else benchmarks
+        return fit(data, config, init=init, loss=loss, progress=progress)
 
-    estimate = held_out(benchmarks, folds, fit_stage, init) if folds else None
-    selector = fit_stage(benchmarks, len(folds))
+    *of_folds, selector = side_by_side(fit_stage, len(folds) + 1, benchmarks, progress)
+    estimate = held_out(benchmarks, folds, lambda _, i: of_folds[i], init) if folds else None
     if estimate is not None and (selector.ranges is None or _ranges_failed(estimate)):
         selector, estimate = selector.replace(ranges=None), _without_ranges(estimate)
     measured, ceiling = evaluate(selector, benchmarks, baselines=False), clamp_ceiling(benchmarks)

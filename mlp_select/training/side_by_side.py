@@ -1,0 +1,55 @@
+"""Running a few fits at once: while XLA takes one's gradient steps, Python prepares another."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import copy_context
+
+import jax
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.inference.selector import Selector
+
+Progress = Callable[[float], None]
+
+_THREADS = 2  # more would only wait for the interpreter's lock
+_MOST_CELLS = 1_000_000  # past this, two fits at once take too much memory
+
+
+def _threads(benchmarks: Benchmarks) -> int:
+    """Devices that share a batch must all take the same fit's steps, in the same order."""
+    return _THREADS if jax.device_count() == 1 and benchmarks.speed.size <= _MOST_CELLS else 1
+
+
+def side_by_side(
+    fit: Callable[[int, Progress], Selector],
+    count: int,
+    benchmarks: Benchmarks,
+    progress: Progress | None,
+) -> list[Selector]:
+    """`fit(number, progress)` for `count` fits on parts of `benchmarks`, with their joint progress.
+
+    The results do not depend on the threads. An error or a Ctrl-C ends the other fits too.
+    """
+    shares, lock, ended = [0.0] * count, threading.Lock(), threading.Event()
+
+    def one(number: int) -> Selector:
+        def report(share: float) -> None:
+            if ended.is_set():
+                raise CancelledError
+            with lock:
+                shares[number] = share
+                if progress is not None:
+                    progress(sum(shares) / count)
+
+        return fit(number, report)
+
+    if (threads := _threads(benchmarks)) == 1:
+        return [one(number) for number in range(count)]
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            futures = [pool.submit(copy_context().run, one, number) for number in range(count)]
+            return [future.result() for future in futures]
+        finally:
+            ended.set()
+            pool.shutdown(cancel_futures=True)
