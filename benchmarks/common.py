@@ -46,7 +46,7 @@ def read_table(name: str) -> ms.Benchmarks:
 
 
 def efficiency(benchmarks: ms.Benchmarks) -> np.ndarray:
-    return benchmarks.efficiency.astype(float)
+    return np.fmax(benchmarks.speed, 0) / benchmarks.best[:, None].astype(float)
 
 
 def forest_inputs(sizes: np.ndarray) -> np.ndarray:
