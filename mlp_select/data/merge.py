@@ -100,37 +100,59 @@ def _rows(raw_tables: Iterable[RawTable]) -> int:
     return sum(len(raw.sizes) for raw in raw_tables)
 
 
+def _of_kind(raw_tables: Sequence[RawTable], kind: Kind) -> list[RawTable]:
+    return [raw for raw in raw_tables if raw.kind == kind]
+
+
+def _promoted_baselines(
+    baselines: Sequence[RawTable], timings: Sequence[RawTable]
+) -> tuple[list[RawTable], list[RawTable]]:
+    """The rows that count as timings, and those that are a baseline. Some are both.
+
+    Logs of one kernel each add up to timings. A library's own pick is one more timing beside those
+    of the same library's other kernels.
+    """
+    if not baselines:
+        return [], []
+    contested = _contested(baselines)
+    indexed = (raw for raw in timings if any(x.index is not None for x in raw.kernels))
+    promoted = _at(baselines, contested | _sizes(indexed))
+    return list(map(_named, promoted)), _at(baselines, _sizes(baselines) - contested)
+
+
+def _promoted_winners(
+    winners: Sequence[RawTable], timings: Sequence[RawTable]
+) -> tuple[list[RawTable], list[RawTable]]:
+    """The timed rows that have rivals in other tables, and the rest.
+
+    Tables that disagree on only a few sizes are two tuners' results, and no rivals.
+    """
+    if not (timed := [raw for raw in winners if raw.timed]):
+        return [], list(winners)
+    sizes, contested, rivalled = _sizes(timed), _contested(timed), _sizes(timings)
+    if 2 * len(contested) > len(sizes):
+        rivalled |= contested
+    untimed = [raw for raw in winners if not raw.timed]
+    return _at(timed, rivalled), untimed + _at(timed, sizes - rivalled)
+
+
 def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
     """The best evidence that the tables hold: timings, or else winners, or else a baseline.
 
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
-    timings, winners, baselines = (
-        [raw for raw in raw_tables if raw.kind == kind]
-        for kind in ("timings", "winners", "baseline")
-    )
-    if baselines:
-        # Logs of one kernel each add up to timings. A library's own pick is one more timing
-        # beside those of the same library's other kernels.
-        contested = _contested(baselines)
-        indexed = (raw for raw in timings if any(x.index is not None for x in raw.kernels))
-        timings += map(_named, _at(baselines, contested | _sizes(indexed)))
-        baselines = _at(baselines, _sizes(baselines) - contested)
-    if timed := [raw for raw in winners if raw.timed]:
-        contested = _contested(timed)
-        rivalled = _sizes(timings) | (
-            contested if 2 * len(contested) > len(_sizes(timed)) else set()
-        )
-        timings += _at(timed, rivalled)
-        winners = [raw for raw in winners if not raw.timed] + _at(timed, _sizes(timed) - rivalled)
-
+    timings = _of_kind(raw_tables, "timings")
+    promoted, baselines = _promoted_baselines(_of_kind(raw_tables, "baseline"), timings)
+    timings += promoted
+    promoted, winners = _promoted_winners(_of_kind(raw_tables, "winners"), timings)
+    timings += promoted
     if timings:
         table = _table(timings, problem, "timings", known)
         table = with_note(table, "winners_unused", _rows(winners))
         table = _with_baseline(table, baselines) if baselines else table
     elif winners:
         table = _table(list(map(_as_winners, winners)), problem, "winners", known)
-        table = with_note(table, "only_winners", len(_sizes(timed)))
+        table = with_note(table, "only_winners", len(_sizes(x for x in winners if x.timed)))
     else:
         return _table(baselines, problem, "baseline", known)
     return with_note(table, "baseline", _rows(baselines))

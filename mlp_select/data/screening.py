@@ -20,6 +20,7 @@ from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
 _IMPOSSIBLE_LEAD = 10  # times the speed of the other good kernels at any size
 _SIZES_TO_JUDGE_BY = 10
 _IMPOSSIBLE_GFLOPS = 1e8  # several times what any GPU reaches in any type
+_MANY_KERNELS = 8  # among so many, two that are too fast must not vouch for each other
 _CHUNK = 4096
 
 
@@ -53,7 +54,7 @@ def _peer_speed(speed: np.ndarray) -> np.ndarray:
     """Each size's second-best timing or, among many, its third-best; NaN if there is none."""
     timed = np.pad(np.where(speed > 0, speed, 0), ((0, 0), (2, 0)))
     top = np.sort(np.partition(timed, -3, axis=1)[:, -3:], axis=1)
-    peer = np.where(np.count_nonzero(timed, axis=1) >= 8, top[:, 0], top[:, 1])
+    peer = np.where(np.count_nonzero(timed, axis=1) >= _MANY_KERNELS, top[:, 0], top[:, 1])
     return np.where(peer > 0, peer, np.nan).astype(np.float64)
 
 

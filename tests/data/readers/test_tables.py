@@ -49,6 +49,10 @@ def two_rows(column, first, second, kernels="ab"):
         ("scale_format", "e4m3", "f32", ["scaleformat=fp32", "scaleformat=fp8"]),
         ("quant_mode", "per token", "block", ["quantmode=block", "quantmode=per-token"]),
         ("a_type,b_type,d_type", "f8,f8,bf16", "f8,f8,f32", ["fp8>bf16", "fp8>fp32"]),
+        ("dtype,d_type", "f16,f32", "bf16,f32", ["bf16>fp32", "fp16>fp32"]),
+        ("dtype,precision", "f32,high", "f32,float", ["fp32 plain", "fp32 precision=high"]),
+        ("dtype", "float8_e4m3fn", "f8_fnuz_r", ["fp8 encoding=fnuz", "fp8 encoding=ocp"]),
+        ("layout", "rcr", "rrr", ["layout=rcr", "layout=rrr"]),
         ("layout", "tn", "NN", ["NN", "TN"]),
         ("trans_a,trans_b", "True,False", "0,1", ["NT", "TN"]),
         ("bias", "True", "False", ["bias", "plain"]),
@@ -140,6 +144,22 @@ def test_the_order_of_config_columns_makes_no_second_kernel():
 
 def test_a_last_number_with_decimals_is_not_cut(path):
     assert ms.read_benchmarks(path("m,n,k,kernel,us\n1,1,1,a,9.5\n1,1,1,b,2.5")).winners == [1]
+
+
+def test_a_list_of_named_sizes_is_a_workload(path, cli):
+    assert cli("inspect", path("name,m,n,k\nqkv,1,2,3\n"), "--json").json["kind"] == "workload"
+
+
+def test_a_type_reads_the_same_whatever_stands_before_it():
+    frame = pd.read_csv(io.StringIO(CONFIGS))
+    both = pd.concat([frame[::-1].assign(dtype="fp16"), frame.assign(dtype="bf16")])
+    assert (
+        ms.read_benchmarks(both, problem_type="bf16").kernels == ms.read_benchmarks(frame).kernels
+    )
+
+
+def test_a_kernel_with_no_usable_time_does_not_make_the_other_a_tuners_winner(path):
+    assert ms.read_benchmarks(path("m,n,k,kernel,us\n1,1,1,a,nan\n1,1,1,b,2\n")).kind == "timings"
 
 
 def test_unknown_config_columns_are_asked_for(path, cli):

@@ -12,12 +12,13 @@ from mlp_select.data.readers.tables.header import Role
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.problems import stated_problem
 from mlp_select.data.readers.tables.table import Table, combinations
+from mlp_select.gemm import epilogue
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.tensile.types import name_prefix, problem_of_prefix
 
 # Of the sizes. A tuner's result file has one row for each, but for a few that it tuned twice.
-_SHARE_WITH_ONE_KERNEL = 0.9
+_SHARE_WITH_ONE_ROW = 0.9
 
 
 @dataclass(frozen=True)
@@ -40,20 +41,28 @@ class Entries:
 
 
 def problems_of(table: Table, layout: Layout, unit: str) -> tuple[np.ndarray, list[Problem]]:
-    keys = table.keys
+    """The two encodings of an 8-bit float share a label, unless a table has both on one GPU."""
 
-    def describe(cells: dict[int, str]) -> Problem:
-        return replace(stated_problem({keys[i]: text for i, text in cells.items()}), unit=unit)
+    def describe(cells: dict[int, str]) -> tuple[Problem, bool]:
+        problem = stated_problem([(table.header[i], text) for i, text in cells.items()])
+        return replace(problem, unit=unit), "fnuz" in " ".join(cells.values()).lower()
 
-    return table.described(layout.of(Role.PROBLEM), describe)
+    codes, described = table.described(layout.of(Role.PROBLEM), describe)
+    found, problems = set(described), []
+    for problem, is_fnuz in described:
+        if (problem, not is_fnuz) in found:
+            words = [*problem.epilogue.split("+"), f"encoding={'fnuz' if is_fnuz else 'ocp'}"]
+            problem = replace(problem, epilogue=epilogue.label(words))
+        problems.append(problem)
+    if any(problem.epilogue for problem in problems):  # then a row that states none has none
+        problems = [replace(x, epilogue=x.epilogue or epilogue.PLAIN) for x in problems]
+    return codes, problems
 
 
 def _used(codes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The codes that occur, and each entry's position among those."""
-    occurs = np.zeros(count, bool)
-    occurs[codes] = True
-    positions = codes if occurs.all() else (np.cumsum(occurs, dtype=np.int32) - 1)[codes]
-    return np.flatnonzero(occurs), positions
+    """The codes that occur, in the order in which they do, and each entry's place among those."""
+    positions, firsts = combinations([(codes, count)], len(codes))
+    return codes[firsts], positions
 
 
 def _with_named_problems(entries: Entries) -> Entries:
@@ -97,20 +106,14 @@ def raw_tables_of(entries: Entries, kind: Kind) -> list[RawTable]:
     return raw_tables
 
 
-def _tried(raw: RawTable) -> np.ndarray:
-    """How many kernels each size has. The rows of a repeated size follow each other."""
-    starts = np.flatnonzero(np.diff(raw.sizes, axis=0, prepend=0).any(axis=1))
-    has_cell = ~np.isnan(raw.speed)
-    if len(starts) < len(has_cell):
-        has_cell = np.logical_or.reduceat(has_cell, starts)
-    return np.count_nonzero(has_cell, axis=1)
-
-
-def timings_or_winners(entries: Entries) -> list[RawTable]:
-    """Several kernels, but only one for each size, are what a tuner has chosen."""
-    raw_tables = raw_tables_of(entries, "timings")
-    if len({kernel for raw in raw_tables for kernel in raw.kernels}) < 2:
+def timings_or_winners(entries: Entries, kept: np.ndarray) -> list[RawTable]:
+    """Several kernels, but only one row for each size, are what a tuner has chosen."""
+    raw_tables = raw_tables_of(entries.take(kept), "timings")
+    if len(entries.kernels) < 2:
         return raw_tables
-    if (np.concatenate(list(map(_tried, raw_tables))) == 1).mean() < _SHARE_WITH_ONE_KERNEL:
+    problems, sizes = len(entries.problems), len(entries.sizes)
+    parts = [(entries.problem_codes, problems), (entries.size_codes, sizes)]
+    rows = np.bincount(combinations(parts, len(kept))[0])
+    if (rows == 1).mean() < _SHARE_WITH_ONE_ROW:
         return raw_tables
     return [replace(raw, kind="winners", timed=True) for raw in raw_tables]

@@ -81,7 +81,7 @@ _STATUS_KEYS = (
 _LAUNCH_KEYS = (
     *("launch", "wgm", "workgroupmapping", "groupm", "groupsizem", "numctas", "maxnreg", "kpack"),
     *("wavespereu", "matrixinstrnonkdim", "splitkmode", "rasterorder", "swizzlesize", "usepdl"),
-    *("clusterm", "clustern", "clusterk", "evenk"),
+    *("clusterm", "clustern", "clusterk", "evenk", "tile", "tileshape", "tilesize", "blocksize"),
 )
 _KEYS = {
     Role.SIZE: [name for names in SIZE_KEYS for name in names],

@@ -1,11 +1,11 @@
 """The problem type and the device that a row's cells state."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlp_select.data.readers.arguments import call_problem
-from mlp_select.data.readers.csv_text import is_blank, whole
+from mlp_select.data.readers.csv_text import is_blank, key, whole
 from mlp_select.data.readers.tables.header import ARGUMENT_OF, CU_KEYS, GPU_KEYS, TRANSPOSES_KEYS
 from mlp_select.errors import InputError, quote
 from mlp_select.gemm import epilogue
@@ -15,7 +15,8 @@ from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
 
 _OPERAND_ARGUMENTS = {"transa", "transb", "a_type", "b_type", "c_type", "d_type", "precision"}
-_KNOWN_KEYS = {*ARGUMENT_OF, *TRANSPOSES_KEYS, *GPU_KEYS, *CU_KEYS, "types", "epilogue", "revision"}
+_ARGUMENTS = set(ARGUMENT_OF.values())
+_OWN_KEYS = {*GPU_KEYS, *CU_KEYS, "types", "epilogue", "revision"}
 _TRANSPOSE_OF = {
     **dict.fromkeys(("n", "no", "false", "0", "0.0", "col", "column", "colmajor"), "N"),
     **dict.fromkeys(("t", "yes", "true", "1", "1.0", "row", "rowmajor"), "T"),
@@ -47,17 +48,37 @@ def _types(call: Mapping[str, str]) -> dict[str, str]:
     return {"a_type": a, "b_type": b, "d_type": out}
 
 
-def _details(cells: Mapping[str, str]) -> list[str]:
-    """The columns that change what is computed in a way that has no word of its own."""
-    given = {x: text for x, text in cells.items() if x not in _KNOWN_KEYS and not is_blank(text)}
-    values = (re.sub(r"[\s+]+", "-", element_type(text).label) for text in given.values())
-    return [f"{name}={value}" for name, value in zip(given, values, strict=True)]
+def _slot(name: str, text: str) -> str | None:
+    """What a cell states: an argument of the call, or its own key. None if it has no such word."""
+    own = key(name)
+    if re.fullmatch(r"d[\W_]type", name, re.IGNORECASE):  # its key is that of `dtype`
+        return "d_type"
+    if own == "type":
+        return "precision"
+    if own in TRANSPOSES_KEYS:
+        return "transposes" if re.fullmatch("[NTC]{2}", text.upper()) else None
+    return ARGUMENT_OF.get(own, own if own in _OWN_KEYS else None)
 
 
-def stated_problem(cells: Mapping[str, str]) -> Problem:
-    """`cells` are by key. The epilogue is unknown unless some column is about it."""
-    cells = {("dtype" if name == "type" else name): text for name, text in cells.items()}
-    call = {ARGUMENT_OF[x]: text for x, text in cells.items() if x in ARGUMENT_OF}
+def _sorted_out(named: Sequence[tuple[str, str]]) -> tuple[dict[str, str], list[str]]:
+    """The cells by what they state, and the rest as details of the epilogue."""
+    cells: dict[str, str] = {}
+    details = []
+    for name, text in named:
+        slot = _slot(name, text)
+        if slot is not None and is_blank(cells.get(slot, "")):
+            cells[slot] = text
+        elif not is_blank(text):
+            value = re.sub(r"[\s+]+", "-", element_type(text).label)
+            if slot is None or value != element_type(cells[slot]).label:
+                details.append(f"{key(name)}={value}")
+    return cells, details
+
+
+def stated_problem(named: Sequence[tuple[str, str]]) -> Problem:
+    """From the columns' names and cells. The epilogue is unknown unless a column is about it."""
+    cells, details = _sorted_out(named)
+    call = {slot: text for slot, text in cells.items() if slot in _ARGUMENTS}
     has_epilogue = bool(call.keys() - _OPERAND_ARGUMENTS or cells.get("epilogue"))
     call = {name: text for name, text in call.items() if not is_blank(text)}
     call |= _types(call) | {x: _transpose(call[x]) for x in ("transa", "transb") if x in call}
@@ -66,13 +87,12 @@ def stated_problem(cells: Mapping[str, str]) -> Problem:
         if types.count(">") > 1 or types.count("*") > 1:
             raise InputError(f"types must be like bf16 or fp16*fp8>fp32, found {quote(types)}")
         problem = replace(problem, types=type_label(*labels_in(types)))
-    transposes = next((cells[x].upper() for x in TRANSPOSES_KEYS if cells.get(x)), "")
     listed = (x for x in re.split(r"[\s+,]+", cells.get("epilogue", "")) if x.lower() != "none")
     own = [word if "=" in word else word.lower() for word in listed]
-    label = epilogue.label([*problem.epilogue.split("+"), *own, *_details(cells)])
+    label = epilogue.label([*problem.epilogue.split("+"), *own, *details])
     return replace(
         problem,
-        transposes=problem.transposes or transposes,
+        transposes=cells.get("transposes", problem.transposes).upper(),
         epilogue=label if has_epilogue or label != epilogue.PLAIN else "",
         device=_device(cells),
     )

@@ -69,7 +69,7 @@ def _without_kernel_column(
             f"those that tell kernels apart in {option('kernel_columns')}"
         )
     least = 1 if unit else 2
-    if len(wide.kernel_columns_of(table, layout)) < least or (layout.of(Role.COUNT) and not unit):
+    if len(wide.numeric_columns(table, layout)) < least or (layout.of(Role.COUNT) and not unit):
         raise OnlyCalls
     return raw_tables_of(wide.read_wide(table, layout, unit, log), "timings")
 
@@ -91,13 +91,14 @@ def read_table(
         return "wide", [replace(raw, problem=per | raw.problem) for raw in raw_tables]
     if not layout.of(Role.NAME, Role.INDEX, Role.CONFIG):
         return "wide", _without_kernel_column(table, layout, unit, log)
-    if not layout.of(Role.MEASUREMENT) and layout.of(Role.COUNT):
+    may_be_timed = wide.numeric_columns(table, layout) and not layout.of(Role.COUNT)
+    if not (layout.of(Role.MEASUREMENT) or may_be_timed):
         raise OnlyCalls
     entries, kept = read_long(table, layout, None if tool else unit, log)
     require_names(table, entries, kept)
     if is_swapped:
         entries = replace(entries, kernels=list(map(_transposed, entries.kernels)))
-    return tool or "long", timings_or_winners(entries.take(kept))
+    return tool or "long", timings_or_winners(entries, kept)
 
 
 def _counts(table: Table) -> list[int]:
@@ -115,12 +116,12 @@ def table_calls(table: Table, log: ReadLog) -> Iterator[Call]:
     layout = layout_of(table)
     m, n, batch, k = ([own[x] for x in codes.tolist()] for codes, own in dimensions(table, layout))
     stating = layout.of(Role.PROBLEM)
-    keys = [table.keys[i] for i in stating]
+    names = [table.header[i] for i in stating]
     problems: dict[tuple[str, ...], Problem] = {}
     for row, (cells, count) in enumerate(zip(table.rows(stating), _counts(table), strict=True)):
         if cells not in problems:
             try:
-                problems[cells] = stated_problem(dict(zip(keys, cells, strict=True)))
+                problems[cells] = stated_problem(list(zip(names, cells, strict=True)))
             except InputError as error:
                 raise table.fault(row, error) from None
         size = (m[row], n[row], batch[row], k[row])

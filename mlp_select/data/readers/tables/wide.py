@@ -21,7 +21,8 @@ def _has_numbers(table: Table, i: int) -> bool:
     return any(map(table.number_format.is_number, table.columns[i].encoded().cells))
 
 
-def kernel_columns_of(table: Table, layout: Layout) -> list[int]:
+def numeric_columns(table: Table, layout: Layout) -> list[int]:
+    """Those that hold numbers, and may be timings for all that their names tell."""
     return [i for i in layout.of(Role.UNKNOWN, Role.MEASUREMENT) if _has_numbers(table, i)]
 
 
@@ -41,7 +42,7 @@ def _units(names: list[str], unit: str | None) -> list[str]:
 
 
 def read_wide(table: Table, layout: Layout, unit: str | None, log: ReadLog) -> Entries:
-    columns = kernel_columns_of(table, layout)
+    columns = numeric_columns(table, layout)
     check_extent(len(table), len(columns))
     names = [table.header[i] for i in columns]
     with within(table.place_of_header):
