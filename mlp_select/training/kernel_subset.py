@@ -164,4 +164,7 @@ def choose_kernels(
         required = list(dict.fromkeys([*first, *_inherited(benchmarks, taught[positions], old)]))
         most = max(most, len(required))
     chosen = pruning.best_subset(efficiency, weights, required, most)
-    return positions[chosen], min(len(first), len(chosen))
+    # The teacher may favour a kernel that the measurements show to be of no use.
+    speed = benchmarks.speed[:, taught[positions[chosen]]]
+    is_kept = ~pruning.outclassed(speed, efficiency[:, chosen] > 0) | np.isin(chosen, required)
+    return positions[chosen][is_kept], min(len(first), len(chosen))

@@ -56,6 +56,20 @@ def greedy(
     return chosen
 
 
+def outclassed(speed: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """The kernels that were tried at every size, and lost to one and the same rival at each.
+
+    `speed` is `[measured sizes, kernels]`. The rival must also run wherever the kernel does, by
+    `runs`, which is `[any sizes, kernels]`.
+    """
+    verdicts = np.zeros(speed.shape[1], bool)
+    for kernel in np.flatnonzero(~np.isnan(speed).any(axis=0)):
+        timed = speed[speed[:, kernel] > 0]
+        is_faster = (timed > timed[:, kernel, None]).all(axis=0)
+        verdicts[kernel] = len(timed) and (is_faster & runs[runs[:, kernel]].all(axis=0)).any()
+    return verdicts
+
+
 def best_subset(
     efficiency: np.ndarray, weights: np.ndarray, required: Sequence[int], most: int
 ) -> list[int]:

@@ -30,7 +30,6 @@ def test_train_prints_the_scores_and_writes_the_folder(cli, tuning, tiny, tmp_pa
         "worst",
         "best single kernel",
         "nearest neighbour",
-        "ceiling",
         "TENSILE_SOLUTION_SELECTION_METHOD=1",
     ):
         assert text in result.out

@@ -34,8 +34,9 @@ def path(tmp_path):
 def test_train_reads_it(path):
     benchmarks = ms.read_benchmarks(path)
     assert (benchmarks.problem.type_label, benchmarks.device) == (PROBLEM.type_label, DEVICE)
-    assert [(x.name, x.index) for x in benchmarks.solutions] == [(A.name, 7), ("µ", 8)]
-    speed = dict(zip(benchmarks.sizes[:, 0].tolist(), benchmarks.speed, strict=True))
+    assert {x.name: x.index for x in benchmarks.solutions} == {A.name: 7, "µ": 8}
+    columns = [benchmarks.kernels.index(x.name) for x in (A, B)]
+    speed = dict(zip(benchmarks.sizes[:, 0].tolist(), benchmarks.speed[:, columns], strict=True))
     np.testing.assert_allclose([speed[1000], speed[8]], [[2, 4], [-1, 2048e-9 / 0.125]], rtol=1e-5)
 
 

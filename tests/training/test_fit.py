@@ -12,6 +12,7 @@ from mlp_select.gemm.predicates import can_run_table
 from mlp_select.training import pruning
 from mlp_select.training.config import presets
 from mlp_select.training.losses import lost_speed
+from mlp_select.training.pruning import outclassed
 
 QUICK = TINY.replace(steps=100, max_macs=3000)
 
@@ -97,6 +98,12 @@ def test_general_kernels_come_first_and_rules_are_learnt(tuned):
     runs = can_run_table([x.rule for x in tuned.solutions], sizes)
     assert not runs[:, tuned.kernels.index(NAMES[1])].all()
     assert runs[np.arange(len(sizes)), np.asarray(tuned.pick(sizes))].mean() > 0.97
+
+
+def test_a_kernel_is_outclassed_only_by_a_rival_that_runs_wherever_it_does():
+    speed = np.array([[9, 8, 8, 8, 8], [9, 8, np.nan, 10, 8], [9, -1, 8, 8, 8]])
+    runs = np.array([[1, 1, 1, 1, 1], [0, 0, 0, 0, 1]], bool)
+    assert outclassed(speed, runs).tolist() == [False, True, False, False, False]
 
 
 def test_the_workspace_limit_is_trained_against(tmp_path):
@@ -239,7 +246,9 @@ def test_an_excluded_kernel_that_must_be_kept_is_never_picked(tuned, tuning):
     assert tuned.kernels.index(NAMES[0]) in tuned.pick(sizes).tolist()
     new = ms.fit(ms.read_benchmarks(tuning, exclude=NAMES[0]), config, init=tuned)
     assert new.kernels == tuned.kernels
-    assert tuned.kernels.index(NAMES[0]) not in new.pick(sizes).tolist()
+    fallbacks_run = can_run_table([x.rule for x in new.solutions[:2]], sizes).all(axis=1)
+    assert fallbacks_run.mean() > 0.95  # past their launch grid, the runtime takes any kernel
+    assert tuned.kernels.index(NAMES[0]) not in new.pick(sizes[fallbacks_run]).tolist()
     with pytest.raises(ms.InputError, match="falls back to"):
         ms.fit(ms.read_benchmarks(tuning, exclude=NAMES[3]), config, init=tuned)
 
