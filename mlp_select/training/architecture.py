@@ -19,7 +19,7 @@ from mlp_select.training.encoder import EncoderPlan, build_encoder, constructed_
 
 DEFAULT_MACS = 30_000
 # Of the budget, at most. Chosen on the simulated tables, between 3,000 and 100,000 multiply-adds.
-_ENCODER_SHARE = 0.5
+_ENCODER_SHARE = 0.6
 _LAST_LAYER_SHARE = 0.4
 _LAST_WIDTH = 32  # the usual width before the logits
 _LEAST_KERNELS = 8  # are affordable in any budget that has room for their logits

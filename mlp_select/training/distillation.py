@@ -73,7 +73,7 @@ def distilled(
     # network learns the noise by heart and applies it to the sizes in between.
     noise = _NOISE_DISCOUNT * teacher.blend.overall
     each_sample = np.where(first[inverse[rows:]] < rows, 1 - noise, 1)
-    share = max(_LEAST_MEASURED_SHARE, rows / len(drawn))
+    share = max(_LEAST_MEASURED_SHARE * (1 - noise), rows / len(drawn))
     each_sample *= (1 - share) / each_sample.sum()
     weights = np.bincount(inverse, np.concatenate([share * targets.weights, each_sample]))
     return TrainingSet(sizes, efficiency, weights)

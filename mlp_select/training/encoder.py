@@ -26,9 +26,10 @@ from mlp_select.training.block_builder import (
 M, N, BATCH, K = range(4)
 # A flag says that a dimension is this much over a multiple of that much.
 ALIGNMENTS = ((0, 4), (2, 4), (0, 8), (0, 16), (0, 32), (0, 64))
-_WAVE_HEIGHTS = (1, 1.625, 2)  # log2 of 2, 3 and 4 waves, in eighths to keep the sums exact
+_WAVE_HEIGHTS = (1, 1.625, 2, 2.375, 2.625)  # log2 of 2 to 6 waves, in eighths for exact sums
 _WAVE_EDGE = 2**-7  # the octaves within which a wave's step rises
-_KNOTS = sorted(x * 2**i for x in (2, 3) for i in range(14))  # at most half an octave apart
+# Four to an octave. With two, a count errs by 2%, which often puts a size in the wrong wave.
+_KNOTS = sorted({2, 3, *(x * 2**i for x in (4, 5, 6, 7) for i in range(13))})
 
 
 class Tile(NamedTuple):
@@ -83,13 +84,13 @@ def _log_count(
 ) -> np.ndarray:
     """log2(ceil(x / tile)), for any length of tile. It is flat past the measured `high`."""
     counts = range(1, min(exact, math.ceil(high / tile)))
-    heights = [rounded(math.log2(count + 1)) for count in counts]
-    log = staircase(builder, x, [count * tile for count in counts], heights)
+    edges, heights = [count * tile for count in counts], [math.log2(x + 1) for x in counts]
     if high <= exact * tile:
-        return log
+        return staircase(builder, x, edges, [*map(rounded, heights)])
     knots = [exact * tile, *(knot for knot in _KNOTS if exact * tile < knot < high), high]
-    mean_counts = [knot / tile + 0.5 for knot in knots]  # the last tile is half full, on average
-    return log + polyline(builder, x, knots, [math.log2(x / exact) for x in mean_counts])
+    logs = [math.log2(knot / tile + 0.5) for knot in knots]  # the last tile is half full on average
+    steps = staircase(builder, x, [*edges, knots[0]], [*map(rounded, [*heights, logs[0]])])
+    return steps + polyline(builder, x, knots, [log - logs[0] for log in logs])
 
 
 def _log_batch(builder: BlockBuilder, batch: np.ndarray, plan: EncoderPlan) -> np.ndarray:

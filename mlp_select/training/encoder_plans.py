@@ -16,6 +16,7 @@ _DETAIL = ((12, 32), (10, 24), (8, 20), (8, 16), (6, 16), (6, 12), (4, 12), (4, 
 _TILE_LENGTHS = range(16, 513)  # outside this, the sums would not be exact
 _LEAST_TILE_SHARE = 0.005  # of the sizes, that a tile must win
 _LEAST_ALIGNMENT_GAIN = 3e-4  # of mean efficiency
+_VITAL_ALIGNMENT_GAIN = 0.01  # such a flag is worth more than all the thresholds
 _MOST_ROWS = 20_000
 
 
@@ -59,6 +60,10 @@ def encoder_plans(
             yield plain._replace(
                 alignments=gainful, tiles=tiles[:count], exact_tiles=exact, cu_count=cu_count
             )
-    for alignments in (tuple(ranked), gainful, gainful[:2], ()):
+    for alignments in (tuple(ranked), gainful, gainful[:2]):
         yield plain._replace(alignments=alignments)
+    if vital := tuple(flag for flag in ranked if gains[flag] >= _VITAL_ALIGNMENT_GAIN):
+        for count in (2, 1):
+            yield plain._replace(alignments=vital[:count], thresholds=False)
+    yield plain
     yield plain._replace(thresholds=False)

@@ -11,6 +11,7 @@ _LEVEL_SHARE = 1 / 3  # of the steps come before the decay
 _WARM_UP_STEPS = 50
 _LEAST_LEVEL_ROUNDS = 4
 _SETTLED = 0.001  # of mean efficiency, gained in the second half of the rounds so far
+_LOSS_FOR_A_ROUND = 0.001  # a fit that still loses ten times this stays level for ten rounds
 
 
 def rates(steps: np.ndarray, total: int) -> np.ndarray:
@@ -36,4 +37,5 @@ def shortened(total: int, lost: Sequence[float]) -> int:
         return total
     span = max(rounds // 4, 1)
     halfway, now = np.mean(lost[: rounds // 2 + 1][-span:]), np.mean(lost[-span:])
-    return round(rounds * ROUND / _LEVEL_SHARE) if halfway - now < _SETTLED else total
+    has_settled = halfway - now < _SETTLED and now < rounds * _LOSS_FOR_A_ROUND
+    return round(rounds * ROUND / _LEVEL_SHARE) if has_settled else total

@@ -48,9 +48,18 @@ def test_tile_counts_are_exact_up_to_the_plan_and_close_above(tile):
     np.testing.assert_allclose(log_count, np.log2(counts), atol=0.13)
 
 
+def test_a_smooth_count_errs_by_under_a_percent_beside_the_last_tile():
+    plan = WHOLE_RANGE._replace(tiles=(Tile(16, 64, 1),), exact_tiles=32, cu_count=104)
+    half_full = (ALL_M % 16 == 8) & (ALL_M > 512) & (ALL_M < 8192)
+    counts = 2 ** outputs_along_m(plan)[0][half_full]
+    np.testing.assert_allclose(counts, np.ceil(ALL_M[half_full] / 16), rtol=0.01)
+
+
 def test_the_first_waves_are_counted():
     plan = WHOLE_RANGE._replace(tiles=(Tile(128, 64, 2),), exact_tiles=32, cu_count=40)
     tiles_m = np.ceil(SEEN_M / 128)
     waves = np.ceil(tiles_m * 3 * 2 / 40)
     log_waves = outputs_along_m(plan, n=190)[2]
-    assert np.array_equal(np.round(2 ** log_waves[waves <= 4]), waves[waves <= 4])
+    exact = tiles_m <= 32
+    assert waves[exact].max() == 5
+    assert np.array_equal(np.round(2 ** log_waves[exact]), waves[exact])

@@ -58,6 +58,8 @@ def test_samples_keep_the_range_and_the_alignment_of_the_measured_sizes():
 
 def test_training_is_cut_short_only_when_the_loss_has_settled():
     assert schedule.shortened(8000, [0.1, 0.05, 0.03, 0.02]) == 8000
-    assert schedule.shortened(8000, [0.1, 0.01, 0.01, 0.01]) == 1200
+    assert schedule.shortened(8000, [0.1, 0.003, 0.003, 0.003]) == 1200
+    assert schedule.shortened(8000, [0.1, 0.01, 0.01, 0.01]) == 8000  # perhaps only a pause
+    assert schedule.shortened(8000, [0.1, *[0.01] * 11]) == 3600
     rates = schedule.rates(np.array([399, 1199]), 1200)
     assert rates == pytest.approx([1, 0], abs=0.002)
