@@ -5,35 +5,47 @@ Add to these lists and fixtures. Never change or remove what is there.
 
 import inspect
 import json
+import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import stock
 import typer
+import yaml
+from samples import cells_of
 
 import mlp_select as ms
 from mlp_select.cli import app
+from mlp_select.runners.timings_file import open_timings
 
 READING = "--unit --problem-type --gpu --exclude --solutions"
-TARGET = "--architecture --cu-count --tensile-version"
+READING += " --library --kernel-columns --triton-key"
+TARGET = "--architecture --cu-count --tensile-version --device-name --device-names"
 FLAGS = {
     "train": f"--output -o --config -c --blocks --encoder --no-encoder --max-macs --max-kernels "
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
-    f"--force --json {READING} {TARGET}",
+    f"--force --json --all --ranges --no-ranges {READING} {TARGET}",
     "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json",
     "select": "--top --explain --problem-type --gpu --workspace --csv --json",
     "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
     "export": f"--output -o --into --solutions --force --json {TARGET} --to --workload "
-    "--validators --revision --library --workspace --prefix --device-name",
+    "--validators --revision --library --workspace --prefix",
     "inspect": f"--json {READING}",
     "suggest": "--count -n --workload --problem-type --gpu --kernels --data --json",
     "tune": "--output -o --budget --max-timings --bench --library --workspace --command --kernels "
     "--problem-type --gpu --vary --timeout --config -c --restart --dry-run --json",
 }
 # Parameters after * are by keyword, and those with = have a default.
+READ = "unit= problem_type= gpu= exclude= solutions= workload= library= kernel_columns= triton_key="
+BUILD = "architecture= cu_count= device_names= tensile_version="
 SIGNATURES = {
     "Benchmarks": "sizes speed solutions * problem= kind= calls= baseline= "
     "excluded= notes= files= simulated=",
+    "Benchmarks.join": "self others",
+    "Benchmarks.to_frame": "self",
     "Benchmarks.take": "self rows",
     "Config.replace": "self changes",
     "Library.picks": "self sizes",
@@ -52,37 +64,41 @@ SIGNATURES = {
     "Selector.select": "self m n k * batch=",
     "Selector.top_k": "self sizes k",
     "compare": "selector old benchmarks",
-    "cross_validate": "benchmarks config= * folds= progress=",
+    "cross_validate": "benchmarks config= * folds= progress= init= loss=",
     "deploy": "selectors output * library= workspace= gpu= check= force=",
     "evaluate": "selector benchmarks * baselines=",
     "export": "selector path * to= into= workload= validators= revision= library= workspace= "
     "prefix= solutions= architecture= cu_count= device_names= tensile_version= force=",
-    "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force=",
+    "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force= "
+    "device_names=",
     "export_runtime": "selector path * into force=",
     "fit": "benchmarks config= * init= loss= progress=",
     "load": "path * problem_type= gpu= workspace=",
     "fit_scaler": "sizes",
     "load_config": "source",
-    "read_benchmarks": "paths * unit= problem_type= gpu= exclude= solutions= workload=",
+    "read_benchmarks": f"paths * {READ}",
     "read_workload": "path * problem_type=",
     "render_report": "selector evaluation warnings=",
     "save": "selector folder * force= report=",
     "simulate": "sizes= kernels= * seed= noise=",
     "suggest": "selector count= * candidates= calls= seed=",
-    "train": "benchmarks config= * init= loss= progress=",
+    "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD}",
+    "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD}",
     "triton_pruner": "selector * keep= m= n= k= batch=",
     "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress=",
 }
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported Tuned"
+TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll"
 
 
 def test_public_names():
     names = {name.partition(".")[0] for name in SIGNATURES} | set(TYPES.split())
     assert set(ms.__all__) == set(dir(ms)) == names
     assert all(getattr(ms, name).__doc__ for name in names)
+    for function in filter(inspect.isfunction, (getattr(ms, name) for name in names)):
+        assert ">>>" in function.__doc__ or "::" in function.__doc__, "has no example"
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
@@ -132,6 +148,51 @@ def test_a_folder_of_format_version_1_opens_whole(root, tmp_path):
         assert selector.provenance.scores["held_out"]["sizes"] == 24
         assert all(kernel.parameters for kernel in selector.solutions)
         assert ms.Config(**selector.provenance.config) == ms.load_config(fixture / "config.yaml")
+
+
+@pytest.fixture(scope="module")
+def format_2(root):
+    fixture = root / "tests/fixtures/format-2"
+    return fixture, json.loads((fixture / "expected.json").read_text())
+
+
+def test_a_folder_of_format_version_2_opens_whole_and_deploys(format_2, tmp_path):
+    fixture, expected = format_2
+    ms.save(ms.load(fixture / "selector"), tmp_path / "again")
+    install, sizes = stock.install(tmp_path / "library"), expected["sizes"]
+    for selector in map(ms.load, (fixture / "selector", tmp_path / "again")):
+        assert (list(selector.kernels), selector.problem.key) == (
+            expected["kernels"],
+            expected["key"],
+        )
+        assert [kernel.index for kernel in selector.solutions] == expected["indices"]
+        assert selector.pick(sizes).tolist() == expected["picks"]
+        np.testing.assert_allclose(selector.logits(sizes), expected["logits"], atol=1e-3)
+        (entry,) = ms.deploy(selector, tmp_path / "new", library=install, check=False).entries
+        assert entry.gain.measured_speedup == pytest.approx(1.44195815)
+
+
+def test_a_deployed_folder_opens_and_is_deployed_over(cli, format_2, tmp_path):
+    fixture, expected = format_2
+    install = stock.install(tmp_path / "library")
+    old = shutil.copytree(fixture / "deployed", tmp_path / "old")
+    manifest = old / "mlp-select-deployment.yaml"
+    manifest.write_text(manifest.read_text().replace("/opt/rocm/lib/hipblaslt", str(tmp_path)))
+    for name, state in yaml.safe_load(manifest.read_text())["files"].items():
+        os.utime(install / name, ns=(state["modified"],) * 2)
+        if not (old / name).exists():
+            (old / name).symlink_to(install / name)
+    assert "has not changed" in cli("inspect", old).out
+    library = ms.load(old, problem_type="NN fp16", gpu="gfx942 304cu")
+    assert list(library.picks(expected["sizes"])) == expected["deployed_picks"]
+    assert ms.deploy(fixture / "selector", old, library=old, check=False).entries[0].deployed
+
+
+def test_the_timings_of_tune_are_read_and_resumed(format_2, tmp_path):
+    path = Path(shutil.copy(format_2[0] / "timings.csv", tmp_path))
+    assert cells_of(ms.read_benchmarks(path))[(1000, 500, 1, 1000), "b"] == 4000
+    with open_timings(path) as timings:
+        assert (len(timings), timings.device.revision) == (5, "1a2b3c")
 
 
 @pytest.mark.parametrize(

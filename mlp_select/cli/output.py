@@ -48,7 +48,7 @@ def print_scores(tables: Iterable[ScoreTable]) -> None:
     for table in tables:
         print(f"{table.title}:")
         print_table(table.header, table.rows)
-        print(f"{table.footer}\n")
+        print(f"{table.footer}\n" if table.footer else "")
 
 
 def size_label(size: Sequence[int]) -> str:

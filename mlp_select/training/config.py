@@ -88,7 +88,11 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(source: PathLike) -> Config:
-    """A config from a YAML file, or a preset by name."""
+    """A config from a YAML file, or a preset by name.
+
+    >>> load_config("small").max_macs
+    7000
+    """
     path = Path(source) if Path(source).is_file() else presets().get(str(source))
     if path is None:
         raise InputError(f"{source}: neither a file nor a preset ({', '.join(presets())})")

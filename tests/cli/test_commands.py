@@ -33,6 +33,7 @@ def test_train_prints_the_scores_and_writes_the_folder(cli, tuning, tiny, tmp_pa
         "TENSILE_SOLUTION_SELECTION_METHOD=1",
     ):
         assert text in result.out
+    assert "ceiling" not in result.out  # no size is past the clamp
     assert "100%" in result.err
     assert "empty.csv: empty" in result.err
     files = {path.name: path.read_bytes() for path in out.iterdir()}
