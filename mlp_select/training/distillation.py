@@ -16,6 +16,7 @@ from mlp_select.training.teacher import Teacher
 # Chosen on the A100 and the simulated tables, with checks on the others.
 _LEAST_MEASURED_SHARE = 0.1  # of the draws
 _ANYWHERE_SHARE = 0.04  # of the samples, so that picks stay sane far from the measurements
+_REALIGNED_SHARE = 0.06  # and so that a table of round sizes also serves the odd ones between them
 _GUESS_DISCOUNT = 0.97  # at a measured size, a guess beats a timing only by more than the noise
 _NOISE_DISCOUNT = 0.95  # how much less a measured size counts if the table is all noise
 # These were set by judgement.
@@ -51,6 +52,8 @@ def _samples(
     varying = (np.ptp(targets.sizes, axis=0) > 0) | restricted
     far = int(count * _ANYWHERE_SHARE)
     sizes[:far] = sampling.anywhere(sizes[:far], varying, rng)
+    odd = slice(far, far + int(count * _REALIGNED_SHARE))
+    sizes[odd] = sampling.realigned(sizes[odd], targets.sizes, rng)
     return sizes
 
 

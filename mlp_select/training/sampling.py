@@ -11,7 +11,7 @@ _SWAPS = 0.5  # the share of dimensions that come from another measured size
 _FAR_SWAPS = 0.1  # the share of swaps that take from any size, not from a neighbour
 _NUDGES = 0.4  # the share of dimensions that move off the measured values
 _NUDGE_OCTAVES = 0.25
-# Set by judgement, for sizes from anywhere.
+# Set by judgement, for sizes that need not resemble the measured ones.
 _USUAL_MULTIPLES = (1, 8, 64)
 _REDRAWN = (0.7, 0.7, 0.3, 0.7)  # how often each of (M, N, batch, K) is
 
@@ -43,10 +43,23 @@ def near(
     return np.where(inside & (rng.random(shape) < _NUDGES), nudged, drawn)
 
 
+def _usual_multiples(count: int, rng: np.random.Generator) -> np.ndarray:
+    step = rng.choice(_USUAL_MULTIPLES, (count, 4))
+    step[:, 2] = 1
+    return step
+
+
+def realigned(like: np.ndarray, measured: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The sizes `like`, nudged to any alignment within the range of the `measured` ones."""
+    step = _usual_multiples(len(like), rng)
+    moved = np.ceil(like * 2 ** rng.normal(0, _NUDGE_OCTAVES, like.shape) / step) * step
+    moved = moved.clip(max=2**62).astype(np.int64).clip(measured.min(axis=0), measured.max(axis=0))
+    return np.where(rng.random(like.shape) < _REDRAWN, moved, like)
+
+
 def anywhere(like: np.ndarray, varying: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The sizes `like`, with most of their `varying` dimensions drawn from the whole range."""
-    step = rng.choice(_USUAL_MULTIPLES, like.shape)
-    step[:, 2] = 1
+    step = _usual_multiples(len(like), rng)
     top = np.maximum(CLAMP, like.max(axis=0, initial=1)).clip(max=INT32_MAX)
     spread = 2 ** rng.uniform(-0.5, np.log2(top) + 0.5, like.shape)
     drawn = (np.ceil(spread / step) * step).astype(np.int64)

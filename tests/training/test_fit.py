@@ -113,10 +113,8 @@ def test_the_workspace_limit_is_trained_against(tmp_path):
     selector = ms.fit(
         ms.read_benchmarks(samples.wide_csv(tmp_path / "a.csv", NAMES[1:3], rows)), TINY
     )
-    assert (selector.select(300, 300, 4096), selector.select(6000, 6000, 4096)) == (
-        NAMES[1],
-        NAMES[2],
-    )
+    assert {selector.select(m, m, 4096) for m in (100, 300, 333, 1000)} == {NAMES[1]}
+    assert {selector.select(m, m, 4096) for m in (6000, 7777, 8192)} == {NAMES[2]}
 
 
 def test_a_dimension_that_never_varied_cannot_move_the_picks():
