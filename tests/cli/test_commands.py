@@ -216,11 +216,11 @@ def test_a_file_of_kernels_to_exclude_applies_to_simulated_data(cli, tmp_path):
     assert "none of the kernels" in cli("evaluate", selector, *options).err
 
 
-def test_folds_do_not_silently_score_another_recipe(cli, tuned, tuning, tiny, tmp_path):
+def test_folds_do_not_silently_score_another_recipe(cli, tuned, tuning, tmp_path):
     def own_loss(logits, efficiency, progress):
         return -(logits * efficiency).mean(axis=1) * 0
 
-    benchmarks, config = ms.read_benchmarks(tuning), ms.load_config(tiny).replace(max_macs=None)
+    benchmarks, config = ms.read_benchmarks(tuning), samples.TINY.replace(steps=100, samples=500)
     ms.save(ms.fit(benchmarks, config, loss=own_loss), tmp_path / "custom")
     ms.save(ms.fit(benchmarks, config, init=tuned), tmp_path / "tuned")
     assert "own_loss" in cli("evaluate", tmp_path / "custom", tuning, "--folds", 2).err

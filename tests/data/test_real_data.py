@@ -19,7 +19,7 @@ from mlp_select.evaluation.cross_validation import held_out
 MEASURED_TRAIN = """
 import pickle, resource, sys, mlp_select as ms
 benchmarks = ms.read_benchmarks(sys.argv[1])
-trained = ms.train(benchmarks, ms.load_config("fast").replace(folds=2))
+trained = ms.train(benchmarks, ms.load_config("fast").replace(holdout=0, steps=200))
 trained.save(sys.argv[2])
 print(*trained.warnings, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 with open(sys.argv[3], "wb") as stream:
@@ -191,19 +191,20 @@ def test_baselines_give_the_reference_figures(data, name, single, gridbased):
 
 
 @pytest.mark.parametrize(
-    ("path", "preset", "floor"),
+    ("path", "flags", "floor"),
     [
-        ("autoheuristic-a100/a100-mixed.csv", "fast", 0.97),
-        ("autoheuristic-a100/a100-timm.csv", "fast", 0.93),
-        ("tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv", "default", 0.96),
-        ("tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv", "fast", 0.96),
-        ("tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv", "fast", 0.96),
-        ("tensilelite-mi250x-hhs/*/Round1_*", "fast", 0.85),
+        ("autoheuristic-a100/a100-mixed.csv", "", 0.97),
+        ("autoheuristic-a100/a100-timm.csv", "", 0.93),
+        ("tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv", "", 0.96),
+        ("tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv", "", 0.96),
+        ("tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv", "", 0.96),
+        ("tensilelite-mi250x-hhs/*/Round1_*", "--folds 2", 0.85),
     ],
 )
-def test_train(cli, data, tmp_path, path, preset, floor):
+def test_train(cli, data, tmp_path, path, flags, floor):
     """benchmarks/quality.py has the figures for the default settings on every table."""
-    result = cli("train", data / path, "-o", tmp_path / "out", "-c", preset, "--json").json
+    short = ["-c", "fast", "--steps", 300, "--samples", 4000, *flags.split()]
+    result = cli("train", data / path, "-o", tmp_path / "out", *short, "--json").json
     assert result["held_out"]["scores"]["selector"]["mean"] > floor
     assert result["macs"] <= 30_000
     selector, sizes = ms.load(tmp_path / "out/library.yaml"), random_sizes(20)
@@ -232,7 +233,7 @@ def test_the_mi350x_archive(python, data, tmp_path):
     assert int(result.out.split()[-1]) * 1024 < 2e9
     assert "have parameters" in result.out
     ours, logic, sizes = (
-        ms.load(tmp_path / "out"),
+        ms.load(tmp_path / "out").replace(ranges=None),
         ms.load(tmp_path / "out/logic.yaml"),
         np.vstack([benchmarks.sizes, random_sizes(999)]),
     )
@@ -248,7 +249,7 @@ def test_a_shipped_table_becomes_a_network_that_agrees_as_well_as_gridbased(data
     benchmarks = ms.read_benchmarks(path)
 
     def fit(train, _):
-        ms.save(ms.fit(train, ms.Config(steps=2500, samples=20_000, trees=24)), tmp_path / "out")
+        ms.save(ms.fit(train), tmp_path / "out")
         return ms.load(tmp_path / "out/logic.yaml")
 
     scores = held_out(benchmarks, [np.arange(0, 5201, 5)], fit).scores

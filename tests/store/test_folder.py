@@ -1,6 +1,7 @@
 """The selector folder: whole or not at all, and nothing of the user's lost."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -12,18 +13,23 @@ from mlp_select.files import atomic
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.store.folder import load_folder
 
+# The command runs once for each fault, in a child that works in the folder of that name.
 INTERRUPTED = """
 import os, resource, signal, sys
+import mlp_select.workflows.train  # once for all the children
 from mlp_select.cli import main
 sys.dont_write_bytecode = True
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-fault, *sys.argv[1:] = sys.argv[1:]
-if fault == "full":
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-else:
-    os.fsync = lambda _: signal.raise_signal(getattr(signal, fault))
-main()
+for fault in ("SIGKILL", "SIGINT", "full"):
+    if os.fork() == 0:
+        os.chdir(fault)
+        if fault == "full":
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        else:
+            os.fsync = lambda _: signal.raise_signal(getattr(signal, fault))
+        main()
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
@@ -105,24 +111,25 @@ def test_replacing_where_there_is_no_atomic_swap(folder, monkeypatch):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
-@pytest.mark.parametrize(
-    ("fault", "code"), [("SIGKILL", -signal.SIGKILL), ("SIGINT", 130), ("full", 2)]
-)
 @pytest.mark.parametrize("command", ["train", "export"])
-def test_an_interruption_leaves_the_previous_output_whole(
-    python, folder, tiny, command, fault, code
-):
+def test_an_interruption_leaves_the_previous_output_whole(python, folder, tiny, command):
     before = contents(folder)
-    arguments = {
-        "train": ["train", "simulated:5x2", "-o", folder, "-c", tiny, "--holdout", 0],
-        "export": ["export", folder, "-o", folder / "logic.yaml", "--cu-count", 8],
+    copies = {
+        fault: shutil.copytree(folder, folder.parent / fault / "old")
+        for fault in ("SIGKILL", "SIGINT", "full")
     }
-    result = python("-c", INTERRUPTED, fault, *arguments[command], "--force", code=code)
+    arguments = {
+        "train": ["train", "simulated:5x2", "-o", "old", "-c", tiny, "--holdout", 0],
+        "export": ["export", "old", "-o", "old/logic.yaml", "--cu-count", 8],
+    }
+    result = python("-c", INTERRUPTED, *arguments[command], "--force", cwd=folder.parent)
+    assert list(map(int, result.out.split())) == [-signal.SIGKILL, 130, 2]
     assert "Traceback" not in result.err
-    after = contents(folder)
-    assert {name: after[name] for name in before} == before
-    assert fault == "SIGKILL" or not list(folder.parent.rglob("*.tmp"))
-    assert fault != "full" or f"error: {folder}" in result.err
+    assert f"error: {copies['full']}" in result.err
+    for fault, copy in copies.items():
+        after = contents(copy)
+        assert {name: after[name] for name in before} == before
+        assert fault == "SIGKILL" or not list(copy.parent.rglob("*.tmp"))
 
 
 def test_a_changed_library_is_reported(folder, caplog):
