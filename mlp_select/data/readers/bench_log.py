@@ -1,5 +1,6 @@
 """A file of `hipblaslt-bench` output, or hipBLASLt's tuning file, to raw tables."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,17 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, tables_of_cells
 from mlp_select.data.readers.arguments import PROBLEM_ARGUMENTS
 from mlp_select.data.readers.bench_output import (
+    HEADER,
     INDEX_COLUMNS,
     LAUNCH_ARGUMENTS,
     BenchRow,
     parse_bench,
 )
+from mlp_select.data.readers.call_log import Call
+from mlp_select.data.readers.csv_text import CsvFile
 from mlp_select.errors import first_few
 from mlp_select.files.text import read_lines
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
@@ -29,6 +34,7 @@ _RESULT = re.compile(
     r"gflops|gb/s|(^|[-_])us$|freq|clk|error|tol$|name$|^(batch|samples|status|cus)$"
 )
 _FOLLOWS_SIZE = ("ld", "stride")
+_BANNER = re.compile(r"hipBLASLt (git )?version:|Git Version:|Is supported \d|\[\d+\]: ?\w+,")
 
 
 @dataclass
@@ -137,3 +143,20 @@ def read_bench_log(path: Path, log: ReadLog) -> list[RawTable]:
             is_timing = is_contested and cell.kernel.name != UNNAMED
             cells["timings" if is_timing else "baseline"].append(cell)
     return [raw for kind, own in cells.items() for raw in tables_of_cells(own, kind, log)]
+
+
+def is_bench_output(csv_file: CsvFile) -> bool:
+    """As against a table that someone has made, though with the same columns."""
+    *before, header = itertools.islice(read_lines(csv_file.path), csv_file.header_line)
+    if not HEADER.search(header):
+        return False
+    has_own_rate = "hipblasltgflops" in csv_file.keys and "kernel" not in csv_file.keys
+    return has_own_rate or any(map(_BANNER.search, (*before, header)))
+
+
+def bench_calls(path: Path, log: ReadLog) -> list[Call]:
+    """One call for each size of each problem type, however many solutions were timed."""
+    lines: dict[tuple[Problem, Size], int] = {}
+    for row in parse_bench(read_lines(path), log):
+        lines.setdefault((replace(row.problem, device=Device()), row.size), row.line)
+    return [Call(problem, size, line=line) for (problem, size), line in lines.items()]

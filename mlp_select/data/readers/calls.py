@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlp_select.data.discovery import PARQUET_ENDINGS, Frame
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.readers import tunableop, wide_csv
+from mlp_select.data.readers import bench_log, tunableop, wide_csv
 from mlp_select.data.readers.call_log import Call, has_call, joined_lines, logged_calls
 from mlp_select.data.readers.csv_text import CsvFile, find_header, key
 from mlp_select.data.readers.size_list import listed_calls
@@ -55,6 +55,8 @@ def read_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call]:
     csv_file = find_header(source, lambda keys: has_sizes(keys) or wide_csv.is_header(keys))
     if csv_file is None:
         return listed_calls(source)
+    if bench_log.is_bench_output(csv_file):
+        return iter(bench_log.bench_calls(source, log))
     if wide_csv.is_header(csv_file.keys):
         return _wide_csv_calls(csv_file, log)
     return itertools.chain.from_iterable(table_calls(x, log) for x in tables_by_row(csv_file, log))

@@ -1,6 +1,5 @@
 """Telling a file's format from its content, and reading it into raw tables."""
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +14,7 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import NotBenchmarks, OnlyCalls, RawTable, UnusableBenchmarks
 from mlp_select.data.readers import bench_log, bench_output, client_log, tunableop, wide_csv
 from mlp_select.data.readers.call_log import has_call
-from mlp_select.data.readers.csv_text import CsvFile, find_header
+from mlp_select.data.readers.csv_text import find_header
 from mlp_select.data.readers.size_list import starts_as_size
 from mlp_select.data.readers.tables.from_csv import tables_in
 from mlp_select.data.readers.tables.header import has_sizes
@@ -36,7 +35,6 @@ _BINARY_ENDINGS = {
     ".zst": "an archive; unpack it first",
     ".xlsx": "a workbook; save it as CSV first",
 }
-_BENCH_BANNER = re.compile(r"hipBLASLt (git )?version:|Git Version:|Is supported \d|\[\d+\]: ?\w+,")
 _SIGNATURES = {
     "Tensile client log": re.compile(re.escape(client_log.HEADER)),
     "hipblaslt-bench output": re.compile(
@@ -124,18 +122,9 @@ def read_frame(source: Path | Frame, hints: Hints, log: ReadLog) -> FileContents
     return _read_tables([] if table is None else [table], medium, hints, log)
 
 
-def _is_bench_output(csv_file: CsvFile) -> bool:
-    """As against a table that someone has made, though with the same columns."""
-    *before, header = itertools.islice(read_lines(csv_file.path), csv_file.header_line)
-    if not bench_output.HEADER.search(header):
-        return False
-    has_own_rate = "hipblasltgflops" in csv_file.keys and "kernel" not in csv_file.keys
-    return has_own_rate or any(map(_BENCH_BANNER.search, (*before, header)))
-
-
 def _read_csv(path: Path, hints: Hints, log: ReadLog) -> FileContents | None:
     table = find_header(path, lambda keys: wide_csv.is_header(keys) or has_sizes(keys))
-    if table is None or _is_bench_output(table):
+    if table is None or bench_log.is_bench_output(table):
         return None
     if not wide_csv.is_header(table.keys):
         return _read_tables(tables_in(table, log), "CSV", hints, log)

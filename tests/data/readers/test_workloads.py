@@ -104,3 +104,13 @@ def test_calls_weight_the_kernels_that_serve_their_epilogue(path):
     assert weighted("bias") == ([1, 1], {})
     assert weighted("plain") == ([0, 1], {"other_problem_calls": 1})
     assert weighted("plain", path(f"{ONE} --bias_vector")) == ([1, 0], {"other_epilogue_calls": 1})
+
+
+@pytest.mark.parametrize("prefix", ["", "2026-01-02T03:04:05Z "])
+def test_benchmark_output_gives_each_size_once_with_its_own_problem_type(path, prefix):
+    lines = ["Is supported 2 / Total solutions: 2"]
+    for position in range(2):
+        lines += [f"[{position}]:transA,transB,m,n,k,a_type,d_type,us", "T,N,1,2,3,f16_r,f16_r,5"]
+    workload = ms.read_workload(path("\n".join(prefix + line for line in lines)))
+    assert (workload.sizes.tolist(), workload.calls.tolist()) == ([[1, 2, 1, 3]], [1])
+    assert workload.problems[0].transposes == "TN"
