@@ -5,6 +5,7 @@ import hashlib
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -81,3 +82,8 @@ def read_lines(path: Path) -> Iterator[str]:
 def sha256(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def without_colours(line: str) -> str:
+    """A line as a terminal shows it."""
+    return re.sub(r"\x1b\[[\d;]*m", "", line) if "\x1b" in line else line

@@ -12,6 +12,7 @@ from mlp_select.data.raw_table import UNNAMED, kernel_name
 from mlp_select.data.readers.arguments import PROBLEM_ARGUMENTS, call_problem, call_size
 from mlp_select.data.readers.csv_text import log_number, whole
 from mlp_select.errors import InputError, within
+from mlp_select.files.text import without_colours
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type
 from mlp_select.gemm.kernels import Kernel, index_name, launched
@@ -32,7 +33,6 @@ _FIXED_HEADER = (
     *("activation_type", "bias_vector", "bias_type", "rotating_buffer", "hipblaslt-gflops"),
     *("hipblaslt-gb/s", "us", "solution_index", "gcnarchname", "cus"),
 )
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _RANK = re.compile(r"\[(?:rank ?\d+|\d+,\d+)\]|^\s*\d+: ")  # of torchrun, mpirun and srun
 _COLUMN = re.compile(r" ?[\w/.()%-]+\s*")
 _POSITION = re.compile(r"\[(\d{1,9})\]: ?$")
@@ -243,8 +243,7 @@ def parse_bench(lines: Iterable[str], log: ReadLog | None = None) -> Iterator[Be
     for number, line in enumerate(lines, start=1):
         is_ended = line.endswith("\n") or not has_line_ends
         has_line_ends |= line.endswith("\n")
-        if "\x1b" in line:
-            line = _COLOUR.sub("", line)
+        line = without_colours(line)
         rank = _RANK.search(line, 0, 100)
         yield from streams[rank[0] if rank else ""].feed(line, number, is_ended)
     for stream in streams.values():

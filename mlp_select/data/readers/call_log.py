@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mlp_select.data.readers.arguments import call_problem, call_size
 from mlp_select.data.readers.csv_text import key, split, whole
 from mlp_select.errors import InputError, within
-from mlp_select.files.text import read_lines
+from mlp_select.files.text import read_lines, without_colours
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 
@@ -63,7 +63,7 @@ def _argument_lists(line: str) -> list[list[tuple[str, str]]]:
 def joined_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines and their numbers, with those that a backslash continues as one."""
     parts: list[str] = []
-    for number, line in enumerate(read_lines(path), start=1):
+    for number, line in enumerate(map(without_colours, read_lines(path)), start=1):
         parts.append(line.rstrip().removesuffix("\\"))
         if not line.rstrip().endswith("\\"):
             yield number - len(parts) + 1, " ".join(parts)

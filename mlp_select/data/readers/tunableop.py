@@ -20,6 +20,7 @@ from mlp_select.gemm.sizes import Size
 
 _OPERATOR = re.compile(r"([A-Za-z]{0,40}TunableOp)_([\w:<>]{1,200})_([NTC]{2})")
 LINE = re.compile(rf'(?<![\w:])"?(?:Validator|{_OPERATOR.pattern})"? *(?P<separator>[,;\t])')
+_IN_ANY_CASE = re.compile(rf"{_OPERATOR.pattern}\"? *[,;\t]", re.IGNORECASE)
 _NUMBER = r"(-?\d{1,30})"
 _PARAMETERS = re.compile(rf"[ntc]{{2}}_{_NUMBER}_{_NUMBER}_{_NUMBER}(?:_B_{_NUMBER})?(_[\w:<>]*)?")
 _LEADING = re.compile(r"_ld_(\d+)_(\d+)_(\d+)")
@@ -84,7 +85,7 @@ def _fields(path: Path) -> Iterator[tuple[int, list[str], bool]]:
             cells = next(split(iter([own.rstrip('"') if tail else own]), found["separator"])).cells
             yield number, [cell.strip() for cell in cells], bool(tail) or line.endswith("\n")
             started = True
-        elif "TunableOp" in line and started and line.endswith("\n"):
+        elif _IN_ANY_CASE.search(line) or ("TunableOp" in line and started and line.endswith("\n")):
             raise InputError(f"line {number}: expected an operator, found {quote(line.strip())}")
         elif line.strip(" \t\n,;") and started and not line.endswith("\n"):
             yield number, [line], False

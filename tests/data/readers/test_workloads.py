@@ -114,3 +114,13 @@ def test_benchmark_output_gives_each_size_once_with_its_own_problem_type(path, p
     workload = ms.read_workload(path("\n".join(prefix + line for line in lines)))
     assert (workload.sizes.tolist(), workload.calls.tolist()) == ([[1, 2, 1, 3]], [1])
     assert workload.problems[0].transposes == "TN"
+
+
+def test_a_terminals_colours_are_no_part_of_a_call(path):
+    assert ms.read_workload(path(f"\x1b[32m{ONE}\x1b[0m")).problems[0].types == "fp16"
+
+
+def test_a_tunableop_row_in_another_letter_case_is_not_passed_over(path):
+    row = "GemmTunableOp_Half_TN,tn_1_2_3_ld_3_3_1"
+    with pytest.raises(ms.InputError, match="line 1: expected an operator"):
+        ms.read_workload(path(f"{row.upper()}\n{row}"))
