@@ -50,6 +50,7 @@ _LEAST_STEPS, _MOST_STEPS, _TIMINGS_FOR_A_STEP = 150, 2000, 6  # of the kernel m
 _INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # folds are scored until this many sizes are
 _INNER_EFFORT = 0.25  # a fold's share of the trees and of the steps
 _MOST_SCORED = 1000
+_SMALL_LEAD = 0.01  # of mean efficiency
 
 
 class Predictions(NamedTuple):
@@ -182,11 +183,16 @@ def _inner_scores(
     return np.hstack(scores)
 
 
-def _preferred(scores: np.ndarray) -> Blend:
-    """The first blend within half a standard error of the best."""
+def preferred(scores: np.ndarray) -> Blend:
+    """The first blend within half a standard error of the best, by `[blends, sizes]` scores.
+
+    The best of many blends leads by luck alone, so a small lead over the first must be clear.
+    """
     behind = scores[scores.mean(axis=1).argmax()] - scores
-    close = behind.mean(axis=1) <= 0.5 * behind.std(axis=1) / behind.shape[1] ** 0.5
-    return BLENDS[close.argmax()]
+    lead, error = behind.mean(axis=1), behind.std(axis=1) / behind.shape[1] ** 0.5
+    if lead[0] < min(_SMALL_LEAD, 2 * error[0]):
+        return BLENDS[0]
+    return BLENDS[(lead <= 0.5 * error).argmax()]
 
 
 def fit_teacher(
@@ -216,7 +222,7 @@ def fit_teacher(
     blend = LOCAL_ONLY
     if teacher.model is not None and len(targets.sizes) >= _INNER_FOLDS:
         effort = round(trees * _INNER_EFFORT / 2), round(steps * _INNER_EFFORT)
-        blend = _preferred(_inner_scores(teacher, split_on, *effort, rng))
+        blend = preferred(_inner_scores(teacher, split_on, *effort, rng))
     if blend.local:
         count = round(trees * blend.local)
         forest = forests.grow(forests.FOR_SPEED, targets.sizes, split_on, count, rng)

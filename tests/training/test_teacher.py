@@ -6,7 +6,7 @@ import pytest
 import mlp_select as ms
 from mlp_select.training import sampling, schedule
 from mlp_select.training.targets import targets_for
-from mlp_select.training.teacher import fit_teacher
+from mlp_select.training.teacher import BLENDS, fit_teacher, preferred
 
 TABLE = ms.simulate(400, 24)
 TRAIN, TEST = TABLE.take(slice(200)), TABLE.take(slice(200, None))
@@ -44,6 +44,15 @@ def test_on_pure_noise_it_is_the_best_single_kernel():
     speed = np.exp(np.random.default_rng(0).normal(0, 0.05, (200, 6))) * [1, 1, 1.04, 1, 1, 1]
     teacher = teacher_of(ms.Benchmarks(TRAIN.sizes, speed, TRAIN.solutions[:6]))
     assert (teacher.label(TEST.sizes, np.arange(6)).argmax(axis=1) == 2).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("lead", "error", "chosen"), [(0.005, 0.004, 0), (0.005, 0.001, 4), (0.03, 0.02, 4)]
+)
+def test_a_lead_over_the_best_single_kernel_must_be_large_or_clear(lead, error, chosen):
+    scores = np.full((len(BLENDS), 100), 0.7)
+    scores[4] += lead + 10 * error * (-1) ** np.arange(100)
+    assert preferred(scores) == BLENDS[chosen]
 
 
 def test_samples_keep_the_range_and_the_alignment_of_the_measured_sizes():
