@@ -1,4 +1,4 @@
-"""The time of training: against a forest, on winner-only data, on many tables and on large ones.
+"""The time of training: against a forest, on winner-only data, and on large tables.
 
 Every figure is from a fresh process, whose compile cache is empty unless the row says otherwise.
 """
@@ -31,11 +31,6 @@ benchmarks, fit = ms.read_benchmarks(sys.argv[1]), ms.fit
 start = time.perf_counter()
 fit(benchmarks)
 print(time.perf_counter() - start)
-"""
-SMALL_TABLES = """
-import sys, mlp_select as ms
-for i in range(int(sys.argv[1])):
-    ms.train(ms.simulate(40 + 7 * i % 100, 8 + 5 * i % 23, seed=i)).save(f"selector{i}")
 """
 
 
@@ -92,12 +87,6 @@ def winners(rounds: int) -> None:
         compared("A fit on the gfx90a logic file", ours, f"one on {name}", one_fit(name))
 
 
-def many(rounds: int) -> None:
-    jobs = {count: partial(python, "-c", SMALL_TABLES, count) for count in ("1", "20")}
-    seconds = median_seconds(jobs, rounds)
-    compared("`ms.train` on 20 small simulated tables", seconds["20"], "on one", seconds["1"])
-
-
 def large(sizes: int, kernels: int) -> None:
     print_header("simulated table", "time", "peak memory", "held-out mean", "best single kernel")
     for rows in (sizes // 10, sizes):
@@ -108,7 +97,7 @@ def large(sizes: int, kernels: int) -> None:
 
 
 def main() -> None:
-    ratios = {job.__name__: job for job in (forest, winners, many)}
+    ratios = {job.__name__: job for job in (forest, winners)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[*ratios, "large"], choices=[*ratios, "large"])
     parser.add_argument("--rounds", type=int, default=3)

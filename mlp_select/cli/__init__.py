@@ -3,6 +3,8 @@
 A command imports its work when it runs, so that `--help` is quick.
 """
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -61,6 +63,9 @@ def main() -> None:
     logging.getLogger("mlp_select").handlers = [handler]
     logging.getLogger("mlp_select").propagate = False
     keep_compiled_code()
+    # The imports leave a million objects and no garbage. Searching them takes a tenth of a run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         with naming_flags():
             if select.run_if_plain(sys.argv[1:]):

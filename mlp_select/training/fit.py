@@ -26,7 +26,7 @@ from mlp_select.training.teacher import fit_teacher
 
 # Past these, more gained nothing measurable on any table in docs/quality.md.
 _SAMPLES_FOR_A_SIZE = 150
-_MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 5000, 400, 12
+_MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 5000, 400, 6
 _FINE_TUNING_RATE = 0.3  # of the learning rate
 # A winner is one fact for each size, where timings are one for each kernel. On the gfx90a logic
 # file, the full effort takes seven times as long for about 0.01 more agreement.

@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
 
 import jax
+from threadpoolctl import threadpool_limits
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.inference.selector import Selector
@@ -29,7 +30,7 @@ def side_by_side(
 ) -> list[Selector]:
     """`fit(number, progress)` for `count` fits on parts of `benchmarks`, with their joint progress.
 
-    The results do not depend on the threads. An error or a Ctrl-C ends the other fits too.
+    The results do not depend on which runs first. An error or a Ctrl-C ends the other fits too.
     """
     shares, lock, ended = [0.0] * count, threading.Lock(), threading.Event()
 
@@ -46,7 +47,8 @@ def side_by_side(
 
     if (threads := _threads(benchmarks)) == 1:
         return [one(number) for number in range(count)]
-    with ThreadPoolExecutor(threads) as pool:
+    # The teacher's matrices are small, so BLAS's own threads would only take the other fit's core.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
         try:
             futures = [pool.submit(copy_context().run, one, number) for number in range(count)]
             return [future.result() for future in futures]
