@@ -56,10 +56,11 @@ def encoder_plans(
     ranked = sorted(gains, key=lambda flag: -gains[flag])
     gainful = tuple(flag for flag in ranked if gains[flag] >= _LEAST_ALIGNMENT_GAIN)
     if cu_count and (tiles := _winning_tiles(training_set, kernels)):
+        tiled = plain._replace(alignments=gainful, cu_count=cu_count)
         for count, exact in _DETAIL:
-            yield plain._replace(
-                alignments=gainful, tiles=tiles[:count], exact_tiles=exact, cu_count=cu_count
-            )
+            yield tiled._replace(tiles=tiles[:count], exact_tiles=exact)
+        for count, exact in _DETAIL[-2:]:
+            yield tiled._replace(tiles=tiles[:count], exact_tiles=exact, thresholds=False)
     for alignments in (tuple(ranked), gainful, gainful[:2]):
         yield plain._replace(alignments=alignments)
     if vital := tuple(flag for flag in ranked if gains[flag] >= _VITAL_ALIGNMENT_GAIN):
