@@ -20,6 +20,7 @@ _REALIGNED_SHARE = 0.06  # and so that a table of round sizes also serves the od
 _GUESS_DISCOUNT = 0.97  # at a measured size, a guess beats a timing only by more than the noise
 _NOISE_DISCOUNT = 0.95  # how much less a measured size counts if the table is all noise
 # These were set by judgement.
+_WORKSPACE_SHARE = 0.1  # of the samples. The runtime checks no workspace, so the network must
 _REHEARSAL_SHARE = 0.3  # of the draws in fine-tuning
 _REHEARSAL_OCTAVES = 1.5  # this far from new measurements, the old network is still the teacher
 _LEAST_REHEARSED = 1000
@@ -54,6 +55,10 @@ def _samples(
     sizes[:far] = sampling.anywhere(sizes[:far], varying, rng)
     odd = slice(far, far + int(count * _REALIGNED_SHARE))
     sizes[odd] = sampling.realigned(sizes[odd], targets.sizes, rng)
+    if limits := sorted({teacher.kernels[i].rule.max_outputs for i in columns} - {0}):
+        edge = slice(odd.stop, odd.stop + int(count * _WORKSPACE_SHARE))
+        like = sampling.anywhere(sizes[edge], varying, rng)
+        sizes[edge] = sampling.around_limits(like, limits, rng)
     return sizes
 
 

@@ -1,5 +1,7 @@
 """Unmeasured sizes that resemble the measured ones."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -14,6 +16,7 @@ _NUDGE_OCTAVES = 0.25
 # Set by judgement, for sizes that need not resemble the measured ones.
 _USUAL_MULTIPLES = (1, 8, 64)
 _REDRAWN = (0.7, 0.7, 0.3, 0.7)  # how often each of (M, N, batch, K) is
+_LIMIT_OCTAVES = (-1, 2)  # mostly past a limit, since the measured sizes teach the other side
 
 
 def alignment(sizes: np.ndarray) -> np.ndarray:
@@ -64,6 +67,17 @@ def anywhere(like: np.ndarray, varying: np.ndarray, rng: np.random.Generator) ->
     spread = 2 ** rng.uniform(-0.5, np.log2(top) + 0.5, like.shape)
     drawn = (np.ceil(spread / step) * step).astype(np.int64)
     return np.where(varying & (rng.random(like.shape) < _REDRAWN), drawn, like)
+
+
+def around_limits(like: np.ndarray, outputs: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+    """The sizes `like`, with M and N scaled so that M * N * batch is near one of `outputs`."""
+    wanted = rng.choice(outputs, len(like)) * 2 ** rng.uniform(*_LIMIT_OCTAVES, len(like))
+    growth, share = wanted / like[:, :3].prod(axis=1, dtype=float), rng.random(len(like))
+    scaled = like.astype(float)
+    scaled[:, 0] *= growth**share
+    scaled[:, 1] *= growth ** (1 - share)
+    step = np.minimum(alignment(like), np.ceil(scaled))  # the alignment stays where there is room
+    return (np.ceil(scaled / step) * step).clip(1, INT32_MAX).astype(np.int64)
 
 
 def distance(sizes: np.ndarray, others: np.ndarray) -> np.ndarray:

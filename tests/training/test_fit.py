@@ -97,7 +97,7 @@ def test_general_kernels_come_first_and_rules_are_learnt(tuned):
     sizes = random_sizes(2000)
     runs = can_run_table([x.rule for x in tuned.solutions], sizes)
     assert not runs[:, tuned.kernels.index(NAMES[1])].all()
-    assert runs[np.arange(len(sizes)), np.asarray(tuned.pick(sizes))].mean() > 0.97
+    assert runs[np.arange(len(sizes)), np.asarray(tuned.pick(sizes))].mean() > 0.985
 
 
 def test_a_kernel_is_outclassed_only_by_a_rival_that_runs_wherever_it_does():
