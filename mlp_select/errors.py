@@ -36,6 +36,11 @@ def naming_flags() -> Iterator[None]:
         _AS_FLAGS.reset(token)
 
 
+def names_flags() -> bool:
+    """Whether this is within `naming_flags`, for work that goes to another process."""
+    return _AS_FLAGS.get()
+
+
 def option(name: str, value: object = None) -> str:
     """An argument, and perhaps a value for it, as this caller would write them.
 

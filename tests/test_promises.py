@@ -27,7 +27,7 @@ FLAGS = {
     "train": f"--output -o --config -c --blocks --encoder --no-encoder --max-macs --max-kernels "
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
-    f"--force --json --all --ranges --no-ranges {READING} {TARGET}",
+    f"--force --json --all --jobs --ranges --no-ranges {READING} {TARGET}",
     "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json",
     "select": "--top --explain --problem-type --gpu --workspace --csv --json",
     "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
@@ -83,7 +83,7 @@ SIGNATURES = {
     "simulate": "sizes= kernels= * seed= noise=",
     "suggest": "selector count= * candidates= calls= seed=",
     "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD}",
-    "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD}",
+    "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD} jobs=",
     "triton_pruner": "selector * keep= m= n= k= batch=",
     "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress=",
 }

@@ -89,15 +89,16 @@ def _train_all(
     from mlp_select.inference.metadata import Metadata
     from mlp_select.store.summary import INDEX
     from mlp_select.tensile.target import Target
-    from mlp_select.workflows.train_all import Recipe, train_each
+    from mlp_select.workflows.recipe import Recipe
+    from mlp_select.workflows.train_all import train_each
 
     if context.params["init"]:
         raise InputError("--init fine-tunes one selector, so it cannot go with --all")
     target = Target(**flags.given(context, flags.TARGET))
     recipe = Recipe(config, target, _with_entries(Metadata(), meta))
-    options, force = flags.read_options(context), context.params["force"]
+    options, run = flags.read_options(context), flags.given(context, ("force", "jobs"))
     with output.progress_bar("Training") as progress:
-        trained = train_each(data, folder, options, recipe, force=force, progress=progress)
+        trained = train_each(data, folder, options, recipe, progress=progress, **run)
     if trained.simulated:
         log.warning("this data is simulated, and describes no real GPU")
     warn_about(trained.notes)
@@ -120,6 +121,9 @@ def train(
         bool,
         Option("--all", help="Write a selector folder for each problem type, below the output."),
     ] = False,
+    jobs: Annotated[
+        int | None, Option(help="With --all, the types to train at once. [default: by the cores]")
+    ] = None,
     config: Annotated[
         str | None,
         Option("--config", "-c", help="A YAML file, or a preset: default, fast, small or large."),
@@ -191,6 +195,8 @@ def train(
     if all_types:
         _train_all(context, data, path, settings, meta or [])
         return
+    if jobs is not None:
+        raise InputError("--jobs trains several problem types at once, so it needs --all")
     replaceable_files(path, force=force)
     old = load(init, problem_type=problem_type, gpu=gpu) if init else None
     benchmarks = output.read_and_warn(data, flags.read_options(context))

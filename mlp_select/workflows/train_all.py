@@ -1,40 +1,34 @@
 """Read once, and train a selector for each problem type and device."""
 
-import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlp_select import __version__
 from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.discovery import Data, Frame, Paths
 from mlp_select.data.notes import Note
 from mlp_select.data.reading import Dataset, ReadOptions
 from mlp_select.data.workload import NotCalled, Workload, read_workload, weighted_by
-from mlp_select.errors import InputError, TrainingError
-from mlp_select.evaluation.cross_validation import stage
+from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.problem import Problem
 from mlp_select.inference.metadata import Metadata
 from mlp_select.report.index import render_index
-from mlp_select.report.verdict import verdict
 from mlp_select.store import summary
-from mlp_select.store.folder import is_selector_folder, replaceable_files
+from mlp_select.store.folder import is_selector_folder, replaceable_files, save
 from mlp_select.store.loading import selector_folders
 from mlp_select.store.summary import Status, TypeResult
 from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
-from mlp_select.workflows.train import train
+from mlp_select.workflows.recipe import FAILURES, Fitted, Progress, Recipe, Task, fit_each
 
 LEAST_SIZES = 10  # with fewer, five folds hold out one size each, and no score can be trusted
-
-Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -61,27 +55,6 @@ class TrainedAll:
         }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What every problem type is trained with."""
-
-    config: Config
-    target: Target = field(default_factory=Target)
-    metadata: Metadata = field(default_factory=Metadata)
-
-    def digest(self, benchmarks: Benchmarks) -> str:
-        """Of all that decides the selector. The files' names and other contents do not."""
-        kernels = [(x, x.source, x.shape, x.config, x.problem_type) for x in benchmarks.solutions]
-        limits = (benchmarks.kind, benchmarks.excluded, benchmarks.pickable)
-        recipe = (__version__, self.config.model_dump(), asdict(self.target), self.metadata)
-        described = json.dumps([benchmarks.problem, kernels, limits, recipe], default=repr)
-        digest = hashlib.sha256(described.encode())
-        measured = (benchmarks.sizes, benchmarks.speed, benchmarks.failed_sizes)
-        for array in (*measured, benchmarks.calls, benchmarks.baseline):
-            digest.update(b"none" if array is None else np.ascontiguousarray(array).tobytes())
-        return digest.hexdigest()
-
-
 def _shortfall(benchmarks: Benchmarks) -> str:
     """Why the data is too little to train on. Empty if it is not."""
     if benchmarks.kind == "baseline":
@@ -91,25 +64,6 @@ def _shortfall(benchmarks: Benchmarks) -> str:
     if np.count_nonzero((benchmarks.speed > 0).any(axis=0)) < 2:
         return "only one kernel was measured, so there is nothing to pick"
     return ""
-
-
-def _train_one(
-    benchmarks: Benchmarks, folder: Path, recipe: Recipe, force: bool, progress: Progress | None
-) -> Status:
-    digest, stored = recipe.digest(benchmarks), summary.stored_digest(folder)
-    if stored == digest and not force:
-        return "unchanged"
-    force = force or stored is not None
-    replaceable_files(folder, force=force)
-    metadata = recipe.metadata.set(summary.DIGEST, digest)
-    trained = train(
-        benchmarks, recipe.config, progress=progress, metadata=metadata, **asdict(recipe.target)
-    )
-    selector = trained.selector
-    advice = verdict(selector, trained.held_out or trained.measured)
-    selector = selector.replace(metadata=selector.metadata.set(summary.VERDICT, advice))
-    replace(trained, selector=selector).save(folder, force=force)
-    return "trained"
 
 
 def _table(dataset: Dataset, problem: Problem, workload: Workload | None) -> Benchmarks:
@@ -164,38 +118,63 @@ def train_each(
     *,
     force: bool = False,
     progress: Progress | None = None,
+    jobs: int | None = None,
 ) -> TrainedAll:
     """`train_all`, with its options as values."""
+    if jobs is not None and jobs < 1:
+        raise InputError(f"{option('jobs')} must be at least 1, found {jobs}")
     summary.check_place(folder, force=force)
     workload = None if options.workload is None else read_workload(options.workload)
     dataset = Dataset(data, options)
     if not (problems := dataset.problems()):
         raise dataset.no_measurements()
-    key_of = dict(zip(problems, _keys(problems), strict=True))
+    folders = {x: folder / key for x, key in zip(problems, _keys(problems), strict=True)}
     notes = [*dataset.notes, *(workload.notes if workload else ())]
     workload = workload and replace(workload, notes=())
-    results: list[TypeResult] = []
+    results: dict[Problem, TypeResult] = {}
+    due: dict[Problem, bool] = {}  # whether its folder may be replaced
 
-    def result_of(problem: Problem, own: Path) -> TypeResult:
-        table = _table(dataset, problem, workload)
+    def fail(problem: Problem, error: Exception) -> None:
+        sizes, reason = dataset.rows(problem), str(error) or "out of memory"
+        results[problem] = _without_selector(problem, folders[problem], "failed", sizes, reason)
+
+    def look_at(problem: Problem) -> None:
+        table, own = _table(dataset, problem, workload), folders[problem]
         notes.extend(note._replace(file=own.name) for note in table.notes)
         if reason := _shortfall(table):
-            return _without_selector(problem, own, "too little data", len(table.sizes), reason)
-        share = stage(progress, len(results), len(problems))
-        return summary.stored_result(own, _train_one(table, own, recipe, force, share))
+            sizes = len(table.sizes)
+            results[problem] = _without_selector(problem, own, "too little data", sizes, reason)
+        elif (stored := summary.stored_digest(own)) == recipe.digest(table) and not force:
+            results[problem] = summary.stored_result(own, "unchanged")
+        else:
+            replaceable_files(own, force=force or stored is not None)
+            due[problem] = force or stored is not None
 
+    def keep(problem: Problem, fitted: Fitted | Exception) -> None:
+        if isinstance(fitted, Exception):
+            raise fitted
+        save(fitted.selector, folders[problem], force=due[problem], report=fitted.report)
+        results[problem] = summary.stored_result(folders[problem], "trained")
+
+    problems = sorted(problems, key=dataset.rows, reverse=True)
     try:
-        for problem in sorted(problems, key=dataset.rows, reverse=True):
-            own = folder / key_of[problem]
+        for problem in problems:
             try:
-                results.append(result_of(problem, own))
-            except (InputError, TrainingError, MemoryError) as error:
-                sizes, reason = dataset.rows(problem), str(error) or "out of memory"
-                results.append(_without_selector(problem, own, "failed", sizes, reason))
+                look_at(problem)
+            except FAILURES as error:
+                fail(problem, error)
+        # The tables are made again, since all of a library's at once could fill the memory.
+        tasks = (Task(x, _table(dataset, x, workload), recipe) for x in due)
+        for done, (problem, fitted) in enumerate(fit_each(tasks, len(due), jobs, progress), 1):
+            try:
+                keep(problem, fitted)
+            except FAILURES as error:
+                fail(problem, error)
             if progress is not None:
-                progress(len(results) / len(problems))
+                progress(done / len(due))
     finally:  # after Ctrl-C too, the summary tells what the folder holds
-        listed = (*results, *_earlier(folder, results))
+        ordered = [results[x] for x in problems if x in results]
+        listed = (*ordered, *_earlier(folder, ordered))
         outcome = TrainedAll(folder, listed, tuple(notes), dataset.is_simulated)
         if listed:
             _write_summary(outcome)
@@ -223,13 +202,15 @@ def train_all(
     cu_count: int | None = None,
     device_names: Sequence[str] | None = None,
     tensile_version: str | None = None,
+    jobs: int | None = None,
 ) -> TrainedAll:
     """What `mlp-select train --all` does: a selector folder below `folder` for each problem type.
 
     A type that fails or has too little data is listed in the result, in `summary.json` and in
     `index.html`, and does not stop the others. One whose data and settings are those of its folder
-    is not trained again, unless `force` is given. The other arguments are those of
-    `read_benchmarks` and of `train`.
+    is not trained again, unless `force` is given. `jobs` types are trained at once, each in a
+    process of its own; by default one for each core, if there are enough types. The other arguments
+    are those of `read_benchmarks` and of `train`.
 
     >>> import tempfile
     >>> import mlp_select as ms
@@ -245,4 +226,6 @@ def train_all(
     )
     target = Target(architecture, cu_count, device_names, tensile_version)
     recipe = Recipe(config or Config(), target, Metadata(metadata))
-    return train_each(data, Path(folder), options, recipe, force=force, progress=progress)
+    return train_each(
+        data, Path(folder), options, recipe, force=force, progress=progress, jobs=jobs
+    )

@@ -3,12 +3,13 @@
 import json
 import shutil
 
+import jax
 import pandas as pd
 import pytest
 import samples
 
 import mlp_select as ms
-from mlp_select.workflows import train_all
+from mlp_select.workflows import recipe
 
 CONFIG = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
 
@@ -44,8 +45,8 @@ def rerun(first_run, tmp_path, monkeypatch):
         trained = ms.train_all(data, folder, config, **{"metadata": {"rack": 7}, **options})
         return {x.problem_type: x.status for x in trained.results if x.sizes == 100}
 
-    monkeypatch.setattr(train_all, "train", train)
-    monkeypatch.setattr("mlp_select.workflows.train.render_report", lambda *_: "a report")
+    monkeypatch.setattr(recipe, "train", train)
+    monkeypatch.setattr(recipe, "render_report", lambda *_: "a report")
     return run
 
 
@@ -103,7 +104,19 @@ def test_an_interrupted_run_lists_what_is_there(rerun, timings, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         rerun(with_first_speed(timings, 14))
     results = json.loads((tmp_path / "all/summary.json").read_text())["results"]
-    assert [x["status"] for x in results] == ["earlier"] * 2
+    statuses = {x["problem_type"]: x["status"] for x in results if x["sizes"] == 100}
+    assert statuses == {"bf16": "earlier", "fp16": "unchanged"}
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="workers train on the CPU")
+def test_workers_write_what_one_process_does(first_run, timings, tmp_path):
+    shares = []
+    trained = ms.train_all(
+        timings, tmp_path, CONFIG, metadata={"rack": 7}, jobs=2, progress=shares.append
+    )
+    assert (trained.results, shares) == (first_run.results, [0.5, 1])
+    for own, other in zip(trained.folders, first_run.folders, strict=True):
+        assert (own / "library.yaml").read_bytes() == (other / "library.yaml").read_bytes()
 
 
 def test_what_it_did_not_write_is_not_replaced(rerun, timings, tmp_path, first_run):
@@ -126,6 +139,8 @@ def test_the_command_line(cli, tiny, timings, first_run, tmp_path):
     assert cli(*command, "--json").json["results"][0]["status"] == "unchanged"
     assert cli(*command, "--problem-type", "fp32").code == 2
     assert "cannot go with --all" in cli(*command, "--init", tmp_path).err
+    assert "--jobs must be at least 1" in cli(*command, "--jobs", 0).err
+    assert "needs --all" in cli(*command[:-1], "--jobs", 2).err
 
 
 def test_without_the_flag_the_ten_largest_types_are_named(cli, tmp_path):
