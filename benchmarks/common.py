@@ -63,11 +63,17 @@ def fit_forest(benchmarks: ms.Benchmarks) -> ExtraTreesRegressor:
     return forest.fit(forest_inputs(benchmarks.sizes), efficiency(benchmarks))
 
 
-def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The jobs take turns, so that a slow spell of the machine hits them all."""
+def median_seconds(
+    jobs: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0
+) -> dict[str, float]:
+    """The jobs take turns, so that a slow spell of the machine hits them all.
+
+    BLAS's and ONNX Runtime's threads spin for a while after a job. `pause` waits that out.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
+            time.sleep(pause)
             start = time.perf_counter()
             job()
             seconds[name].append(time.perf_counter() - start)
