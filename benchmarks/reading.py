@@ -18,7 +18,7 @@ from typing import NamedTuple
 from common import print_header, print_row
 
 KERNELS = 200
-ROUNDS = 3
+ROUNDS = 9
 TITLES = ("Seconds", "CPU seconds", "Peak MiB")
 WRITE_TABLE = """
 import sys, numpy as np, pyarrow as pa, pyarrow.csv

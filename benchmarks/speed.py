@@ -79,7 +79,7 @@ def million(selectors: Selectors) -> None:
             "numpy": in_best_chunks(peers.numpy_picker(network), sizes),
         }
         differ = np.sum(np.asarray(jobs["ours"]()) != jobs["onnx"]())
-        seconds = median_seconds({**jobs, "matmul": lambda: matrix @ matrix}, 7, pause=0.3)
+        seconds = median_seconds({**jobs, "matmul": lambda: matrix @ matrix}, 15, pause=0.3)
         rate = len(matrix) ** 3 / seconds["matmul"]
         share = network.macs * len(sizes) / seconds["ours"] / rate
         print_row(

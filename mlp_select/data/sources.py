@@ -31,8 +31,12 @@ class File:
     @cached_property
     def digests(self) -> dict[str, str]:
         """The SHA-256 of the file, and of the solutions file beside it."""
-        paths = (self.path, solutions_file_of(self.path)) if self.path else ()
-        return {str(path): sha256(path) for path in paths if path}
+        if self.path is None:
+            return {}
+        digests = {str(self.path): self.contents.digest or sha256(self.path)}
+        if sibling := solutions_file_of(self.path):
+            digests[str(sibling)] = sha256(sibling)
+        return digests
 
 
 def _shared(contents: FileContents, seen: dict[Hashable, Kernel]) -> FileContents:

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from mlp_select.data.readers.tables.table import Table
 from mlp_select.data.readers.triton_cache import read_triton_cache
 from mlp_select.errors import InputError, within
 from mlp_select.files.packed import is_packed
-from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text
+from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text, sha256
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.tensile import logic_reader, solutions
 
@@ -58,6 +59,7 @@ class FileContents:
     format: str
     raw_tables: list[RawTable] = field(default_factory=list)
     solutions: tuple[Kernel, ...] = ()  # kernels with parameters
+    digest: str = ""  # the file's SHA-256, if it was taken along the way
 
 
 def solutions_file_of(path: Path) -> Path | None:
@@ -127,7 +129,10 @@ def _read_csv(path: Path, hints: Hints, log: ReadLog) -> FileContents | None:
     if table is None or bench_log.is_bench_output(table):
         return None
     if not wide_csv.is_header(table.keys):
-        return _read_tables(tables_in(table, log), "CSV", hints, log)
+        tables = tables_in(table, log)
+        with ThreadPoolExecutor(1) as pool:  # parsing took every core, but what follows takes one
+            digest = pool.submit(sha256, path)
+            return replace(_read_tables(tables, "CSV", hints, log), digest=digest.result())
     try:
         known = _sibling_solutions(path)
     except InputError as error:

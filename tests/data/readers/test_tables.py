@@ -1,5 +1,6 @@
 """Long and plain wide tables: what each column is for, and every medium that holds one."""
 
+import hashlib
 import io
 
 import numpy as np
@@ -309,3 +310,9 @@ def test_a_large_csv_reads_as_a_small_one(path, monkeypatch, change, is_regular)
     large = ms.read_benchmarks(source)
     assert (cells_of(large), large.notes) == (cells_of(small), small.notes)
     assert (results[0] is not None) == is_regular
+
+
+def test_a_long_table_records_its_files_digest(tmp_path):
+    (path := tmp_path / "run.csv").write_text("m,n,k,kernel,us\n1,2,3,a,4\n1,2,3,b,5\n")
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    assert dict(ms.read_benchmarks(path).files) == {str(path): digest}

@@ -74,6 +74,10 @@ def _without_kernel_column(
     return raw_tables_of(wide.read_wide(table, layout, unit, log), "timings")
 
 
+def _may_be_timed(table: Table, layout: Layout) -> bool:
+    return bool(wide.numeric_columns(table, layout)) and not layout.of(Role.COUNT)
+
+
 def read_table(
     table: Table, unit: str | None, kernel_columns: Sequence[str], log: ReadLog
 ) -> tuple[str, list[RawTable]]:
@@ -91,8 +95,7 @@ def read_table(
         return "wide", [replace(raw, problem=per | raw.problem) for raw in raw_tables]
     if not layout.of(Role.NAME, Role.INDEX, Role.CONFIG):
         return "wide", _without_kernel_column(table, layout, unit, log)
-    may_be_timed = wide.numeric_columns(table, layout) and not layout.of(Role.COUNT)
-    if not (layout.of(Role.MEASUREMENT) or may_be_timed):
+    if not (layout.of(Role.MEASUREMENT) or _may_be_timed(table, layout)):
         raise OnlyCalls
     entries, kept = read_long(table, layout, None if tool else unit, log)
     require_names(table, entries, kept)
