@@ -39,6 +39,7 @@ def _text(value: object) -> str:
 @dataclass(frozen=True)
 class _Column:
     array: pa.ChunkedArray
+    is_compact: bool = False  # its dictionary is known to hold only what its rows use
 
     @cached_property
     def _encoded(self) -> TextColumn:
@@ -51,6 +52,8 @@ class _Column:
         cells = [*map(_text, joined.dictionary.to_pylist()), ""]
         indices = joined.indices.cast(pa.int32())
         codes = (indices.fill_null(len(cells) - 1) if indices.null_count else indices).to_numpy()
+        if self.is_compact and not indices.null_count:
+            return TextColumn(codes, cells[:-1])
         is_used = np.zeros(len(cells), bool)
         is_used[codes] = True
         if not is_used[:-1].all():  # as the categories of a DataFrame that was filtered
@@ -88,9 +91,15 @@ def _filled(columns: Sequence[_Column]) -> np.ndarray:
     return filled
 
 
-def _table(header: Sequence[str], arrays: Sequence[pa.ChunkedArray], first: int) -> Table | None:
+def _table(
+    header: Sequence[str],
+    arrays: Sequence[pa.ChunkedArray],
+    first: int,
+    *,
+    is_compact: bool = False,
+) -> Table | None:
     """None if no row holds anything. `first` is the number of the first row."""
-    columns = list(map(_Column, arrays))
+    columns = [_Column(array, is_compact) for array in arrays]
     if not arrays or not len(arrays[0]) or not (filled := _filled(columns)).any():
         return None
     if filled.all():
@@ -191,7 +200,7 @@ def regular_csv(csv_file: CsvFile, log: ReadLog) -> Table | None:
     dictionaries = (chunk.dictionary for array in texts for chunk in array.chunks)
     if any(pc.any(pc.match_substring(x, '"')).as_py() for x in dictionaries):
         return None  # pyarrow does not see a quote that follows a space
-    if (table := _table(header, read.columns, csv_file.header_line + 1)) is None:
+    if (table := _table(header, read.columns, csv_file.header_line + 1, is_compact=True)) is None:
         return None
     log.add("cut_row", csv_file.header_line + read.num_rows + 1, len(cut))
     return replace(

@@ -81,5 +81,7 @@ def is_unnamed(entries: Entries) -> np.ndarray:
 
 
 def require_names(table: Table, entries: Entries, kept: np.ndarray) -> None:
+    if all(kernel.name != UNNAMED for kernel in entries.kernels):
+        return
     if (unnamed := is_unnamed(entries) & kept).any():
         raise table.fault(int(unnamed.argmax()), "the kernel has no name")

@@ -168,7 +168,7 @@ def combinations(
 
 def _firsts(codes: np.ndarray) -> np.ndarray | None:
     """Where each code first appears, if they do so in their order."""
-    highest = np.maximum.accumulate(codes)
+    highest = np.maximum.accumulate(codes[: codes.argmax() + 1])
     expected = np.arange(highest[-1] + 1, dtype=codes.dtype)
     firsts = np.searchsorted(highest, expected)
     return firsts if (codes[firsts] == expected).all() else None
