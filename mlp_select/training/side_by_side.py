@@ -17,9 +17,9 @@ _THREADS = 2  # more would only wait for the interpreter's lock
 _MOST_CELLS = 1_000_000  # past this, two fits at once take too much memory
 
 
-def _threads(benchmarks: Benchmarks) -> int:
+def _can_overlap(benchmarks: Benchmarks) -> bool:
     """Devices that share a batch must all take the same fit's steps, in the same order."""
-    return _THREADS if jax.device_count() == 1 and benchmarks.speed.size <= _MOST_CELLS else 1
+    return jax.device_count() == 1 and benchmarks.speed.size <= _MOST_CELLS
 
 
 def side_by_side(
@@ -45,10 +45,11 @@ def side_by_side(
 
         return fit(number, report)
 
-    if (threads := _threads(benchmarks)) == 1:
-        return [one(number) for number in range(count)]
     # The teacher's matrices are small, so BLAS's own threads would only take the other fit's core.
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+    # They also change the order of its sums, and with that the weights.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as pool:
+        if not _can_overlap(benchmarks):
+            return [one(number) for number in range(count)]
         try:
             futures = [pool.submit(copy_context().run, one, number) for number in range(count)]
             return [future.result() for future in futures]
