@@ -50,7 +50,7 @@ def _shared(contents: FileContents, seen: dict[Hashable, Kernel]) -> FileContent
         replace(raw, kernels=tuple(copy_of.get(x, x) for x in raw.kernels))
         for raw in contents.raw_tables
     ]
-    return FileContents(contents.format, raw_tables, copies)
+    return replace(contents, raw_tables=raw_tables, solutions=copies)
 
 
 def read_files(paths: Paths, hints: Hints) -> list[File]:

@@ -47,9 +47,10 @@ def side_by_side(
 
     # The teacher's matrices are small, so BLAS's own threads would only take the other fit's core.
     # They also change the order of its sums, and with that the weights.
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as pool:
+    with threadpool_limits(1, "blas"):
         if not _can_overlap(benchmarks):
             return [one(number) for number in range(count)]
+        pool = ThreadPoolExecutor(_THREADS)
         try:
             futures = [pool.submit(copy_context().run, one, number) for number in range(count)]
             return [future.result() for future in futures]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
@@ -20,12 +20,11 @@ from mlp_select.report.verdict import verdict
 from mlp_select.store import summary
 from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
+from mlp_select.training.side_by_side import Progress
 from mlp_select.workflows.train import train
 from mlp_select.workflows.workers import in_workers, worker_count
 
 FAILURES = (InputError, TrainingError, MemoryError)  # of one type, which do not stop the others
-
-Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,7 @@ class Task(NamedTuple):
     problem: Problem
     benchmarks: Benchmarks
     recipe: Recipe
+    digest: str
 
 
 class Fitted(NamedTuple):
@@ -62,8 +62,8 @@ class Fitted(NamedTuple):
 
 def _fit(task: Task, progress: Progress | None = None) -> tuple[Problem, Fitted | Exception]:
     """It writes nothing, so a worker that runs it can be killed at any time."""
-    problem, benchmarks, recipe = task
-    metadata = recipe.metadata.set(summary.DIGEST, recipe.digest(benchmarks))
+    problem, benchmarks, recipe, digest = task
+    metadata = recipe.metadata.set(summary.DIGEST, digest)
     try:
         trained = train(
             benchmarks, recipe.config, progress=progress, metadata=metadata, **asdict(recipe.target)

@@ -3,9 +3,10 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,8 @@ from mlp_select.store.loading import selector_folders
 from mlp_select.store.summary import Status, TypeResult
 from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
-from mlp_select.workflows.recipe import FAILURES, Fitted, Progress, Recipe, Task, fit_each
+from mlp_select.training.side_by_side import Progress
+from mlp_select.workflows.recipe import FAILURES, Fitted, Recipe, Task, fit_each
 
 LEAST_SIZES = 10  # with fewer, five folds hold out one size each, and no score can be trusted
 
@@ -53,6 +55,13 @@ class TrainedAll:
             "results": list(map(asdict, self.results)),
             "notes": [note._asdict() for note in self.notes],
         }
+
+
+class _Due(NamedTuple):
+    """A problem type that is to be trained."""
+
+    digest: str
+    may_replace: bool  # what is in its folder
 
 
 def _shortfall(benchmarks: Benchmarks) -> str:
@@ -132,11 +141,15 @@ def train_each(
     notes = [*dataset.notes, *(workload.notes if workload else ())]
     workload = workload and replace(workload, notes=())
     results: dict[Problem, TypeResult] = {}
-    due: dict[Problem, bool] = {}  # whether its folder may be replaced
+    due: dict[Problem, _Due] = {}
 
-    def fail(problem: Problem, error: Exception) -> None:
-        sizes, reason = dataset.rows(problem), str(error) or "out of memory"
-        results[problem] = _without_selector(problem, folders[problem], "failed", sizes, reason)
+    @contextmanager
+    def listing_failure(problem: Problem) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            sizes, reason = dataset.rows(problem), str(error) or "out of memory"
+            results[problem] = _without_selector(problem, folders[problem], "failed", sizes, reason)
 
     def look_at(problem: Problem) -> None:
         table, own = _table(dataset, problem, workload), folders[problem]
@@ -144,32 +157,32 @@ def train_each(
         if reason := _shortfall(table):
             sizes = len(table.sizes)
             results[problem] = _without_selector(problem, own, "too little data", sizes, reason)
-        elif (stored := summary.stored_digest(own)) == recipe.digest(table) and not force:
+            return
+        digest, stored = recipe.digest(table), summary.stored_digest(own)
+        if stored == digest and not force:
             results[problem] = summary.stored_result(own, "unchanged")
-        else:
-            replaceable_files(own, force=force or stored is not None)
-            due[problem] = force or stored is not None
+            return
+        may_replace = force or stored is not None
+        replaceable_files(own, force=may_replace)
+        due[problem] = _Due(digest, may_replace)
 
     def keep(problem: Problem, fitted: Fitted | Exception) -> None:
         if isinstance(fitted, Exception):
             raise fitted
-        save(fitted.selector, folders[problem], force=due[problem], report=fitted.report)
-        results[problem] = summary.stored_result(folders[problem], "trained")
+        own = folders[problem]
+        save(fitted.selector, own, force=due[problem].may_replace, report=fitted.report)
+        results[problem] = summary.stored_result(own, "trained")
 
     problems = sorted(problems, key=dataset.rows, reverse=True)
     try:
         for problem in problems:
-            try:
+            with listing_failure(problem):
                 look_at(problem)
-            except FAILURES as error:
-                fail(problem, error)
         # The tables are made again, since all of a library's at once could fill the memory.
-        tasks = (Task(x, _table(dataset, x, workload), recipe) for x in due)
+        tasks = (Task(x, _table(dataset, x, workload), recipe, due[x].digest) for x in due)
         for done, (problem, fitted) in enumerate(fit_each(tasks, len(due), jobs, progress), 1):
-            try:
+            with listing_failure(problem):
                 keep(problem, fitted)
-            except FAILURES as error:
-                fail(problem, error)
             if progress is not None:
                 progress(done / len(due))
     finally:  # after Ctrl-C too, the summary tells what the folder holds

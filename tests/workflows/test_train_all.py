@@ -106,6 +106,7 @@ def test_an_interrupted_run_lists_what_is_there(rerun, timings, tmp_path):
     results = json.loads((tmp_path / "all/summary.json").read_text())["results"]
     statuses = {x["problem_type"]: x["status"] for x in results if x["sizes"] == 100}
     assert statuses == {"bf16": "earlier", "fp16": "unchanged"}
+    assert [x["status"] for x in results] == ["unchanged", *["too little data"] * 2, "earlier"]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="workers train on the CPU")
