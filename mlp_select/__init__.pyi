@@ -1,8 +1,5 @@
 from .data.benchmarks import Benchmarks as Benchmarks
-from .data.reading import read_benchmarks as read_benchmarks
 from .data.simulation import simulate as simulate
-from .data.workload import Workload as Workload
-from .data.workload import read_workload as read_workload
 from .errors import InputError as InputError
 from .errors import TrainingError as TrainingError
 from .evaluation.comparison import Comparison as Comparison
@@ -30,16 +27,19 @@ from .training.config import Config as Config
 from .training.config import load_config as load_config
 from .training.fit import fit as fit
 from .training.scaler import fit_scaler as fit_scaler
+from .tuning.job.kernels import Tuned as Tuned
+from .tuning.job.kernels import tune as tune
 from .workflows.deploy import Deployment as Deployment
 from .workflows.deploy import deploy as deploy
 from .workflows.export import Exported as Exported
 from .workflows.export import export as export
+from .workflows.reading import read_benchmarks as read_benchmarks
 from .workflows.suggest import suggest as suggest
 from .workflows.train import Trained as Trained
 from .workflows.train import train as train
 from .workflows.train_all import TrainedAll as TrainedAll
 from .workflows.train_all import train_all as train_all
-from .workflows.tune.kernels import Tuned as Tuned
-from .workflows.tune.kernels import tune as tune
+from .workloads.workload import Workload as Workload
+from .workloads.workload import read_workload as read_workload
 
 __version__: str

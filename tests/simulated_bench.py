@@ -18,11 +18,11 @@ from pathlib import Path
 
 import yaml
 
-from mlp_select.data.readers.arguments import call_problem
 from mlp_select.gemm.device import Device
-from mlp_select.runners.process import Fault
+from mlp_select.hipblaslt.arguments import call_problem
 from mlp_select.tensile.stock import open_library
 from mlp_select.tensile.stock.folder import NoSuchProblem
+from mlp_select.tuning.backends.process import Fault
 
 REQUIRED = {"function", "transA", "transB", "a_type", "b_type", "c_type", "d_type", "compute_type"}
 DEFAULTS = {"M": 128, "N": 128, "K": 128, "batch_count": 1, "alpha": 1, "beta": 0}
@@ -182,7 +182,7 @@ def in_this_process(monkeypatch):
         except Ends as end:
             raise Fault("crashed" if end.args[0] else "timed_out", end.args[1]) from None
 
-    monkeypatch.setattr("mlp_select.runners.bench.output_lines", output_lines)
+    monkeypatch.setattr("mlp_select.tuning.backends.hipblaslt.bench.output_lines", output_lines)
     return settings
 
 

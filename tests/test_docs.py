@@ -13,8 +13,8 @@ import stock
 
 import mlp_select as ms
 from mlp_select.data.notes import NOTES
+from mlp_select.tuning.job import workload
 from mlp_select.tuning.search import search
-from mlp_select.workflows.tune import workload
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -18,7 +18,7 @@ from samples import cells_of
 
 import mlp_select as ms
 from mlp_select.cli import app
-from mlp_select.runners.timings_file import open_timings
+from mlp_select.tuning.timings_file import open_timings
 
 READING = "--unit --problem-type --gpu --exclude --solutions"
 READING += " --library --kernel-columns --triton-key"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 if TYPE_CHECKING:
-    from mlp_select.data.reading import ReadOptions
+    from mlp_select.workflows.reading import ReadOptions
 
 TARGET = ("architecture", "cu_count", "device_names", "tensile_version")
 
@@ -73,6 +73,6 @@ def given(context: Context, names: Iterable[str]) -> dict[str, Any]:
 
 
 def read_options(context: Context) -> "ReadOptions":
-    from mlp_select.data.reading import ReadOptions
+    from mlp_select.workflows.reading import ReadOptions
 
     return ReadOptions(**given(context, (field.name for field in fields(ReadOptions))))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mlp_select.data.benchmarks import Benchmarks
-    from mlp_select.data.reading import ReadOptions
     from mlp_select.report.tables import ScoreTable
+    from mlp_select.workflows.reading import ReadOptions
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def size_label(size: Sequence[int]) -> str:
 def read_and_warn(data: Sequence[str], options: ReadOptions) -> Benchmarks:
     """The table that the command's DATA names, with its notes as warnings."""
     from mlp_select.data.notes import warn_about
-    from mlp_select.data.reading import read_table
+    from mlp_select.workflows.reading import read_table
 
     benchmarks = read_table(data, options)
     if benchmarks.simulated:

@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 
 def _selector_or_workload(path: Path, problem_type: str | None, gpu: str | None) -> Selector | None:
     """None if `path` is a workload. If it is neither, the error is that of a selector."""
-    from mlp_select.data.workload import read_workload
     from mlp_select.errors import InputError
     from mlp_select.store.loading import load
+    from mlp_select.workloads.workload import read_workload
 
     try:
         return load(path, problem_type=problem_type, gpu=gpu)
@@ -49,9 +49,9 @@ def suggest(
     json: flags.Json = False,
 ) -> None:
     """Name the sizes, or the pairs of size and kernel, most worth benchmarking next."""
-    from mlp_select.data.reading import ReadOptions
     from mlp_select.gemm.problem import Problem
-    from mlp_select.runners.command import read_kernels, request_line
+    from mlp_select.tuning.backends.command import read_kernels, request_line
+    from mlp_select.workflows.reading import ReadOptions
     from mlp_select.workflows.suggest import calls_in, suggest, suggest_pairs
 
     loaded = _selector_or_workload(selector, problem_type, gpu) if selector else None

@@ -146,9 +146,9 @@ def tune(
 
     from mlp_select.gemm.workspace import as_bytes
     from mlp_select.training.config import Config, load_config
-    from mlp_select.workflows.tune.folder import TIMINGS
-    from mlp_select.workflows.tune.plan import TuneOptions, as_seconds, plan
-    from mlp_select.workflows.tune.workload import tune_workload
+    from mlp_select.tuning.job.folder import TIMINGS
+    from mlp_select.tuning.job.plan import TuneOptions, as_seconds, plan
+    from mlp_select.tuning.job.workload import tune_workload
 
     options = TuneOptions(
         budget=as_seconds("budget", budget),

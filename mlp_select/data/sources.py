@@ -15,11 +15,11 @@ from mlp_select.data.readers.formats import (
     read_frame,
     solutions_file_of,
 )
-from mlp_select.data.workload import source_name
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import sha256
 from mlp_select.gemm.kernels import Kernel, with_distinct_names
 from mlp_select.tensile.solutions import problems_of
+from mlp_select.workloads.workload import source_name
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from mlp_select.gemm.predicates import Rule
 from mlp_select.gemm.sizes import CLAMP
 from mlp_select.inference.pick_rule import runtime_order
 from mlp_select.inference.selector import Selector
-from mlp_select.network.features import FEATURES
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.sparsity import joined
 from mlp_select.network.weights import Layer, Network
+from mlp_select.space.features import FEATURES
 
 DEFAULT_PREFIX = "mlp_select"
 

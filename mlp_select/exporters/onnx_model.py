@@ -16,9 +16,9 @@ from mlp_select.gemm.predicates import ANY_SIZE, passes, stack
 from mlp_select.gemm.sizes import CLAMP, INT32_MAX
 from mlp_select.inference.pick_rule import NONE, runtime_order
 from mlp_select.inference.selector import Selector
-from mlp_select.network.features import formulas
 from mlp_select.network.ranges import Box
 from mlp_select.network.weights import Layer
+from mlp_select.space.features import formulas
 
 if TYPE_CHECKING:
     from mlp_select.exporters.onnx_graph import Value

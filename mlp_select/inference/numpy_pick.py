@@ -13,8 +13,8 @@ from mlp_select.gemm.predicates import Number, can_run, passes, stack
 from mlp_select.gemm.sizes import as_int32, as_sizes
 from mlp_select.inference.pick_rule import NONE, pick_one, runtime_order
 from mlp_select.inference.selector import Selector
-from mlp_select.network.features import features_in_numpy
 from mlp_select.network.weights import Layer
+from mlp_select.space.features import features_in_numpy
 
 
 def _rows(sizes: ArrayLike) -> np.ndarray:

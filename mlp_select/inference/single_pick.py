@@ -8,9 +8,9 @@ import numpy as np
 from mlp_select.gemm.predicates import ANY_SIZE, Rule, passes
 from mlp_select.gemm.sizes import Size
 from mlp_select.inference.pick_rule import pick_one, runtime_order
-from mlp_select.network.features import features_of_one
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.weights import Block, Layer, Network
+from mlp_select.space.features import features_of_one
 
 _Product = Callable[[np.ndarray], np.ndarray]
 

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from mlp_select.network.features import FEATURES, features
 from mlp_select.network.weights import Array, Block, Layer, Network
+from mlp_select.space.features import FEATURES, features
 
 _LAST_LAYER_GAIN = 0.1  # so that the first logits are about equal
 

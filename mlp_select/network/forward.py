@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from mlp_select.network.features import features
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.sparse_forward import SparseBlock, apply_sparse_block
 from mlp_select.network.weights import Array, Block, Layer, Network
+from mlp_select.space.features import features
 
 
 def _spread(vector: Array, x: jax.Array) -> jax.Array:

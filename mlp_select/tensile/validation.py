@@ -13,7 +13,7 @@ import numpy as np
 from mlp_select import limits
 from mlp_select.errors import quote
 from mlp_select.gemm.sizes import INT32_MAX
-from mlp_select.network.features import FEATURES
+from mlp_select.space.features import FEATURES
 from mlp_select.tensile.layout import decode_vector, kernel_shape
 
 LIBRARY_TYPE = "MLPClassification"

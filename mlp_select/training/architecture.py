@@ -10,9 +10,9 @@ from mlp_select import limits
 from mlp_select.errors import InputError, option
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.inference.selector import Selector
-from mlp_select.network.features import FEATURES
 from mlp_select.network.flax_module import random_network
 from mlp_select.network.weights import Block, Layer, Network, count_macs
+from mlp_select.space.features import FEATURES
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import EncoderPlan, build_encoder, constructed_blocks

@@ -8,10 +8,10 @@ import numpy as np
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.predicates import can_run_table
 from mlp_select.inference.selector import Selector
-from mlp_select.training import sampling
+from mlp_select.surrogate import sampling
+from mlp_select.surrogate.targets import Targets
+from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training.config import Config
-from mlp_select.training.targets import Targets
-from mlp_select.training.teacher import Teacher
 
 # Chosen on the A100 and the simulated tables, with checks on the others.
 _LEAST_MEASURED_SHARE = 0.1  # of the draws

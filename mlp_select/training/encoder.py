@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.gemm.sizes import CLAMP
-from mlp_select.network.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES
 from mlp_select.network.weights import Block, Network
+from mlp_select.space.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES
 from mlp_select.training.block_builder import (
     ONE,
     BlockBuilder,

@@ -5,8 +5,8 @@ Every fit has an encoder of another shape, and to compile it would take longer t
 
 import numpy as np
 
-from mlp_select.network.features import features_in_numpy
 from mlp_select.network.weights import Network
+from mlp_select.space.features import features_in_numpy
 
 _ROWS_AT_ONCE = 2048
 

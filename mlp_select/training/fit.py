@@ -13,6 +13,8 @@ from mlp_select.data.screening import is_excluded
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.inference.selector import Selector
 from mlp_select.network.flax_module import MLPNet
+from mlp_select.surrogate.targets import targets_for
+from mlp_select.surrogate.teacher import fit_teacher
 from mlp_select.training import architecture, distillation, kernel_subset, size_ranges
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
@@ -21,8 +23,6 @@ from mlp_select.training.losses import Loss
 from mlp_select.training.provenance import measurements_of, provenance_entries
 from mlp_select.training.scaler import fit_scaler
 from mlp_select.training.student import train_student
-from mlp_select.training.targets import targets_for
-from mlp_select.training.teacher import fit_teacher
 
 # Past these, more gained nothing measurable on any table in docs/quality.md.
 _SAMPLES_FOR_A_SIZE = 150

@@ -11,11 +11,11 @@ from mlp_select.errors import InputError, first_few, option
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.sizes import find_rows
 from mlp_select.inference.selector import Selector
+from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training import pruning
 from mlp_select.training.architecture import affordable_kernels
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import distilled
-from mlp_select.training.teacher import Teacher
 
 FEW_SIZES = 100  # below this there is little to learn from
 _MOST_KERNELS, _MOST_FOR_FEW_SIZES = 128, 32  # by default; more only fit the noise

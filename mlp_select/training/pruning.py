@@ -6,7 +6,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.gemm.predicates import can_run_table
-from mlp_select.training.targets import row_weights
+from mlp_select.surrogate.targets import row_weights
 
 _LEAST_MEAN_GAIN = 1e-4  # a kernel must add this much mean efficiency,
 _LEAST_SIZE_GAIN = 0.05  # or this much at one size

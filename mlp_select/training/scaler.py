@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from sklearn.preprocessing import StandardScaler
 
 from mlp_select.gemm.sizes import as_sizes
-from mlp_select.network.features import REMAINDER_FEATURES, SIZE_FEATURES, features_in_numpy
 from mlp_select.network.weights import Layer
+from mlp_select.space.features import REMAINDER_FEATURES, SIZE_FEATURES, features_in_numpy
 
 # Chosen on the simulated tables, where whitening is worth about twice the steps.
 _LEAST_SPREAD = 0.5  # a rare flag is not blown up by standardising it

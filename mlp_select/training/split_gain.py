@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from mlp_select.gemm.sizes import clamp
+from mlp_select.surrogate.sampling import distinct
 from mlp_select.training.distillation import TrainingSet
-from mlp_select.training.sampling import distinct
 
 _MOST_KERNELS = 24  # those that win most often stand for all
 _TIE_BREAK = 1e-3  # a side with no sizes takes the pick of its cell

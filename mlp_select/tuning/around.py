@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from mlp_select.gemm.sizes import DIMENSIONS, find_rows
-from mlp_select.training.sampling import alignment
+from mlp_select.surrogate.sampling import alignment
 
 _M, _N, _BATCH, _K = range(4)
 _HINT = 4  # a sign of tokens is worth this many values; a layer has about four shapes of weights

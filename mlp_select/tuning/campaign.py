@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, with_failed_apart
+from mlp_select.data.timings.table import Table, cautious_speed, table_of
+from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
-from mlp_select.runners.timing import Pair, Runner, Stage, Timing
-from mlp_select.runners.timings_file import TimingsFile
-from mlp_select.tuning.table import Table, cautious_speed, table_of
+from mlp_select.tuning.timings_file import TimingsFile
 
 
 def as_size(row: np.ndarray) -> Size:

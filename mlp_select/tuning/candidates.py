@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.workload import Workload
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import flops
 from mlp_select.tuning.around import around, token_dimension
+from mlp_select.workloads.workload import Workload
 
 _AROUND, _UNSEEN = 400, 24  # sizes invented for the search, and for the check alone
 _MOST_OWN = 2000

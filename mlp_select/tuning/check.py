@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlp_select.data.timings.timing import Pair, Stage, Timing, kernel_key
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.sizes import Size
-from mlp_select.runners.timing import Pair, Stage, Timing, kernel_key
 from mlp_select.tuning.campaign import Campaign
 
 REPEATS = 3

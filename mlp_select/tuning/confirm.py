@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from mlp_select.data.timings.table import Table
+from mlp_select.data.timings.timing import Pair, kernel_key
 from mlp_select.gemm.predicates import can_run_table
-from mlp_select.runners.timing import Pair, kernel_key
 from mlp_select.tuning.campaign import Campaign, as_size
-from mlp_select.tuning.table import Table
 
 REPEATS = 3
 _FINALISTS = 3  # at each of the workload's sizes, beside the stock pick

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.gemm.predicates import can_run_table
-from mlp_select.tuning.forecast import Forecast, forecast
+from mlp_select.surrogate.forecast import Forecast, forecast
 
 _LEAST_WIDTH = 3
 _CURIOSITY = 0.15  # the efficiency credited to a kernel that was never tried nearby

@@ -8,11 +8,11 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import CANNOT_RUN
-from mlp_select.runners.timing import Pair
+from mlp_select.data.timings.table import Table
+from mlp_select.data.timings.timing import Pair
 from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.pairs import choose_pairs, width
 from mlp_select.tuning.sizes import choose_sizes
-from mlp_select.tuning.table import Table
 
 _ROUNDS = 10  # for the whole budget, and the first ones are smaller
 _LEAST_ROUND, _MOST_ROUND = 32, 2000  # timings

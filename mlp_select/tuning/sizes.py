@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 from mlp_select.errors import InputError, option
 from mlp_select.gemm.sizes import as_sizes, find_rows
-from mlp_select.training.sampling import alignment
+from mlp_select.surrogate.sampling import alignment
 
 MOST_CANDIDATES = 3000  # the distances between them are held in memory
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.discovery import Paths
-from mlp_select.data.workload import Workload
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.c_header import encode_c
 from mlp_select.exporters.logic import export_logic
@@ -18,6 +17,7 @@ from mlp_select.gemm.workspace import LEAST_WORKSPACE, as_bytes
 from mlp_select.inference.selector import Selector
 from mlp_select.store.loading import Selectors, load_all
 from mlp_select.workflows.export_sizes import choosers, override_file, tunableop_file
+from mlp_select.workloads.workload import Workload
 
 _FOR_SIZES = {"workload", "library", "workspace"}
 # Each format, with the options that it takes.

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from mlp_select.data.notes import warn_about
 from mlp_select.data.readers.tunableop import TunableFile, read_tunableop
-from mlp_select.data.workload import Workload, read_workload
 from mlp_select.errors import InputError, option, within
 from mlp_select.exporters.choices import Call, Choice, Chooser, chooser, is_same_revision
 from mlp_select.exporters.override import encode_override, override_rows
@@ -27,6 +26,7 @@ from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.workspace import BENCH_WORKSPACE
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile.stock import open_library
+from mlp_select.workloads.workload import Workload, read_workload
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,7 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.data.raw_table import UNNAMED, NotBenchmarks, OnlyCalls, UnusableBenchmarks
 from mlp_select.data.readers.formats import YAML_ENDINGS
-from mlp_select.data.reading import Dataset, ReadOptions
 from mlp_select.data.sources import File
-from mlp_select.data.workload import Workload, read_workload
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
 from mlp_select.files.packed import is_packed
@@ -27,6 +25,8 @@ from mlp_select.store.summary import KIND, is_summarised, stored_result
 from mlp_select.tensile.logic_writer import export_errors
 from mlp_select.tensile.stock.folder import is_library_folder, open_library
 from mlp_select.workflows.inspect_library import summarise_library
+from mlp_select.workflows.reading import Dataset, ReadOptions
+from mlp_select.workloads.workload import Workload, read_workload
 
 Summary = dict[str, Any]
 

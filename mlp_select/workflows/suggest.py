@@ -12,20 +12,20 @@ from scipy.special import softmax
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED, Cells, combine
 from mlp_select.data.notes import warn_about
-from mlp_select.data.workload import Workload, read_workload
+from mlp_select.data.timings.timing import Pair
 from mlp_select.errors import InputError, first_few, option
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import find_rows
 from mlp_select.inference.selector import Selector
-from mlp_select.runners.timing import Pair
-from mlp_select.training import sampling
+from mlp_select.surrogate import sampling
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.candidates import by_problem, candidates_for
 from mlp_select.tuning.pairs import choose_pairs
 from mlp_select.tuning.search import plan_round, size_order
 from mlp_select.tuning.sizes import MOST_CANDIDATES, choose_sizes, most_wanted, places
+from mlp_select.workloads.workload import Workload, read_workload
 
 log = logging.getLogger(__name__)
 

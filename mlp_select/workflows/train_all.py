@@ -13,8 +13,6 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.discovery import Data, Frame, Paths
 from mlp_select.data.notes import Note
-from mlp_select.data.reading import Dataset, ReadOptions
-from mlp_select.data.workload import NotCalled, Workload, read_workload, weighted_by
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
@@ -28,7 +26,9 @@ from mlp_select.store.summary import Status, TypeResult
 from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
 from mlp_select.training.side_by_side import Progress
+from mlp_select.workflows.reading import Dataset, ReadOptions
 from mlp_select.workflows.recipe import FAILURES, Fitted, Recipe, Task, fit_each
+from mlp_select.workloads.workload import NotCalled, Workload, read_workload, weighted_by
 
 LEAST_SIZES = 10  # with fewer, five folds hold out one size each, and no score can be trusted
 

@@ -7,7 +7,7 @@ from flax import nnx
 from samples import random_selector, random_sizes
 
 import mlp_select as ms
-from mlp_select.network.features import features, features_of_one
+from mlp_select.space.features import features, features_of_one
 from mlp_select.tensile.library import encode_node
 
 SIZES = np.array([[1, 1, 1, 1], [255, 257, 33, 16383], [16385, 3, 2, 2**31 - 1], *random_sizes(20)])

@@ -12,7 +12,7 @@ import yaml
 
 import mlp_select as ms
 from mlp_select.gemm.predicates import passes
-from mlp_select.network.features import features
+from mlp_select.space.features import features
 from mlp_select.tensile.library import decode_node
 
 

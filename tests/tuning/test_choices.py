@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import mlp_select as ms
-from mlp_select.runners.function import function_runner
-from mlp_select.runners.timing import Timing
-from mlp_select.runners.timings_file import TimingsFile
+from mlp_select.data.timings.table import cautious_speed, table_of
+from mlp_select.data.timings.timing import Timing
 from mlp_select.tuning.around import around
+from mlp_select.tuning.backends.function import function_runner
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import by_problem, candidates_for
 from mlp_select.tuning.check import Compared, Side, noise, slower, unseen_got_slower
 from mlp_select.tuning.search import search
-from mlp_select.tuning.table import cautious_speed, table_of
+from mlp_select.tuning.timings_file import TimingsFile
 
 LAYERS = np.array([[m, n, 1, k] for m, k in ((4096, 4096), (6144, 1024)) for n in (8, 512)])
 A, B, C = map(ms.Kernel, "abc")

@@ -12,15 +12,6 @@ from mlp_select.data.benchmarks import Kind
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, tables_of_cells
-from mlp_select.data.readers.arguments import PROBLEM_ARGUMENTS
-from mlp_select.data.readers.bench_output import (
-    HEADER,
-    INDEX_COLUMNS,
-    LAUNCH_ARGUMENTS,
-    BenchRow,
-    parse_bench,
-)
-from mlp_select.data.readers.call_log import Call
 from mlp_select.data.readers.csv_text import CsvFile
 from mlp_select.errors import first_few
 from mlp_select.files.text import read_lines
@@ -28,6 +19,15 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
+from mlp_select.hipblaslt.arguments import PROBLEM_ARGUMENTS
+from mlp_select.hipblaslt.bench_output import (
+    HEADER,
+    INDEX_COLUMNS,
+    LAUNCH_ARGUMENTS,
+    BenchRow,
+    parse_bench,
+)
+from mlp_select.hipblaslt.call_log import Call
 
 _USED = frozenset({*PROBLEM_ARGUMENTS, *INDEX_COLUMNS, *LAUNCH_ARGUMENTS, *"mnk", "batch_count"})
 _RESULT = re.compile(

@@ -13,8 +13,7 @@ from mlp_select.data.cells import check_extent
 from mlp_select.data.discovery import PARQUET_ENDINGS, Frame
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import NotBenchmarks, OnlyCalls, RawTable, UnusableBenchmarks
-from mlp_select.data.readers import bench_log, bench_output, client_log, tunableop, wide_csv
-from mlp_select.data.readers.call_log import has_call
+from mlp_select.data.readers import bench_log, client_log, tunableop, wide_csv
 from mlp_select.data.readers.csv_text import find_header
 from mlp_select.data.readers.size_list import starts_as_size
 from mlp_select.data.readers.tables.from_csv import tables_in
@@ -26,6 +25,8 @@ from mlp_select.errors import InputError, within
 from mlp_select.files.packed import is_packed
 from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text, sha256
 from mlp_select.gemm.kernels import Kernel
+from mlp_select.hipblaslt import bench_output
+from mlp_select.hipblaslt.call_log import has_call
 from mlp_select.tensile import logic_reader, solutions
 
 YAML_ENDINGS = (".yaml", ".yml")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mlp_select.data.readers.arguments import call_size
-from mlp_select.data.readers.call_log import Call
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import read_lines
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
+from mlp_select.hipblaslt.arguments import call_size
+from mlp_select.hipblaslt.call_log import Call
 
 SIZE_FORMS = "M,N,K or M,N,batch,K"
 

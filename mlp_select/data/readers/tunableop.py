@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, kernel_name, tables_of_cells
-from mlp_select.data.readers.arguments import call_problem
 from mlp_select.data.readers.csv_text import split
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import PathLike, read_lines
@@ -17,6 +16,7 @@ from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
+from mlp_select.hipblaslt.arguments import call_problem
 
 _OPERATOR = re.compile(r"([A-Za-z]{0,40}TunableOp)_([\w:<>]{1,200})_([NTC]{2})")
 LINE = re.compile(rf'(?<![\w:])"?(?:Validator|{_OPERATOR.pattern})"? *(?P<separator>[,;\t])')

@@ -29,7 +29,7 @@ def _request(argument: str, problem: Problem, problem_type: str | None) -> Reque
             raise InputError(f"{argument}: neither a file nor a size: {error}") from None
     # The readers of files take longer to import than a pick takes.
     from mlp_select.data.notes import warn_about
-    from mlp_select.data.workload import read_workload
+    from mlp_select.workloads.workload import read_workload
 
     workload = read_workload(argument, problem_type=problem_type)
     warn_about(workload.notes)

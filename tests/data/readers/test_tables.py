@@ -11,7 +11,7 @@ from samples import NAMES, cells_of, notes_of, wide_text
 
 import mlp_select as ms
 from mlp_select.data.readers.tables import arrow, from_csv
-from mlp_select.data.reading import Dataset, ReadOptions
+from mlp_select.workflows.reading import Dataset, ReadOptions
 
 A, B = (100, 200, 1, 50), (10, 20, 1, 5)
 CONFIGS = """\

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
 
-from mlp_select.data.readers.call_log import COUNT_KEYS
 from mlp_select.data.readers.csv_text import key
 from mlp_select.data.readers.tables.units import is_measurement, words_of
 from mlp_select.errors import InputError
 from mlp_select.gemm.shape import is_shape_parameter
+from mlp_select.hipblaslt.call_log import COUNT_KEYS
 
 
 class Role(Enum):

@@ -8,7 +8,6 @@ import numpy as np
 
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, kernel_name
-from mlp_select.data.readers.bench_output import LAUNCH_ARGUMENTS
 from mlp_select.data.readers.csv_text import is_blank, key, whole
 from mlp_select.data.readers.tables.header import NAME_KEYS, Role, column
 from mlp_select.data.readers.tables.layout import Layout
@@ -16,6 +15,7 @@ from mlp_select.data.readers.tables.table import Table
 from mlp_select.errors import within
 from mlp_select.gemm.kernels import Kernel, index_name, launched
 from mlp_select.gemm.shape import KernelShape, shape_in_name, shape_of
+from mlp_select.hipblaslt.bench_output import LAUNCH_ARGUMENTS
 
 
 def _setting(text: str) -> str:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mlp_select.data.readers.arguments import call_problem
 from mlp_select.data.readers.csv_text import is_blank, key, whole
 from mlp_select.data.readers.tables.header import ARGUMENT_OF, CU_KEYS, GPU_KEYS, TRANSPOSES_KEYS
 from mlp_select.errors import InputError, quote
@@ -13,6 +12,7 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type, labels_in, type_label
 from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
+from mlp_select.hipblaslt.arguments import call_problem
 
 _OPERAND_ARGUMENTS = {"transa", "transb", "a_type", "b_type", "c_type", "d_type", "precision"}
 _ARGUMENTS = set(ARGUMENT_OF.values())

@@ -8,7 +8,6 @@ import numpy as np
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import OnlyCalls, RawTable, UnusableBenchmarks
 from mlp_select.data.readers import wide_csv
-from mlp_select.data.readers.call_log import COUNT_KEYS, Call
 from mlp_select.data.readers.tables import aiter, cutlass, tune_timings, wide
 from mlp_select.data.readers.tables.entries import raw_tables_of, timings_or_winners
 from mlp_select.data.readers.tables.header import Role, column
@@ -21,6 +20,7 @@ from mlp_select.data.readers.tables.units import names_only_a_measurement
 from mlp_select.errors import InputError, option, within
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
+from mlp_select.hipblaslt.call_log import COUNT_KEYS, Call
 
 
 def _from_tensile(table: Table) -> Table:

@@ -1,0 +1,1 @@
+"""Single timings as `tune` takes them, and the one way from those to `Benchmarks`."""

@@ -1,0 +1,250 @@
+"""Lines of `hipblaslt-bench` output, or of hipBLASLt's tuning file, to plain records."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from mlp_select.data.notes import MOST_ERROR, ReadLog
+from mlp_select.data.raw_table import UNNAMED, kernel_name
+from mlp_select.data.readers.csv_text import log_number, whole
+from mlp_select.errors import InputError, within
+from mlp_select.files.text import without_colours
+from mlp_select.gemm.device import Device
+from mlp_select.gemm.elements import element_type
+from mlp_select.gemm.kernels import Kernel, index_name, launched
+from mlp_select.gemm.labels import plain_architecture
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import Size
+from mlp_select.hipblaslt.arguments import PROBLEM_ARGUMENTS, call_problem, call_size
+
+HEADER = re.compile(r"transA, ?(?:\w+, ?)*transB\b|transB, ?(?:\w+, ?)*transA\b")
+TUNING_FILE = re.compile(r"(?<!\w )Git Version: *(\S*)")
+LAUNCH_ARGUMENTS = {"splitk": "splitK", "wgm": "wgm"}
+INDEX_COLUMNS = ("solution_index", "soulution_index")  # the second is ROCm 6.4's spelling
+
+# The fields of a tuning file in ROCm 6.4, which has no header.
+_FIXED_HEADER = (
+    *("transa", "transb", "grouped_gemm", "batch_count", "m", "n", "k", "alpha", "lda", "stride_a"),
+    *("beta", "ldb", "stride_b", "ldc", "stride_c", "ldd", "stride_d", "a_type", "b_type"),
+    *("c_type", "d_type", "compute_type", "scalea", "scaleb", "scalec", "scaled", "amaxd"),
+    *("activation_type", "bias_vector", "bias_type", "rotating_buffer", "hipblaslt-gflops"),
+    *("hipblaslt-gb/s", "us", "solution_index", "gcnarchname", "cus"),
+)
+_RANK = re.compile(r"\[(?:rank ?\d+|\d+,\d+)\]|^\s*\d+: ")  # of torchrun, mpirun and srun
+_COLUMN = re.compile(r" ?[\w/.()%-]+\s*")
+_POSITION = re.compile(r"\[(\d{1,9})\]: ?$")
+_ROW = re.compile(r"(?<!\w)[NTC], ?[NTC],")
+_DEVICE = re.compile(r"Device ID (\d+) : (.{0,200}?) ?(gfx\w+)")
+_TARGET = re.compile(r"Target device ID is (\d+)")
+_BUILD = re.compile(r"hipBLASLt (git )?version: (\S+)")
+_KERNEL = re.compile(r"--(Solution index|Solution name|kernel name):(.*)")
+_SUPPORTED = re.compile(r"Is supported (\d{1,9}) / Total solutions: (\d{1,9})")
+_SKIP = re.compile(r"Skip solution: (\d{1,9})(?:.*solution index = (\d{1,9}))?")
+_MOST_ERROR_IN_8_BITS = 0.25  # an output with two bits of mantissa rounds by up to an eighth
+
+
+@dataclass(frozen=True)
+class BenchRow:
+    """One solution on one size."""
+
+    arguments: Mapping[str, str]  # every column, by its name in lower case
+    problem: Problem  # with the device and the build's revision
+    size: Size
+    kernel: Kernel  # with its index and launch; its name is empty if the output has neither
+    gflops: float  # NaN if not given
+    microseconds: float
+    failed: bool  # its result was checked, and is wrong
+    position: int | None  # the `[n]` that counts a run's candidates; it is no index
+    skipped: bool = False  # as slow, so it has no time
+    in_winner_block: bool = False  # so it repeats an earlier row
+    in_tuning_file: bool = False
+    run: int = 0  # counts the "Is supported" lines before it
+    offered: tuple[int, int] = (0, 0)  # that line's supported and total solutions
+    line: int = 0
+
+
+def _is_wrong(call: Mapping[str, str]) -> bool:
+    if any(call.get(name, "").lower() == "failed" for name in ("atol", "rtol")):
+        return True
+    is_narrow = element_type(call.get("d_type", "f32")).bytes <= 1
+    error = log_number(call.get("norm_error") or "0")
+    return not abs(error) <= (_MOST_ERROR_IN_8_BITS if is_narrow else MOST_ERROR)
+
+
+@lru_cache(maxsize=1024)
+def _problem(values: tuple[str | None, ...], device: Device) -> Problem:
+    call = {x: value for x, value in zip(PROBLEM_ARGUMENTS, values, strict=True) if value}
+    return replace(call_problem(call), device=device)
+
+
+@lru_cache(maxsize=1 << 16)
+def _kernel(name: str, index: int | None, split: str, mapping: str, build: str) -> Kernel:
+    """0 leaves the split and the workgroup mapping to the solution."""
+    given = zip(LAUNCH_ARGUMENTS.values(), (split, mapping), strict=True)
+    launch = ",".join(f"{x}={value}" for x, value in given if value not in ("", "0"))
+    if not name and index is None:
+        return Kernel(UNNAMED)
+    kernel = Kernel(
+        launched(name or index_name(index or 0, build), launch), index=index, launch=launch
+    )
+    if split.isdecimal() and whole(split):
+        return replace(kernel, shape=kernel.shape._replace(split=whole(split)))
+    return kernel
+
+
+def _columns(line: str) -> tuple[list[str], int | None]:
+    """A header's names and its `[n]`. Whatever a CI system or a launcher put before it is left."""
+    cells = line.rstrip(", \n").split(",")
+    start = max((i for i, x in enumerate(cells) if not _COLUMN.fullmatch(x)), default=0)
+    first = re.split(r"[^\w/.-]", cells[start].strip())[-1]
+    position = _POSITION.search(cells[start].strip().removesuffix(first))
+    names = [name.strip().lower() for name in (first, *cells[start + 1 :])]
+    return names, int(position[1]) if position else None
+
+
+@dataclass
+class _Stream:
+    """The state of one process's output."""
+
+    log: ReadLog
+    header: list[str] = field(default_factory=list)
+    position: int | None = None
+    device: Device = field(default_factory=Device)
+    target: str = ""  # the number of the device in use
+    build: str = ""
+    is_tuning_file: bool = False
+    in_winner_block: bool = False
+    run: int = 0
+    offered: tuple[int, int] = (0, 0)
+    last: BenchRow | None = None
+    is_open: bool = False  # the lines that name the kernel of `last` may still come
+    named: dict[str, str] = field(default_factory=dict)
+
+    def _call(self, line: str) -> dict[str, str] | None:
+        """The row's values by column, if it has them all."""
+        cells = [cell.strip() for cell in line.split(",")]
+        header = self.header or (_FIXED_HEADER if self.is_tuning_file else ())
+        for start in range(len(cells) - len(header) + 1 if header else 0):
+            first = re.split(r"[\s:\]|>]", cells[start])[-1]
+            call = dict(zip(header, (first, *cells[start + 1 :]), strict=False))
+            if {call.get("transa"), call.get("transb")} <= {"N", "T", "C"}:
+                return call
+        return None
+
+    def _is_cut(self, call: Mapping[str, str]) -> bool:
+        """Whether a last line with no line end may have lost digits that are used."""
+        column, value = list(call.items())[-1]
+        before = self.last.arguments.get(column, "") if self.last else ""
+        is_used = column in (*INDEX_COLUMNS, "hipblaslt-gflops", "cus", "norm_error", "atol")
+        return is_used and not (before and len(value) >= len(before))
+
+    def _open(self, call: dict[str, str], number: int) -> None:
+        if not self.is_tuning_file and not {"hipblaslt-gflops", "us"} & call.keys():
+            raise InputError("the header has no column hipblaslt-Gflops")
+        device = self.device
+        if "gcnarchname" in call or "cus" in call:
+            architecture = plain_architecture(call.get("gcnarchname", ""))
+            device = Device(architecture, cu_count=whole(call.get("cus") or "0") or None) | device
+        size, microseconds = call_size(call), log_number(call.get("us", ""))
+        gflops = log_number(call.get("hipblaslt-gflops", ""))
+        if "hipblaslt-gflops" not in call and microseconds > 0:
+            gflops = 2e-3 * math.prod(size) / microseconds
+        problem = _problem(tuple(map(call.get, PROBLEM_ARGUMENTS)), device)
+        self.last = BenchRow(
+            *(call, problem, size, Kernel(UNNAMED), gflops, microseconds, _is_wrong(call)),
+            position=self.position,
+            in_winner_block=self.in_winner_block,
+            in_tuning_file=self.is_tuning_file,
+            run=self.run,
+            offered=self.offered,
+            line=number,
+        )
+        self.is_open, self.in_winner_block, self.named = True, False, {}
+
+    def close(self) -> Iterator[BenchRow]:
+        if self.last is None or not self.is_open:
+            return
+        self.is_open, call = False, self.last.arguments
+        given = self.named.get("Solution index") or next(
+            filter(None, map(call.get, INDEX_COLUMNS)), ""
+        )
+        with within(f"line {self.last.line}: the solution index"):
+            index = whole(given or "-1")
+        name = self.named.get("Solution name") or call.get("solution_name", "")
+        launch = (call.get(x, "") for x in LAUNCH_ARGUMENTS)
+        kernel = _kernel(name, index if index >= 0 else None, *launch, self.build)
+        yield replace(self.last, kernel=kernel)
+
+    def _skip(self, found: re.Match[str], number: int) -> Iterator[BenchRow]:
+        """It has the size of the rows before it, since a run's first solution is never skipped."""
+        if self.last is None or self.last.run != self.run:
+            self.log.add("unnamed_skip", number)
+            return
+        kernel = _kernel("", int(found[2]) if found[2] else None, "", "", self.build)
+        untimed = replace(self.last, gflops=math.nan, microseconds=math.nan, failed=False)
+        yield replace(untimed, kernel=kernel, position=int(found[1]), skipped=True, line=number)
+
+    def _banner(self, line: str) -> None:
+        if found := _SUPPORTED.search(line):
+            self.run, self.offered = self.run + 1, (int(found[1]), int(found[2]))
+        elif found := _BUILD.search(line):
+            self.build, self.is_tuning_file = found[2], False
+            self.device = replace(self.device, revision=found[2] if found[1] else "")
+        elif found := TUNING_FILE.search(line):
+            self.build, self.is_tuning_file, self.header = found[1], True, []
+            self.device = Device(revision=found[1])
+        elif found := _TARGET.search(line):
+            self.target = found[1]
+        elif (found := _DEVICE.search(line)) and self.target in ("", found[1]):
+            model = found[2].split(" ")[-1]
+            self.device = Device(found[3], model, revision=self.device.revision)
+        elif line.rstrip().endswith("Winner:"):
+            self.in_winner_block = True
+
+    def feed(self, line: str, number: int, is_ended: bool) -> Iterator[BenchRow]:
+        if "--" in line and (found := _KERNEL.search(line)):
+            if is_ended:
+                self.named[found[1]] = kernel_name(found[2], self.log, number)
+            if found[1] == "kernel name":
+                yield from self.close()
+        elif "transA" in line and HEADER.search(line):
+            yield from self.close()
+            self.header, self.position = _columns(line)
+        elif (call := self._call(line)) and (is_ended or not self._is_cut(call)):
+            yield from self.close()
+            with within(f"line {number}"):
+                self._open(call, number)
+        elif (self.header or self.is_tuning_file) and _ROW.search(line):
+            yield from self.close()
+            self.log.add("cut_row", number)
+        elif found := _SKIP.search(line):
+            yield from self.close()
+            yield from self._skip(found, number)
+        else:
+            if "ersion: " in line or "Is supported" in line:
+                yield from self.close()
+            self._banner(line)
+
+
+def parse_bench(lines: Iterable[str], log: ReadLog | None = None) -> Iterator[BenchRow]:
+    """Each row as soon as it is whole. Lines may have a prefix, and those of ranks may be mixed.
+
+    >>> lines = ["[0]:transA,transB,m,n,k,us", "T,N,64,32,16,2.5", "--Solution index: 7"]
+    >>> (row,) = parse_bench(lines)
+    >>> row.size, row.kernel.index, row.microseconds
+    ((64, 32, 1, 16), 7, 2.5)
+    """
+    notes = log or ReadLog()
+    streams: dict[str, _Stream] = defaultdict(lambda: _Stream(notes))
+    has_line_ends = False
+    for number, line in enumerate(lines, start=1):
+        is_ended = line.endswith("\n") or not has_line_ends
+        has_line_ends |= line.endswith("\n")
+        line = without_colours(line)
+        rank = _RANK.search(line, 0, 100)
+        yield from streams[rank[0] if rank else ""].feed(line, number, is_ended)
+    for stream in streams.values():
+        yield from stream.close()

@@ -1,0 +1,126 @@
+"""hipBLASLt's call logs and profiles, and benchmark commands that people write.
+
+None is run or parsed as YAML: real profiles are not valid.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+from mlp_select.data.readers.csv_text import key, split, whole
+from mlp_select.errors import InputError, within
+from mlp_select.files.text import read_lines, without_colours
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import Size
+from mlp_select.hipblaslt.arguments import call_problem, call_size
+
+COUNT_KEYS = (
+    *("calls", "callcount", "count", "weight", "numcalls", "ncalls", "occurrences"),
+    *("counts", "frequency"),
+)
+
+_MOST_REMEMBERED = 100_000  # distinct lines
+_PROGRAM = "hipblaslt-bench"
+_SIZE_FLAG = re.compile(r"(?<!\S)(?:-[mnk]|--(?:size)?[mnk])[\s=]")
+_ENTRY = re.compile(r"\{[^{}]*?function['\"]?: *['\"]?matmul[^{}]*\}?")
+_FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:[\s=]+(?!--?[A-Za-z])(\S+))?")
+_PAIR = re.compile(r"(?<!\w)(\w+)['\"]?:[ :]*([^,}\s]*)")  # one release doubles some colons
+_END_OF_COMMAND = re.compile(r"[;|&]|\s\d?>|\s#|,")
+_LEADING_COUNT = re.compile(rf'\s*(\d{{1,9}})(?: +|[,;])"?(?:[\w./-]*{_PROGRAM}|- *\{{)')
+_UNIQ_COUNT = re.compile(r"(?=[ \d]{7} ) +(\d+) ")  # `uniq -c` aligns it in seven characters
+_TRAILING_COUNT = re.compile(r"[,;] *(\d+)[\s,;]*$")
+_ALIASES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision", "batch": "batch_count"}
+_ALIASES |= {"transposea": "transa", "transposeb": "transb"}
+
+
+class Call(NamedTuple):
+    problem: Problem
+    size: Size
+    number: int = 1
+    arguments: Mapping[str, str] = MappingProxyType({})
+    line: int = 0
+
+
+def _commands(line: str) -> list[str]:
+    """Threads that log at once put several on one line."""
+    before, *commands = line.split(_PROGRAM)
+    if before.lstrip().startswith("#"):
+        return []
+    flags = (_END_OF_COMMAND.split(command, maxsplit=1)[0] for command in commands)
+    return [text for text in flags if _SIZE_FLAG.search(text)]
+
+
+def _argument_lists(line: str) -> list[list[tuple[str, str]]]:
+    if _PROGRAM in line:
+        return [_FLAG.findall(command) for command in _commands(line)]
+    if "matmul" not in line or line.lstrip().startswith("#"):
+        return []
+    return [_PAIR.findall(entry) for entry in _ENTRY.findall(line)]
+
+
+def joined_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines and their numbers, with those that a backslash continues as one."""
+    parts: list[str] = []
+    for number, line in enumerate(map(without_colours, read_lines(path)), start=1):
+        parts.append(line.rstrip().removesuffix("\\"))
+        if not line.rstrip().endswith("\\"):
+            yield number - len(parts) + 1, " ".join(parts)
+            parts = []
+    if parts:
+        yield number - len(parts) + 1, " ".join(parts)
+
+
+def has_call(line: str) -> bool:
+    return bool(_argument_lists(line))
+
+
+def _arguments(pairs: list[tuple[str, str]]) -> dict[str, str]:
+    call = {}
+    for name, value in pairs:
+        call[_ALIASES.get(name.lower(), name.lower())] = value.strip("'\"") or "true"
+    if precision := call.pop("precision", ""):
+        return {f"{operand}_type": precision for operand in "abcd"} | call
+    return call
+
+
+def _count_column(line: str) -> tuple[str, int] | None:
+    """The separator and the column of counts, if this is the header of a table of commands."""
+    for separator in ",;\t":
+        keys = [key(cell) for cell in line[:1000].split(separator)]
+        if len(keys) > 1 and (found := [i for i, x in enumerate(keys) if x in COUNT_KEYS]):
+            return separator, found[0]
+    return None
+
+
+def _count(line: str, column: tuple[str, int] | None) -> int:
+    """How often the line's calls were made, where something beside them says so."""
+    if column is not None and _PROGRAM in line:
+        cells = next(split(iter([line]), column[0])).cells
+        if column[1] >= len(cells):
+            raise InputError("the row has no call count")
+        with within("the call count"):
+            return whole(re.sub(r"(?<=\d)[, ](?=\d{3}\b)", "", cells[column[1]].strip()))
+    found = _LEADING_COUNT.match(line) or _UNIQ_COUNT.match(line) or _TRAILING_COUNT.search(line)
+    return whole(found[1]) if found else 1
+
+
+def logged_calls(path: Path) -> Iterator[Call]:
+    column = None
+    parsed: dict[str, list[Call]] = {}  # a program makes the same few calls over and over
+    for number, line in joined_lines(path):
+        if line not in parsed:
+            if not (lists := _argument_lists(line)):
+                column = column or (None if parsed else _count_column(line))
+                continue
+            if len(parsed) > _MOST_REMEMBERED:
+                parsed.clear()
+            with within(f"line {number}"):
+                count, parsed[line] = _count(line, column), []
+                for call in map(_arguments, lists):
+                    calls = count * whole(call.pop("call_count", "1"))
+                    parsed[line].append(
+                        Call(call_problem(call), call_size(call), calls, call, number)
+                    )
+        yield from parsed[line]

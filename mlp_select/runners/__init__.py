@@ -1,1 +1,0 @@
-"""What takes timings: hipblaslt-bench, or a user's command or function."""

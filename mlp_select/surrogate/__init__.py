@@ -1,0 +1,1 @@
+"""The surrogate: a model that predicts how fast each kernel is on each problem."""

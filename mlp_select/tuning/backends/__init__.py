@@ -1,0 +1,1 @@
+"""Backends take the timings: hipBLASLt, a command of the user, or a Python function."""

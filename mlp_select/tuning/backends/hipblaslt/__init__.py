@@ -1,0 +1,1 @@
+"""The backend that times the kernels of an installed hipBLASLt with `hipblaslt-bench`."""

@@ -1,0 +1,1 @@
+"""The whole job of `tune`, from a workload to a checked result."""

@@ -1,0 +1,1 @@
+"""A workload says which GEMM sizes a program calls, and how often."""
