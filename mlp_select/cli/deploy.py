@@ -11,12 +11,12 @@ from typer import Argument, Option
 from mlp_select.cli import flags, output
 
 if TYPE_CHECKING:
-    from mlp_select.workflows.deploy import Entry
+    from mlp_select.exporters.deploy.result import SelectorResult
 
 log = logging.getLogger(__name__)
 
 
-def _print(entry: Entry) -> None:
+def _print(entry: SelectorResult) -> None:
     print(f"{entry.selector}, for {entry.problem}:")
     if not entry.deployed:
         print(f"  Skipped: {entry.reason}.")

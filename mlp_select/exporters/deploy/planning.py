@@ -1,23 +1,19 @@
 """From placements to plans. Selectors that meet in a shard must be planned together."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
 
 from mlp_select.errors import option
+from mlp_select.exporters.deploy.overrides import Overrides, overrides_of
 from mlp_select.exporters.deploy.patch import Plan, guards_against
 from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.exporters.deploy.tiers import choose_tiers, order_solutions
 from mlp_select.gemm.sizes import Size
 from mlp_select.limits import MIB
 from mlp_select.tensile.matching import NO_SOLUTION
+from mlp_select.tensile.stock.naming import find_kernels
 
-
-class Wishes(NamedTuple):
-    """What timing a deployed library has shown about one selector."""
-
-    keep_stock: Collection[Size] = ()  # sizes that must get the stock pick
-    exact_only: bool = False  # do without the network
+Wishes = Overrides
 
 
 def _meet(first: Placement, second: Placement) -> bool:
@@ -56,7 +52,14 @@ def _plan(placement: Placement, order: list[int], others: list[Placement], wishe
         shards = shards[: shards.index(placement.shard) + 1]
     exact = placement.best_solutions(shards)
     notes, left_out = _notes(placement, exact), []
-    for size in wishes.keep_stock:
+    keep_stock = set(wishes.keep_stock)
+    chosen = find_kernels(list(wishes.exact.values()), lookup, trust_indices=False).indices
+    for size, index in zip(wishes.exact, chosen, strict=True):
+        if index is not None and lookup.shard_of(index) in shards and lookup.can_run(index, size):
+            exact[size] = index, 0.0
+        else:
+            keep_stock.add(size)
+    for size in sorted(keep_stock):
         exact.pop(size, None)
         pick = lookup.pick(size)
         holder = None if pick in (None, NO_SOLUTION) else lookup.shard_of(pick or 0)
@@ -75,5 +78,10 @@ def plan_all(placements: Mapping[int, Placement], wishes: Mapping[int, Wishes]) 
     plans = {}
     for i, placement in placements.items():
         others = [x for x in placements.values() if x is not placement and _meet(placement, x)]
-        plans[i] = _plan(placement, order(placement.shard), others, wishes.get(i, Wishes()))
+        plans[i] = _plan(
+            placement,
+            order(placement.shard),
+            others,
+            wishes.get(i) or overrides_of(placement.selector),
+        )
     return plans

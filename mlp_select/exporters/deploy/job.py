@@ -1,0 +1,126 @@
+"""The job of `deploy`: put selectors into a copy of an installed library."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mlp_select.errors import InputError, option
+from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
+from mlp_select.exporters.deploy.gain import expected_gain
+from mlp_select.exporters.deploy.patch import Plan, patched_shards
+from mlp_select.exporters.deploy.placement import Placement, place
+from mlp_select.exporters.deploy.planning import Wishes, plan_all, rival_of
+from mlp_select.exporters.deploy.result import Deployment, SelectorResult
+from mlp_select.files.text import PathLike
+from mlp_select.gemm.problem import Problem
+from mlp_select.inference.selector import Selector
+from mlp_select.tensile.stock import StockLibrary
+from mlp_select.tensile.stock.call import parse_problem
+from mlp_select.tensile.stock.catalogue import completed
+from mlp_select.tensile.stock.lookup import leaves
+from mlp_select.tensile.stock.version import too_old
+from mlp_select.tensile.validation import LIBRARY_TYPE
+
+
+def _place(selector: Selector, install: StockLibrary, gpu: Problem, workspace: int) -> Placement:
+    if not gpu.agrees_with(selector.problem):
+        raise InputError(f"it is for the GPU '{selector.problem.gpu_label}'")
+    problem = completed(selector.problem | gpu, install)
+    return place(selector, install.lookup(problem, workspace=workspace))
+
+
+def _obstacle(placement: Placement, earlier: Mapping[str, Placement]) -> str | None:
+    """Why a selector that is for this library still cannot go into it."""
+    shard = placement.lookup.shard(placement.shard)
+    if sign := too_old(shard):
+        return (
+            f"the install is too old to load a network, which needs ROCm 7.0 or later: {sign}. "
+            "The exports to an override file and to TunableOp work from ROCm 6.4"
+        )
+    if any(leaf["type"] == LIBRARY_TYPE for leaf in leaves(shard.library, placement.lookup.call)):
+        return f"{shard.path} has a network already, which is not ours; deploy from the install"
+    for name, other in earlier.items():
+        if other.lookup.shard(other.shard).path.parent != shard.path.parent:
+            return (
+                f"its GPU has another folder than that of {name}; "
+                f"deploy once for each, with {option('gpu')}"
+            )
+        if rival_of(placement, other):
+            return f"the library cannot tell its calls from those of {name}"
+    return None
+
+
+def _entry(name: str, plan: Plan, check: bool) -> SelectorResult:
+    placement, gain = plan.placement, expected_gain(plan)
+    problem, notes = placement.selector.problem, (*placement.notes, *plan.notes)
+    if check and gain.is_no_better:
+        reason = (
+            f"its held-out score is no better than the stock picks' ({gain.held_out_efficiency:.3f}"
+            f" against {gain.stock_efficiency:.3f}, on {gain.held_out_sizes} sizes)"
+        )
+        return SelectorResult(name, problem, reason, gain=gain, notes=notes)
+    if not (plan.tiers or plan.exact):
+        reason = f"none of its kernels is sure to run within {option('workspace')}"
+        return SelectorResult(name, problem, reason, gain=gain, notes=notes)
+    if plan.tiers and not gain.held_out_sizes:
+        notes += ("no held-out size has a timing of the stock pick, so the network is unproven",)
+    kernels = len(placement.logit_of.keys() & set(plan.order[: plan.most_kernels]))
+    counts = len(plan.exact), kernels, len(plan.tiers)
+    return SelectorResult(name, problem, None, placement.shard, *counts, gain, notes)
+
+
+def deploy_selectors(
+    selectors: Sequence[tuple[str, Selector]],
+    output: PathLike,
+    install: StockLibrary,
+    *,
+    workspace: int,
+    gpu: str | None = None,
+    check: bool = True,
+    force: bool = False,
+    wishes: Mapping[int, Wishes] | None = None,
+) -> Deployment:
+    """`deploy`, for selectors that are loaded and named. `wishes` go by a selector's position."""
+    replaces = replaceable_files(Path(output), install, force=force)
+    device = parse_problem(None, gpu)
+    entries: dict[int, SelectorResult] = {}
+    placed: dict[int, Placement] = {}
+    refused = []
+    for i, (name, selector) in enumerate(selectors):
+        try:
+            placement = _place(selector, install, device, workspace)
+        except InputError as error:
+            entries[i] = SelectorResult(name, selector.problem, str(error))
+            refused.append(f"{name}: {error}")
+            continue
+        last = placement
+        if reason := _obstacle(placement, {selectors[j][0]: x for j, x in placed.items()}):
+            entries[i] = SelectorResult(name, selector.problem, reason)
+        else:
+            placed[i] = placement
+    if len(refused) == len(selectors):
+        raise InputError("\n".join(refused))
+    lookup = next(iter(placed.values()), last).lookup
+
+    plans: dict[int, Plan] = {}
+    while plans.keys() != placed.keys():  # the selectors of one shard are planned together
+        plans = plan_all(placed, wishes or {})
+        entries |= {i: _entry(selectors[i][0], plan, check) for i, plan in plans.items()}
+        placed = {i: placement for i, placement in placed.items() if entries[i].deployed}
+
+    architecture = lookup.call.device.architecture
+    deployment = Deployment(
+        Path(os.path.abspath(output)),  # noqa: PTH100 (a link in it is the user's own name for it)
+        install.folders[architecture],
+        workspace,
+        tuple(entries[i] for i in sorted(entries)),
+    )
+    write_deployment(
+        Path(output),
+        deployment.library,
+        {shard.path.name: x for shard, x in patched_shards(list(plans.values())).items()},
+        read={path.name for path in install.loaded if path.parent == deployment.library},
+        replaces=replaces,
+        details={key: deployment.to_dict()[key] for key in ("workspace", "entries")},
+    )
+    return deployment
