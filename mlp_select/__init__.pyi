@@ -8,6 +8,7 @@ from .evaluation.cross_validation import cross_validate as cross_validate
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.result import Evaluation as Evaluation
 from .evaluation.scores import Score as Score
+from .exporters.deploy.result import Deployment as Deployment
 from .exporters.logic import export_logic as export_logic
 from .exporters.runtime import export_runtime as export_runtime
 from .exporters.triton_prune import triton_pruner as triton_pruner
@@ -20,6 +21,7 @@ from .inference.selector import Selector as Selector
 from .network.flax_module import MLPNet as MLPNet
 from .network.weights import Network as Network
 from .report.html import render_report as render_report
+from .space.space import Space as Space
 from .store.folder import save as save
 from .store.library import Library as Library
 from .store.loading import load as load
@@ -29,7 +31,6 @@ from .training.fit import fit as fit
 from .training.scaler import fit_scaler as fit_scaler
 from .tuning.job.kernels import Tuned as Tuned
 from .tuning.job.kernels import tune as tune
-from .workflows.deploy import Deployment as Deployment
 from .workflows.deploy import deploy as deploy
 from .workflows.export import Exported as Exported
 from .workflows.export import export as export

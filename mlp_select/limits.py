@@ -4,17 +4,20 @@ from mlp_select.errors import InputError
 
 MIB = 1 << 20
 
-TABLE_BYTES = 2048 * MIB  # CSVs and logs, which are streamed
-DOCUMENT_BYTES = 256 * MIB  # YAML and MessagePack, and any file once decompressed
+TABLE_BYTES = 2048 * MIB  # CSVs and logs are streamed, so they may be large.
+TRACE_BYTES = 16384 * MIB  # This limits a PyTorch trace once it is decompressed.
+DOCUMENT_BYTES = 256 * MIB  # This limits YAML, MessagePack, and other files once decompressed.
 CONFIG_BYTES = 1 * MIB
 LINE_CHARACTERS = 128 * MIB
 NESTING = 64
-ALIASED_VALUES = 10_000_000  # values that the aliases of one YAML file stand for
-PACKED_VALUES = 50_000_000  # values in one MessagePack file
+ALIASED_VALUES = 10_000_000  # The aliases of one YAML file may stand for this many values.
+PACKED_VALUES = 50_000_000  # One MessagePack file may hold this many values.
 KERNELS = 200_000
-CELLS = 1 << 28  # sizes times kernels
-WEIGHTS = 2_000_000  # of one network, and the length of any YAML or MessagePack list
+CELLS = 1 << 28  # A table has one cell for each size and kernel.
+WEIGHTS = 2_000_000  # This limits one network, and the length of any YAML or MessagePack list.
 BLOCKS = 64
+DIMENSIONS = 32
+CATEGORIES = 1000  # Each category of a dimension is one more input of the network.
 
 
 def check(count: int, limit: int, what: str) -> None:

@@ -90,7 +90,7 @@ SIGNATURES = {
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll"
+TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll Space"
 
 
 def test_public_names():

@@ -1,4 +1,4 @@
-"""The table of measurements that every reader produces."""
+"""`Benchmarks`: the table of measurements that every reader produces."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlp_select.data.cells import CANNOT_RUN, UNTRIED, Cells, combine
+from mlp_select.data.cells import CANNOT_RUN, UNTRIED, Cells, Combined, combine
 from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import as_sizes, find_rows, label
+from mlp_select.gemm.sizes import find_rows
+from mlp_select.space.space import GEMM, Space
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,26 +31,37 @@ def _kernel(given: object) -> Kernel:
     return Kernel(given) if isinstance(given, str) else given
 
 
+def _frozen(values: ArrayLike, dtype: type) -> np.ndarray:
+    """Return a read-only array that no caller can change through another reference."""
+    # Another table's array is safe already, so `replace` need not copy a large table.
+    is_safe = isinstance(values, np.ndarray) and not (
+        values.flags.writeable or values.base is not None
+    )
+    array = np.asarray(values, dtype) if is_safe else np.array(values, dtype)
+    array.flags.writeable = False
+    return array
+
+
 def _numbers(name: str, values: ArrayLike, dtype: type) -> np.ndarray:
     try:
-        return np.asarray(values, dtype).view()
+        return _frozen(values, dtype)
     except (TypeError, ValueError):
         raise InputError(f"{name} must hold numbers, in rows of equal length") from None
 
 
-def _speed(values: ArrayLike, sizes: np.ndarray, kernels: int) -> np.ndarray:
-    """As in a file, a negative value other than -1 is no measurement."""
+def _speed(values: ArrayLike, sizes: np.ndarray, kernels: int, space: Space) -> np.ndarray:
+    """Check the speeds. As in a file, a negative value other than -1 is no measurement."""
     speed = _numbers("speed", values, np.float32)
     if sizes.ndim != 2 or speed.shape != (len(sizes), kernels):
         raise InputError(
             f"speed must be [{len(sizes)} sizes, {kernels} kernels], found {speed.shape}"
         )
     if np.fmax.reduce(speed, axis=None, initial=0) == np.inf:
-        size = sizes[np.isposinf(speed).any(axis=1)][0]
-        raise InputError(f"the size {label(size)} has the speed inf; use NaN for no measurement")
+        size = space.label(sizes[np.isposinf(speed).any(axis=1)][0])
+        raise InputError(f"the size {size} has the speed inf; use NaN for no measurement")
     negative = speed < 0
     if (speed[negative] != CANNOT_RUN).any():
-        speed = np.where(negative & (speed != CANNOT_RUN), np.float32(UNTRIED), speed)
+        speed = _frozen(np.where(negative & (speed != CANNOT_RUN), UNTRIED, speed), np.float32)
     return speed
 
 
@@ -64,17 +76,33 @@ def _one_for_each_size(name: str, values: ArrayLike | None, rows: int) -> np.nda
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Benchmarks:
-    """Kernels against distinct sizes, for one problem type on one device.
+    """The measured speed of each kernel at each size, for one problem type on one device.
 
-    `sizes` is `[rows, (M, N, batch, K)]`. `speed` is `[rows, kernels]`, in GFLOP/s, with -1 where
-    a kernel cannot run, 0 where it was skipped as slow, and NaN where it was not measured.
-    `solutions` takes plain names too.
+    The table is immutable: it copies the arrays that it is given.
 
-    `kind` is "timings"; or "winners", where `speed` is 1 for a size's winner and lost speed cannot
-    be known; or "baseline", where only the library's own pick was timed.
+    Args:
+        sizes: `[rows, (M, N, batch, K)]`, each size once. In another `space`, these are that
+            space's encoded problems.
+        speed: `[rows, kernels]`, in GFLOP/s, or in calls a second in another space. It holds -1
+            where a kernel cannot run, 0 where it was skipped as slow, and NaN where it was not
+            measured.
+        solutions: A `Kernel` or a name for each column.
+        problem: The problem type and the device.
+        kind: "timings"; or "winners", where `speed` is 1 for the winner of each size, so that lost
+            speed cannot be known; or "baseline", where only the library's own pick was timed.
+        calls: How often a workload calls each size.
+        baseline: The speed of the library's own pick at each size, or NaN.
+        excluded: Names and patterns of kernels that must not be picked.
+        notes: What the readers dropped or doubted.
+        files: The SHA-256 of each file that was read.
+        simulated: Whether the speeds come from a simulation.
+        failed: The sizes at which no kernel got a timing. They teach nothing, but are kept so that
+            they are not suggested again.
+        pickable: The only kernels that a new selector may pick. If it is empty, all may be picked.
+        space: The dimensions of a problem.
 
-    A size at which no kernel got a timing has no best speed to learn from. Readers and `join` keep
-    such rows in `failed`, so that they are not asked for again.
+    Raises:
+        InputError: The arrays do not fit together, or hold a value that is not allowed.
 
     >>> first = Benchmarks([[64, 64, 1, 64]], [[50, 100]], ["a", "b"])
     >>> second = Benchmarks([[64, 64, 1, 64], [8, 8, 1, 8]], [[200], [-1]], ["c"])
@@ -89,43 +117,45 @@ class Benchmarks:
     _: dataclasses.KW_ONLY
     problem: Problem = field(default_factory=Problem)
     kind: Kind = "timings"
-    calls: np.ndarray | None = None  # [rows]: how often a workload calls each size
-    baseline: np.ndarray | None = None  # [rows]: the speed of the library's own pick, or NaN
-    excluded: tuple[str, ...] = ()  # names and patterns of kernels that must not be picked
+    calls: np.ndarray | None = None
+    baseline: np.ndarray | None = None
+    excluded: tuple[str, ...] = ()
     notes: tuple[Note, ...] = ()
-    files: Mapping[str, str] = field(default_factory=dict)  # each one's SHA-256
+    files: Mapping[str, str] = field(default_factory=dict)
     simulated: bool = False
     failed: "Benchmarks | None" = None
-    pickable: tuple[str, ...] = ()  # the only kernels that a new selector may pick; empty is all
+    pickable: tuple[str, ...] = ()
+    space: Space = GEMM
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
             kinds = ", ".join(get_args(Kind))
             raise InputError(f"kind must be one of {kinds}, found {quote(self.kind)}")
         kernels = tuple(map(_kernel, self.solutions))
-        sizes = as_sizes(self.sizes).astype(np.int64, copy=False).view()
-        speed = _speed(self.speed, sizes, len(kernels))
+        sizes = _frozen(self.space.checked(self.sizes), np.int64)
+        speed = _speed(self.speed, sizes, len(kernels), self.space)
         calls = _one_for_each_size("calls", self.calls, len(sizes))
         if calls is not None and not (np.isfinite(calls) & (calls >= 0)).all():
             raise InputError("calls must be finite, and not negative")
         baseline = _one_for_each_size("baseline", self.baseline, len(sizes))
-        sizes.flags.writeable = speed.flags.writeable = False
         checked = {"sizes": sizes, "speed": speed, "calls": calls, "baseline": baseline}
-        for name, value in (*checked.items(), ("solutions", kernels)):
+        for name, value in (checked | {"solutions": kernels, "files": dict(self.files)}).items():
             object.__setattr__(self, name, value)
 
     @property
     def device(self) -> Device:
+        """The GPU that the kernels were timed on."""
         return self.problem.device
 
     @cached_property
     def kernels(self) -> tuple[str, ...]:
+        """The name of the kernel in each column."""
         return tuple(kernel.name for kernel in self.solutions)
 
     @cached_property
     def best(self) -> np.ndarray:
         """The best measured speed for each size."""
-        return np.fmax.reduce(self.speed, axis=1, initial=0)
+        return _frozen(np.fmax.reduce(self.speed, axis=1, initial=0), np.float32)
 
     @property
     def efficiency(self) -> np.ndarray:
@@ -135,29 +165,43 @@ class Benchmarks:
     @cached_property
     def winners(self) -> np.ndarray:
         """The column of the best kernel for each size."""
-        return (self.speed == self.best[:, None]).argmax(axis=1)
+        return _frozen((self.speed == self.best[:, None]).argmax(axis=1), np.int64)
 
     @cached_property
     def general(self) -> np.ndarray:
-        """For each kernel: its rule accepts every size, and it is never -1."""
+        """Whether each kernel runs every size, by its rule and as far as it was measured."""
         by_rule = np.array([kernel.rule.is_general for kernel in self.solutions], bool)
         return by_rule & (np.fmin.reduce(self.speed, axis=0, initial=0) > CANNOT_RUN)
 
     @property
     def failed_sizes(self) -> np.ndarray:
-        """The sizes at which no kernel got a timing, `[rows, 4]`."""
+        """The sizes at which no kernel got a timing, `[rows, dimensions]`."""
         own = self.sizes[self.best <= 0]
         return own if self.failed is None else np.concatenate([own, self.failed.sizes])
 
     def join(self, *others: "Benchmarks") -> "Benchmarks":
-        """These measurements and the others', as if their files had been read together.
+        """Combine tables as if their files had been read together.
 
-        A cell that was timed in several gets the median, and calls add up.
+        A cell that several tables have timed gets the median, and calls add up. If the tables are
+        of several builds, only the largest build keeps its solution indices, and a note says so.
+
+        Args:
+            *others: Tables of the same kind, space, problem type and GPU.
+
+        Returns:
+            A new table with the sizes and the kernels of all.
+
+        Raises:
+            InputError: The tables cannot be compared.
         """
         return _join([self, *others])
 
     def take(self, rows: Rows) -> "Benchmarks":
-        """Some of the sizes, by position, slice or mask."""
+        """Return a table of some of the sizes.
+
+        Args:
+            rows: Their positions, a slice or a mask.
+        """
         return dataclasses.replace(
             self,
             sizes=self.sizes[rows],
@@ -166,12 +210,25 @@ class Benchmarks:
             baseline=None if self.baseline is None else self.baseline[rows],
         )
 
+    def in_space(self, space: Space) -> "Benchmarks":
+        """Return this table with its problems encoded for another space, such as a selector's.
+
+        Raises:
+            InputError: `space` has other dimensions, or lacks a category that occurs here.
+        """
+        if space == self.space:
+            return self
+        sizes = space.recode(self.sizes, self.space)
+        failed = self.failed and self.failed.in_space(space)
+        return dataclasses.replace(self, sizes=sizes, space=space, failed=failed)
+
     def to_frame(self) -> "pd.DataFrame":
-        """A pandas DataFrame with a row for each measured cell, which `read_benchmarks` reads.
+        """Return a DataFrame with a row for each measured cell, which `read_benchmarks` reads.
 
         Its columns are m, n, batch, k, kernel and gflops, where -1 and 0 mean what they do in
         `speed`. Data of winners has the one column winner for those last two. What is known of the
-        solution indices, the problem type and the device follows.
+        solution indices, the problem type and the device follows. In another space, the columns
+        are its dimensions, kernel and time_us.
 
         >>> Benchmarks([[64, 32, 1, 16]], [[50, -1]], ["a", "b"]).to_frame()
             m   n  batch   k kernel  gflops
@@ -181,7 +238,8 @@ class Benchmarks:
         from mlp_select.data.frame import long_frame
 
         tables = [self] if self.failed is None else [self, self.failed]
-        return long_frame(list(map(_cells, tables)), self.problem, self.kind == "winners")
+        cells = list(map(_cells, tables))
+        return long_frame(cells, self.problem, self.space, self.kind == "winners")
 
     def __repr__(self) -> str:
         return (
@@ -190,35 +248,42 @@ class Benchmarks:
 
 
 def efficiency_of(speed: np.ndarray, best: np.ndarray) -> np.ndarray:
-    """The one definition of efficiency: a speed over the best speed, and 0 if it is no timing."""
+    """Return the efficiency: a speed over the best speed, or 0 where there is no timing."""
     return np.where(speed > 0, speed, 0) / np.where(best > 0, best, 1)
 
 
 def with_failed_apart(benchmarks: Benchmarks) -> Benchmarks:
-    """With the rows that have no timing moved to `failed`."""
+    """Move the rows that have no timing to `failed`."""
     if (timed := benchmarks.best > 0).all():
         return benchmarks
     failed = dataclasses.replace(benchmarks.take(~timed), failed=None, notes=())
     if benchmarks.failed is not None:
         sizes, speed, kernels, *_ = combine([_cells(failed), _cells(benchmarks.failed)])
-        failed = Benchmarks(sizes, speed, kernels, problem=failed.problem, kind=failed.kind)
+        failed = Benchmarks(
+            sizes, speed, kernels, problem=failed.problem, kind=failed.kind, space=failed.space
+        )
     return dataclasses.replace(benchmarks.take(timed), failed=failed)
 
 
 def _cells(benchmarks: Benchmarks) -> Cells:
-    return Cells(benchmarks.sizes, benchmarks.speed, benchmarks.solutions)
+    return Cells(
+        benchmarks.sizes, benchmarks.speed, benchmarks.solutions, benchmarks.device.revision
+    )
 
 
 def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
-    problem, kind = tables[0].problem, tables[0].kind
+    problem, kind, space = tables[0].problem, tables[0].kind, tables[0].space
     for table in tables:
         if not problem.agrees_with(table.problem):
             raise InputError(f"{problem} cannot be joined with {table.problem}")
         if table.kind != kind:
             raise InputError(f"data of the kind {kind} cannot be joined with {table.kind}")
         problem |= table.problem
+        space |= table.space
+    tables = [table.in_space(space) for table in tables]
     failed = [table.failed for table in tables if table.failed is not None]
-    sizes, speed, kernels, *_ = combine([_cells(table) for table in (*tables, *failed)])
+    combined = combine([_cells(table) for table in (*tables, *failed)])
+    sizes = combined.sizes
     calls, baseline = np.zeros(len(sizes)), np.full(len(sizes), np.nan)
     for table in tables:
         rows = find_rows(table.sizes, sizes)
@@ -228,9 +293,10 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
             baseline[rows] = np.where(table.baseline > 0, table.baseline, baseline[rows])
     joined = Benchmarks(
         sizes,
-        speed,
-        kernels,
-        problem=problem,
+        combined.speed,
+        combined.kernels,
+        problem=problem.on(revision=combined.revision),
+        space=space,
         kind=kind,
         calls=calls if calls.any() else None,
         baseline=None if np.isnan(baseline).all() else baseline,
@@ -240,21 +306,29 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )
-    return with_failed_apart(joined)
+    return with_failed_apart(with_notes_of(joined, combined))
 
 
 def with_note(
     benchmarks: Benchmarks, kind: str, number: int | np.integer, detail: str = ""
 ) -> Benchmarks:
-    """With a note about the whole table, unless there is nothing to count."""
+    """Add a note about the whole table, unless there is nothing to count."""
     if not number:
         return benchmarks
     notes = (*benchmarks.notes, note(kind, int(number), detail=detail))
     return dataclasses.replace(benchmarks, notes=notes)
 
 
+def with_notes_of(benchmarks: Benchmarks, combined: Combined) -> Benchmarks:
+    """Add notes on the repeats, the conflicts and the builds that combining has found."""
+    benchmarks = with_note(benchmarks, "repeats", combined.repeats)
+    benchmarks = with_note(benchmarks, "conflict", combined.conflicts)
+    builds = combined.builds if combined.builds > 1 else 0
+    return with_note(benchmarks, "several_builds", builds, combined.revision)
+
+
 def comparable(benchmarks: Benchmarks) -> Benchmarks:
-    """The sizes that have a winner. Data from which none follows is refused."""
+    """Return the sizes that have a winner, and refuse data from which no winner follows."""
     if benchmarks.kind == "baseline":
         raise InputError(
             "only one kernel was timed for each size, or none was named: that is a baseline, not "
@@ -263,6 +337,7 @@ def comparable(benchmarks: Benchmarks) -> Benchmarks:
     if not (benchmarks.best > 0).any():
         raise InputError("there is no measured size")
     sizes, rows = np.unique(benchmarks.sizes, axis=0, return_counts=True)
-    if rows.max() > 1:  # a held-out size could then be trained on
-        raise InputError(f"the size {label(sizes[rows.argmax()])} has several rows; merge them")
+    if rows.max() > 1:  # A held-out size could then be trained on.
+        size = benchmarks.space.label(sizes[rows.argmax()])
+        raise InputError(f"the size {size} has several rows; merge them")
     return with_failed_apart(benchmarks)

@@ -1,4 +1,4 @@
-"""Cells as a pandas DataFrame, in the columns that a long table is read from."""
+"""Writing cells as a pandas DataFrame, with the columns that the table reader expects."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,19 @@ import pandas as pd
 
 from mlp_select.data.cells import Cells
 from mlp_select.gemm.problem import Problem
+from mlp_select.space.space import Space
 
 
-def _rows(cells: Cells, is_winners: bool) -> pd.DataFrame:
+def _problem_columns(sizes: np.ndarray, space: Space) -> pd.DataFrame:
+    columns = {}
+    for dimension, codes in zip(space.dimensions, sizes.T, strict=True):
+        columns[dimension.name] = (
+            np.take(dimension.categories, codes) if dimension.categories else codes
+        )
+    return pd.DataFrame(columns)
+
+
+def _rows(cells: Cells, space: Space, is_winners: bool) -> pd.DataFrame:
     rows, columns = np.nonzero(cells.speed > 0 if is_winners else ~np.isnan(cells.speed))
     kernels = pd.DataFrame(
         {
@@ -18,18 +28,28 @@ def _rows(cells: Cells, is_winners: bool) -> pd.DataFrame:
             "launch": [kernel.launch or None for kernel in cells.kernels],
         }
     )
-    frame = pd.DataFrame(cells.sizes[rows], columns=["m", "n", "batch", "k"])
+    if not space.is_gemm:
+        settings = [dict(kernel.unnamed_settings) for kernel in cells.kernels]
+        kernels = kernels.join(pd.DataFrame(settings, dtype=object))
+    frame = _problem_columns(cells.sizes[rows], space)
     frame = frame.join(kernels.take(columns).reset_index(drop=True))
-    frame.insert(frame.columns.get_loc("kernel") + 1, "gflops", cells.speed[rows, columns])
+    speed, place = cells.speed[rows, columns], frame.columns.get_loc("kernel") + 1
+    if is_winners:
+        return frame.rename(columns={"kernel": "winner"})
+    if space.is_gemm:
+        frame.insert(place, "gflops", speed)
+    else:
+        frame.insert(place, "time_us", np.divide(1e6, speed, out=speed.copy(), where=speed > 0))
     return frame
 
 
-def long_frame(tables: Sequence[Cells], problem: Problem, is_winners: bool) -> pd.DataFrame:
-    frame = pd.concat([_rows(cells, is_winners) for cells in tables], ignore_index=True)
+def long_frame(
+    tables: Sequence[Cells], problem: Problem, space: Space, is_winners: bool
+) -> pd.DataFrame:
+    """Return a row for each measured cell, or for each winner."""
+    frame = pd.concat([_rows(cells, space, is_winners) for cells in tables], ignore_index=True)
     frame = frame.drop(columns=[x for x in ("solution_index", "launch") if frame[x].isna().all()])
-    if is_winners:
-        frame = frame.drop(columns="gflops").rename(columns={"kernel": "winner"})
-    elif problem.unit == "per-CU":
+    if problem.unit == "per-CU":
         frame = frame.rename(columns={"gflops": "gflops_per_cu"})
     device = problem.device
     known = {

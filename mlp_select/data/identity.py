@@ -1,7 +1,7 @@
-"""Which kernels of several tables are the same kernel."""
+"""Merging the kernel lists of several tables, which may each know a kernel only in part."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,53 +14,53 @@ V = TypeVar("V")
 
 
 def _sole(pairs: Iterable[tuple[K, V]]) -> dict[K, V]:
-    """The keys that come with only one value."""
+    """Return the keys that come with only one value, each with that value."""
     values = defaultdict(set)
     for key, value in pairs:
         values[key].add(value)
     return {key: found.pop() for key, found in values.items() if len(found) == 1}
 
 
-def _completed(kernels: Sequence[Kernel]) -> list[Kernel]:
-    """One that lacks a name, an index or a config gets it, if the others leave no choice."""
+def _with_gaps_filled(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Give a kernel the name, index or settings that it lacks, if the others leave no choice."""
     indexed = [x for x in kernels if x.index is not None]
     name_of = _sole((x.index, x.plain_name) for x in indexed if not x.is_known_by_index_only)
     index_of = _sole((x.name, x.index) for x in indexed)
-    config_of = _sole((x.name, x.config) for x in kernels if x.config)
+    settings_of = _sole((x.name, x.settings) for x in kernels if x.unnamed_settings)
 
-    def completed(kernel: Kernel) -> Kernel:
+    def filled(kernel: Kernel) -> Kernel:
         if kernel.is_known_by_index_only and kernel.index in name_of:
             kernel = replace(kernel, name=launched(name_of[kernel.index], kernel.launch))
         if kernel.index is None and kernel.name in index_of:
             kernel = replace(kernel, index=index_of[kernel.name])
-        if not kernel.config and kernel.name in config_of:
-            kernel = replace(kernel, config=config_of[kernel.name])
+        if kernel.name in settings_of and not kernel.unnamed_settings:
+            kernel = replace(kernel, settings=settings_of[kernel.name])
         return kernel
 
-    return list(map(completed, kernels)) if indexed or config_of else list(kernels)
+    return list(map(filled, kernels)) if indexed or settings_of else list(kernels)
 
 
 def _with_parameters(kernels: Sequence[Kernel], known: Iterable[Kernel]) -> list[Kernel]:
-    """One without parameters gets those of its name, if that is one kernel's on both sides."""
+    """Give a kernel the parameters of its namesake, if the name is unique on both sides."""
     solutions: dict[str, dict[str, Kernel]] = defaultdict(dict)
     for kernel in (*known, *kernels):
         if kernel.identity:
             solutions[kernel.name].setdefault(kernel.identity, kernel)
     if not solutions:
         return list(kernels)
-    unique = _sole((x.name, (x.index, x.config)) for x in kernels if not x.identity)
+    unique = _sole((x.name, x.key) for x in kernels if not x.identity)
 
-    def lent(kernel: Kernel) -> Kernel:
+    def described(kernel: Kernel) -> Kernel:
         if kernel.identity or kernel.name not in unique or len(solutions.get(kernel.name, ())) != 1:
             return kernel
         (solution,) = solutions[kernel.name].values()
         return solution if kernel.index is None else replace(solution, index=kernel.index)
 
-    return list(map(lent, kernels))
+    return list(map(described, kernels))
 
 
-def _twins(kernels: Sequence[Kernel]) -> set[str]:
-    """The identities that one file lists under several names. They stay as many kernels."""
+def _repeated_identities(kernels: Sequence[Kernel]) -> set[str]:
+    """Return the identities that one file lists under several names. Those stay apart."""
     names = {(kernel.identity, kernel.name) for kernel in kernels if kernel.identity}
     return {identity for identity, uses in Counter(x for x, _ in names).items() if uses > 1}
 
@@ -68,27 +68,25 @@ def _twins(kernels: Sequence[Kernel]) -> set[str]:
 def distinct_kernels(
     lists: Sequence[Sequence[Kernel]], known: Iterable[Kernel]
 ) -> tuple[tuple[Kernel, ...], list[np.ndarray]]:
-    """The distinct kernels, and the positions of each list's kernels among them.
+    """Return the distinct kernels, and the positions of each list's kernels among them.
 
-    A kernel is its parameters. Without them it is its name, its index and its config.
-    `known` are kernels with parameters, which lend them to kernels of the same name.
+    Tensile's parameters identify a kernel that has them, and its key identifies any other.
+    `known` are further kernels with parameters, which lend them to kernels of the same name.
     """
-    twins = set().union(*map(_twins, lists))
-    position_of: dict[tuple[object, ...], int] = {}
+    repeated = set().union(*map(_repeated_identities, lists))
+    position_of: dict[Hashable, int] = {}
     kernels: list[Kernel] = []
 
     def position(kernel: Kernel) -> int:
-        if kernel.identity and kernel.identity not in twins:
-            key: tuple[object, ...] = (kernel.identity,)
-        else:
-            key = (kernel.identity, kernel.name, kernel.index, kernel.config)
+        is_identified = kernel.identity and kernel.identity not in repeated
+        key = kernel.identity if is_identified else (kernel.identity, kernel.key)
         found = position_of.setdefault(key, len(kernels))
         if found == len(kernels):
             kernels.append(kernel)
-        elif kernel.name < kernels[found].name:  # whatever the order of the files
+        elif kernel.name < kernels[found].name:  # The order of the files must not choose the name.
             kernels[found] = kernel
         return found
 
-    listed = _with_parameters(_completed([x for own in lists for x in own]), known)
+    listed = _with_parameters(_with_gaps_filled([x for own in lists for x in own]), known)
     positions = np.array(list(map(position, listed)), np.int64)
     return with_distinct_names(kernels), np.split(positions, np.cumsum(list(map(len, lists)))[:-1])

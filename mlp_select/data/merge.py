@@ -1,49 +1,39 @@
-"""The raw tables of one problem to one table: which evidence is used."""
+"""Merging what several files say about one problem type into one table.
 
-from collections import Counter, defaultdict
+Files hold three kinds of evidence: timings of rival kernels, only the winner of each size, or a
+baseline, which is the timing of the library's own pick. The strongest kind is used.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, Kind, with_note
+from mlp_select.data.benchmarks import Benchmarks, Kind, with_note, with_notes_of
 from mlp_select.data.cells import CANNOT_RUN, Cells, combine
 from mlp_select.data.raw_table import UNNAMED, RawTable
-from mlp_select.gemm.kernels import Kernel, match, with_distinct_names
+from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import find_rows
+from mlp_select.space.space import GEMM, Space
 
 _Sizes = set[tuple[int, ...]]
 
 
-def _main_revision(raw_tables: Sequence[RawTable]) -> tuple[str, int]:
-    """The build with the most cells, and how many builds there are."""
-    cells: Counter[str] = Counter()
-    for raw in raw_tables:
-        if revision := raw.problem.device.revision:
-            cells[revision] += raw.speed.size
-    return max(sorted(cells), key=cells.__getitem__, default=""), len(cells)
-
-
-def _cells(raw: RawTable, revision: str) -> Cells:
-    """The indices of another build than `revision` would name other kernels."""
-    if raw.problem.device.revision in ("", revision):
-        return Cells(raw.sizes, raw.speed, raw.kernels)
-    kernels = tuple(replace(x, index=None) for x in with_distinct_names(raw.kernels))
-    return Cells(raw.sizes, raw.speed, kernels)
-
-
 def _table(
-    raw_tables: Sequence[RawTable], problem: Problem, kind: Kind, known: Iterable[Kernel]
+    raw_tables: Sequence[RawTable],
+    problem: Problem,
+    kind: Kind,
+    known: Iterable[Kernel],
+    space: Space,
 ) -> Benchmarks:
-    revision, builds = _main_revision(raw_tables)
-    sizes, speed, kernels, repeats, conflicts = combine(
-        [_cells(raw, revision) for raw in raw_tables], known
-    )
-    table = Benchmarks(sizes, speed, kernels, problem=problem.on(revision=revision), kind=kind)
-    table = with_note(table, "repeats", repeats)
-    table = with_note(table, "conflict", conflicts)
-    table = with_note(table, "several_builds", builds if builds > 1 else 0, revision)
+    cells = [Cells(x.sizes, x.speed, x.kernels, x.problem.device.revision) for x in raw_tables]
+    combined = combine(cells, known)
+    sizes, speed, kernels = combined.sizes, combined.speed, combined.kernels
+    problem = problem.on(revision=combined.revision)
+    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=kind, space=space)
+    table = with_notes_of(table, combined)
     told_apart = [x for x in kernels if not x.launch and (x.identity or x.index is not None)]
     namesakes = len(told_apart) - len({kernel.plain_name for kernel in told_apart})
     return with_note(table, "repeated_name", namesakes, "name#digest or name#index")
@@ -54,13 +44,13 @@ def _sizes(raw_tables: Iterable[RawTable]) -> _Sizes:
 
 
 def _contested(raw_tables: Sequence[RawTable]) -> _Sizes:
-    """The sizes at which these tables tried several named kernels."""
+    """Return the sizes at which these tables tried several named kernels."""
     tried = defaultdict(set)
     for raw in raw_tables:
         sizes = raw.sizes.tolist()
         for row, column in np.argwhere(~np.isnan(raw.speed)).tolist():
             if (kernel := raw.kernels[column]).name != UNNAMED:
-                tried[tuple(sizes[row])].add((kernel.name, kernel.index, kernel.config))
+                tried[tuple(sizes[row])].add(kernel.key)
     return {size for size, kernels in tried.items() if len(kernels) > 1}
 
 
@@ -85,7 +75,7 @@ def _as_winners(raw: RawTable) -> RawTable:
 
 
 def _with_baseline(table: Benchmarks, baselines: Sequence[RawTable]) -> Benchmarks:
-    logged = _table(baselines, table.problem, "baseline", ())
+    logged = _table(baselines, table.problem, "baseline", (), table.space)
     speed = np.append(logged.best, 0)[find_rows(table.sizes, logged.sizes)]
     table = replace(table, baseline=np.where(speed > 0, speed, np.nan))
     named = [kernel for kernel in logged.solutions if kernel.name != UNNAMED]
@@ -107,7 +97,7 @@ def _of_kind(raw_tables: Sequence[RawTable], kind: Kind) -> list[RawTable]:
 def _promoted_baselines(
     baselines: Sequence[RawTable], timings: Sequence[RawTable]
 ) -> tuple[list[RawTable], list[RawTable]]:
-    """The rows that count as timings, and those that are a baseline. Some are both.
+    """Return the rows that count as timings, and those that are a baseline. Some are both.
 
     Logs of one kernel each add up to timings. A library's own pick is one more timing beside those
     of the same library's other kernels.
@@ -123,7 +113,7 @@ def _promoted_baselines(
 def _promoted_winners(
     winners: Sequence[RawTable], timings: Sequence[RawTable]
 ) -> tuple[list[RawTable], list[RawTable]]:
-    """The timed rows that have rivals in other tables, and the rest.
+    """Return the timed rows that have rivals in other tables, and the rest.
 
     Tables that disagree on only a few sizes are two tuners' results, and no rivals.
     """
@@ -136,8 +126,10 @@ def _promoted_winners(
     return _at(timed, rivalled), untimed + _at(timed, sizes - rivalled)
 
 
-def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
-    """The best evidence that the tables hold: timings, or else winners, or else a baseline.
+def merge(
+    raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel], space: Space = GEMM
+) -> Benchmarks:
+    """Return the best evidence that the tables hold: timings, else winners, else a baseline.
 
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
@@ -147,12 +139,12 @@ def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kern
     promoted, winners = _promoted_winners(_of_kind(raw_tables, "winners"), timings)
     timings += promoted
     if timings:
-        table = _table(timings, problem, "timings", known)
+        table = _table(timings, problem, "timings", known, space)
         table = with_note(table, "winners_unused", _rows(winners))
         table = _with_baseline(table, baselines) if baselines else table
     elif winners:
-        table = _table(list(map(_as_winners, winners)), problem, "winners", known)
+        table = _table(list(map(_as_winners, winners)), problem, "winners", known, space)
         table = with_note(table, "only_winners", len(_sizes(x for x in winners if x.timed)))
     else:
-        return _table(baselines, problem, "baseline", known)
+        return _table(baselines, problem, "baseline", known, space)
     return with_note(table, "baseline", _rows(baselines))

@@ -15,15 +15,18 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED, check_extent
 from mlp_select.errors import InputError
 from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
 
-# About a megabyte of card. Past this, each size keeps only its fastest kernels.
+# This many cells make about a megabyte of card. Past it, each size keeps its fastest kernels.
 _MOST_CELLS = 250_000
 _LEAST_CELLS_IN_ROW = 3
 
 
 class Timings(NamedTuple):
+    """The measurements in a selector's card."""
+
     benchmarks: Benchmarks
-    held_out: np.ndarray  # [rows]: the efficiency of a selector that never saw the size, or NaN
+    held_out: np.ndarray  # Each size's efficiency under a selector that never saw it, or NaN.
 
 
 def _in_a_library(kernel: Kernel) -> bool:
@@ -41,8 +44,8 @@ def _kept_cells(speed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pack_timings(benchmarks: Benchmarks, held_out: np.ndarray | None = None) -> bytes:
-    """Empty for kernels that no hipBLASLt library can hold, which are never deployed."""
-    if not any(map(_in_a_library, benchmarks.solutions)):
+    """Return the timings as bytes, or no bytes if no hipBLASLt library can hold the kernels."""
+    if not benchmarks.space.is_gemm or not any(map(_in_a_library, benchmarks.solutions)):
         return b""
     rows, columns = _kept_cells(benchmarks.speed)
     used, positions = np.unique(columns, return_inverse=True)
@@ -52,6 +55,7 @@ def pack_timings(benchmarks: Benchmarks, held_out: np.ndarray | None = None) -> 
     kernels = (benchmarks.solutions[i] for i in used)
     document = {
         "kind": benchmarks.kind,
+        "revision": benchmarks.device.revision,
         "kernels": [[x.name, x.identity, x.index, x.launch] for x in kernels],
         "sizes": benchmarks.sizes.astype("<i8").tobytes(),
         "rows": rows.astype("<i4").tobytes(),
@@ -83,6 +87,7 @@ def _unpack(packed: bytes) -> Timings:
         sizes,
         speed,
         kernels,
+        problem=Problem().on(revision=document.get("revision", "")),  # Older cards lack it.
         kind=document["kind"],
         calls=calls if calls.any() else None,
         baseline=None if np.isnan(baseline).all() else baseline,
@@ -91,7 +96,7 @@ def _unpack(packed: bytes) -> Timings:
 
 
 def unpack_timings(packed: bytes) -> Timings | None:
-    """None if the selector carries no timings."""
+    """Return what `pack_timings` packed, or None if the selector carries no timings."""
     try:
         return _unpack(packed) if packed else None
     except (zlib.error, ValueError, TypeError, LookupError):

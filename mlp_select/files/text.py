@@ -26,7 +26,7 @@ class NotText(InputError):
 
 
 def plain_path(path: Path) -> Path:
-    """The path without the ending of a compressor."""
+    """Return the path without the ending of a compressor."""
     return path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path
 
 
@@ -35,28 +35,35 @@ def ending(path: Path) -> str:
 
 
 @contextmanager
-def _opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
+def open_stream(path: Path, limit: int) -> Iterator[IO[bytes]]:
+    """Open a file of at most `limit` bytes. The caller must limit what it decompresses to."""
     try:
         if path.exists() and not path.is_file():
             raise InputError("not a regular file")
         limits.check(path.stat().st_size, limit, "bytes")
-        if decompress := _DECOMPRESSORS.get(path.suffix.lower()):
-            limit = min(limit, limits.DOCUMENT_BYTES)
-            with decompress(path) as stream:
-                size = stream.seek(limit + 1)  # seeking decompresses, but keeps nothing
-                limits.check(size, limit, "bytes once decompressed")
-                stream.seek(0)
-                yield stream
-        else:
-            with path.open("rb") as stream:
-                yield stream
+        decompress = _DECOMPRESSORS.get(path.suffix.lower())
+        with decompress(path) if decompress else path.open("rb") as stream:
+            yield stream
     except UnicodeDecodeError:
         raise NotText("not UTF-8 text; save it with the UTF-8 encoding") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
+@contextmanager
+def _opened(path: Path, limit: int) -> Iterator[IO[bytes]]:
+    """Open a file, after checking that it is within the limits once decompressed too."""
+    with open_stream(path, limit) as stream:
+        if plain_path(path) != path:
+            limit = min(limit, limits.DOCUMENT_BYTES)
+            size = stream.seek(limit + 1)  # Seeking decompresses, but keeps nothing in memory.
+            limits.check(size, limit, "bytes once decompressed")
+            stream.seek(0)
+        yield stream
+
+
 def open_table(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """Open a table or a log, which may be larger than a file that is read whole."""
     return _opened(path, limits.TABLE_BYTES)
 
 
@@ -66,13 +73,13 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path, *, limit: int = limits.DOCUMENT_BYTES, first: int = -1) -> str:
-    """The text of a file, or its `first` characters, with `\\n` for every line end."""
+    """Return the text of a file, or its `first` characters, with `\\n` for every line end."""
     with _opened(path, limit) as stream, io.TextIOWrapper(stream, _ENCODING) as text:
         return text.read(first)
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a file, streamed. Only a last line that has no line end lacks the `\\n`."""
+    """Yield the lines of a file. Only a last line that has no line end lacks the `\\n`."""
     with _opened(path, limits.TABLE_BYTES) as stream, io.TextIOWrapper(stream, _ENCODING) as text:
         while line := text.readline(limits.LINE_CHARACTERS + 1):
             limits.check(len(line), limits.LINE_CHARACTERS, "characters in one line")
@@ -85,5 +92,5 @@ def sha256(path: Path) -> str:
 
 
 def without_colours(line: str) -> str:
-    """A line as a terminal shows it."""
+    """Remove a terminal's colour codes from a line."""
     return re.sub(r"\x1b\[[\d;]*m", "", line) if "\x1b" in line else line

@@ -1,80 +1,169 @@
-"""A kernel, and how one is recognised in another file or selector."""
+"""`Kernel`, and the one answer to whether two kernels are the same.
+
+Within one build of a library, two kernels are the same if their keys are. Between tables, builds
+or selectors, `match` decides. A solution index has a meaning only within its build, so it never
+decides by itself, and `without_indices` drops it when the build changes.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.predicates import ANY_SIZE, Rule
-from mlp_select.gemm.shape import UNKNOWN_SHAPE, KernelShape, shape_in_name
+from mlp_select.gemm.settings import Settings, parse_settings, split_name
+from mlp_select.gemm.shape import UNKNOWN_SHAPE, KernelShape, shape_in_name, shape_of
 
 _SUFFIXES = re.compile(r"(?:#(?:[0-9a-f]+|[^#=]+=[^#]*))+$")
+_NO_SETTINGS = Settings()
 
 
 @dataclass(frozen=True)
 class Source:
-    """What the file that held a kernel's parameters says about them. Empty is unknown."""
+    """What the file that held a kernel's parameters says about them. An empty field is unknown."""
 
-    version: str = ""  # of Tensile
+    version: str = ""  # This is the version of Tensile that wrote the file.
     schedule: str = ""
     device: Device = field(default_factory=Device)
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """What Tensile calls a solution: compiled code plus launch parameters.
+_NO_SOURCE = Source()
 
-    A `shape` that is not given is read from the name, as far as that tells it.
+
+class KernelKey(NamedTuple):
+    """What tells a kernel from the others of its build."""
+
+    name: str  # The name without the settings in it. It is empty if there is nothing else.
+    settings: str  # The settings as text, with their names in lower case.
+    solution_index: int | None
+
+
+@dataclass(frozen=True, init=False)
+class Kernel:
+    """One of the kernels that a selector chooses among. Tensile calls it a solution.
+
+    Args:
+        name: The name that `select` returns. With `settings`, it may be left out.
+        identity: A digest of Tensile's parameters, if they were ever known.
+        rule: The sizes that the kernel accepts.
+        parameters: Tensile's parameters, which a logic file needs.
+        source: What the file that held those parameters said about them.
+        shape: How the kernel divides a GEMM. By default the settings or the name tell it.
+        index: Its solution index, in the build that `Device.revision` names.
+        launch: The settings that a caller passes beside the index, such as "splitK=4". A library
+            cannot pass these, so such a kernel cannot be deployed.
+        config: Settings as text, such as "BLOCK_M=64,num_warps=4".
+        settings: Settings as a mapping. The attribute `settings` holds these, those of `config`
+            and `launch`, and those that the name spells out, all typed.
 
     >>> Kernel("gemm_MT128x64x32_GSU2", index=4321).shape.split
     2
+    >>> kernel = Kernel(settings={"num_warps": 4, "BLOCK_M": 64})
+    >>> kernel.name, kernel.key == Kernel("num_warps=4,BLOCK_M=64").key
+    ('BLOCK_M=64,num_warps=4', True)
     """
 
     name: str
-    identity: str = ""  # a digest of the parameters, if they were ever known
-    rule: Rule = ANY_SIZE
-    parameters: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
-    source: Source = field(default=Source(), repr=False)
-    shape: KernelShape = field(default=UNKNOWN_SHAPE, repr=False)
-    index: int | None = None  # its solution index in the build that `Device.revision` names
-    launch: str = ""  # what a caller set beside the index, as "splitK=4"; a library cannot
-    config: str = field(default="", repr=False)  # a table's columns, as "BLOCK_M=64,num_warps=4"
-    # `identity` leaves this part of the parameters out. JAX takes equal kernels for each other.
+    identity: str
+    rule: Rule
+    parameters: Mapping[str, Any] | None = field(compare=False, repr=False)
+    source: Source = field(repr=False)
+    shape: KernelShape = field(repr=False)
+    index: int | None
+    launch: str
+    settings: Settings = field(repr=False)
+    # `identity` leaves this part of the parameters out, but kernels that differ in it are unequal.
     problem_type: Mapping[str, Any] | None = field(init=False, hash=False, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "problem_type", (self.parameters or {}).get("ProblemType"))
-        if self.shape == UNKNOWN_SHAPE:
-            object.__setattr__(self, "shape", shape_in_name(self.name))
+    def __init__(
+        self,
+        name: str = "",
+        identity: str = "",
+        rule: Rule = ANY_SIZE,
+        parameters: Mapping[str, Any] | None = None,
+        source: Source = _NO_SOURCE,
+        shape: KernelShape = UNKNOWN_SHAPE,
+        index: int | None = None,
+        launch: str = "",
+        config: str = "",
+        *,
+        settings: Mapping[str, object] = _NO_SETTINGS,
+    ) -> None:
+        stated = {**settings, **parse_settings(config)} if config else settings
+        merged = {**split_name(name)[1], **stated, **split_name(launch)[1]}
+        if shape == UNKNOWN_SHAPE:
+            shape = shape_of(merged, shape_in_name(name))
+        vars(self).update(
+            name=name or (str(Settings(stated)) if stated else ""),
+            identity=identity,
+            rule=rule,
+            parameters=parameters,
+            source=source,
+            shape=shape,
+            index=index,
+            launch=launch,
+            settings=Settings(merged) if merged else _NO_SETTINGS,
+            problem_type=(parameters or {}).get("ProblemType"),
+        )
+
+    @cached_property
+    def key(self) -> KernelKey:
+        """A hashable value that is equal for the same kernel within one build."""
+        name = self.name.removesuffix(f"#{self.config}") if self.settings else self.name
+        name = "" if self.settings and name == self.config else split_name(name)[0]
+        if self.index is not None:  # The index tells namesakes apart, so no suffix has to.
+            name = _without_suffixes(name)
+        settings = ",".join(f"{x.lower()}={value}" for x, value in self.settings.items())
+        return KernelKey(name, settings, self.index)
+
+    @property
+    def config(self) -> str:
+        """The settings other than those of `launch`, as text."""
+        at_launch = split_name(self.launch)[1]
+        return str(Settings({x: y for x, y in self.settings.items() if x not in at_launch}))
+
+    @property
+    def unnamed_settings(self) -> Settings:
+        """The settings that the name does not spell out, such as those of a table's columns."""
+        if not self.settings or self.config in self.name:
+            return _NO_SETTINGS
+        named = split_name(self.name)[1] | split_name(self.launch)[1]
+        return Settings({x: y for x, y in self.settings.items() if x not in named})
 
     @property
     def plain_name(self) -> str:
         """The name without the suffixes that tell namesakes and launches apart."""
-        return _SUFFIXES.sub("", self.name) if "#" in self.name else self.name
+        return _without_suffixes(self.name)
 
     @property
     def is_known_by_index_only(self) -> bool:
+        """Whether the kernel came with a solution index and no name."""
         return self.index is not None and self.name.startswith(index_name(self.index))
 
 
+def _without_suffixes(name: str) -> str:
+    return _SUFFIXES.sub("", name) if "#" in name else name
+
+
 def index_name(index: int, build: str = "") -> str:
-    """The name of a kernel that has only an index, which means something only within its build."""
+    """Return the name for a kernel of which only the solution index is known."""
     return f"solution {index} of build {build}" if build else f"solution {index}"
 
 
 def launched(name: str, launch: str) -> str:
-    """The name of a kernel with what a caller set to launch it."""
+    """Return the name of a kernel with the settings that a caller passed to launch it."""
     return f"{name}#{launch}" if launch else name
 
 
 def with_distinct_names(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
-    """Where kernels share a name, each gets what tells it from the others added.
+    """Add a suffix to each name that several kernels share.
 
-    That is the start of its identity, or else its config and its index.
+    The suffix is the start of the kernel's identity, or else its settings and its index.
     """
     namesakes = defaultdict(list)
     for kernel in kernels:
@@ -85,44 +174,80 @@ def with_distinct_names(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
         if len(namesakes[kernel.name]) == 1:
             return kernel
         index = str(kernel.index) if kernel.name in indexed and kernel.index is not None else ""
-        suffixes = [kernel.identity[:8]] if kernel.identity else [kernel.config, index]
+        by_settings = [str(kernel.unnamed_settings), index]
+        suffixes = [kernel.identity[:8]] if kernel.identity else by_settings
         return replace(kernel, name="#".join([kernel.name, *filter(None, suffixes)]))
 
     return tuple(map(renamed, kernels))
 
 
-def _full_name(kernel: Kernel) -> str:
-    """The name that it has beside namesakes with other configs."""
-    if not kernel.config or kernel.config in kernel.name:
-        return kernel.name
-    return f"{kernel.name}#{kernel.config}"
+def without_indices(kernels: Sequence[Kernel], build: str = "") -> tuple[Kernel, ...]:
+    """Return the kernels of `build` for use beside another build, where their indices are wrong.
+
+    A kernel that is named after its index gets the build into its name, so that it cannot be taken
+    for the kernel that has this index in the other build.
+    """
+
+    def detached(kernel: Kernel) -> Kernel:
+        name = kernel.name
+        if kernel.index is not None and kernel.plain_name == index_name(kernel.index):
+            name = name.replace(kernel.plain_name, index_name(kernel.index, build or "unknown"), 1)
+        return replace(kernel, name=name, index=None)
+
+    return tuple(map(detached, with_distinct_names(kernels)))
 
 
-def match(wanted: Sequence[Kernel], among: Sequence[Kernel]) -> np.ndarray:
-    """For each wanted kernel the position of the same kernel in `among`, or -1.
+def _sole_positions(
+    kernels: Sequence[Kernel], describe: Callable[[Kernel], Hashable]
+) -> dict[Hashable, int]:
+    """Return the position of each kernel whose description no other kernel has."""
+    descriptions = list(map(describe, kernels))
+    uses = Counter(descriptions)
+    return {x: i for i, x in enumerate(descriptions) if x and uses[x] == 1}
 
-    Parameters decide where both sides have them. Otherwise the name does, and among namesakes
-    the config or the index. An index alone never decides, since it means nothing in another build.
+
+def match(
+    wanted: Sequence[Kernel], among: Sequence[Kernel], *, renamed: bool = False
+) -> np.ndarray:
+    """Return for each wanted kernel the position of the same kernel in `among`, or -1.
+
+    Tensile's parameters decide where both sides have them. Otherwise the name and the settings do,
+    and among namesakes the index. A kernel that has no name but its settings is found by those.
+    With `renamed`, so is a kernel whose name has changed, which is good enough for a prior.
     """
     by_identity = {kernel.identity: i for i, kernel in enumerate(among) if kernel.identity}
-    by_index = {
-        (x.plain_name, x.index, x.launch): i for i, x in enumerate(among) if x.index is not None
-    }
-    by_name = {name: i for i, x in enumerate(among) for name in (_full_name(x), x.name)}
-    uses = Counter(x.plain_name for x in among)
-    only_launch = {
-        x.plain_name: i for i, x in enumerate(among) if x.launch and uses[x.plain_name] == 1
-    }
+    by_key = {kernel.key: i for i, kernel in enumerate(among)}
+    by_key_without_index = _sole_positions(among, lambda x: x.key[:2])
+    by_name = {kernel.name: i for i, kernel in enumerate(among)}
+    by_plain_name = _sole_positions(among, lambda x: x.plain_name)
+    by_settings = _sole_positions(among, lambda x: "" if x.launch else x.key.settings)
+    sole_settings = _sole_positions(wanted, lambda x: "" if x.launch else x.key.settings)
+
+    def namesake_of(kernel: Kernel) -> int:
+        key = kernel.key
+        if (found := by_key.get(key, by_key_without_index.get(key[:2]))) is not None:
+            return found
+        found = by_name.get(kernel.name)
+        if found is not None and not _disagree(kernel, among[found]):
+            return found
+        found = by_plain_name.get(kernel.name)  # A card of format 1 records no launch.
+        if found is not None and kernel.index is None and among[found].launch:
+            return found
+        found = by_settings.get(key.settings) if key.settings in sole_settings else None
+        if found is not None and (renamed or not (key.name and among[found].key.name)):
+            return found
+        return -1
 
     def position(kernel: Kernel) -> int:
-        namesake = by_name.get(_full_name(kernel), by_name.get(kernel.name, -1))
-        if kernel.index is not None:
-            namesake = by_index.get((kernel.plain_name, kernel.index, kernel.launch), namesake)
-        elif namesake < 0:  # a card of format 1 records no launch
-            namesake = only_launch.get(kernel.name, -1)
+        namesake = namesake_of(kernel)
         other = among[namesake].identity if namesake >= 0 else ""
         if kernel.identity and other != kernel.identity:
             return by_identity.get(kernel.identity, -1 if other else namesake)
         return namesake
 
     return np.array([position(kernel) for kernel in wanted], dtype=np.int64)
+
+
+def _disagree(first: Kernel, second: Kernel) -> bool:
+    """Return whether two kernels give one setting different values."""
+    return any(second.settings.get(x, value) != value for x, value in first.settings.items())

@@ -55,15 +55,18 @@ def is_shape_parameter(name: str) -> bool:
     return _field_of(name) is not None
 
 
-def shape_of(parameters: Mapping[str, object]) -> KernelShape:
-    """From named parameters, such as a Triton config's. Other names and values are passed over."""
+def shape_of(parameters: Mapping[str, object], known: KernelShape = UNKNOWN_SHAPE) -> KernelShape:
+    """Return the shape that named parameters state, such as those of a Triton config.
+
+    Other names and values are ignored, and `known` fills in what the parameters leave out.
+    """
     fields = {}
     for name, value in parameters.items():
         field = _field_of(name)
         least = 0 if field == "stream_k" else 1
         if field and isinstance(value, int) and least <= value <= _LARGEST:
             fields[field] = int(value)
-    return KernelShape(**fields)
+    return known._replace(**fields) if fields else known
 
 
 def shape_in_name(name: str) -> KernelShape:

@@ -73,3 +73,27 @@ def test_packed_timings_keep_every_cell_or_each_sizes_fastest():
     assert pack_timings(ms.simulate(5, 2)) == b""
     with pytest.raises(ms.InputError, match="damaged"):
         unpack_timings(pack_timings(small)[:-20])
+
+
+def test_a_table_shares_no_array_with_the_caller():
+    sizes, speed, calls = np.array([[8, 8, 1, 8]]), np.float32([[50, 100]]), np.array([3.0])
+    read_only_view = speed.view()
+    read_only_view.flags.writeable = False
+    tables = [ms.Benchmarks(sizes, x, ["a", "b"], calls=calls) for x in (speed, read_only_view)]
+    sizes[:], speed[:], calls[:] = 1, 400, 0
+    for table in tables:
+        assert table.efficiency.tolist() == [[0.5, 1]]
+        assert (table.sizes.tolist(), table.calls.tolist()) == ([[8, 8, 1, 8]], [3])
+
+
+def test_join_keeps_the_indices_of_one_build_only():
+    def build(revision, rows, **indices):
+        kernels = [ms.Kernel(name, index=index) for name, index in indices.items()]
+        sizes = [[len(revision), n + 1, 1, 8] for n in range(rows)]
+        problem = ms.Problem(device=ms.Device(revision=revision))
+        return ms.Benchmarks(sizes, np.ones((rows, len(kernels))), kernels, problem=problem)
+
+    joined = build("old", 1, a=10, gone=20).join(build("newer", 2, a=77, b=88))
+    assert {x.name: x.index for x in joined.solutions} == {"a": 77, "gone": None, "b": 88}
+    assert joined.device.revision == "newer"
+    assert [x.kind for x in joined.notes] == ["several_builds"]

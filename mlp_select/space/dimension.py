@@ -1,0 +1,113 @@
+"""One dimension of a problem: a whole number, such as a length, or a category, such as a dtype."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mlp_select import limits
+from mlp_select.errors import InputError, first_few, quote
+from mlp_select.gemm.sizes import INT32_MAX
+
+Value = int | bool | str
+
+_TRUTH_VALUES = {"False": False, "True": True}
+_LISTED_CATEGORIES = 20  # An error message lists no more than this many.
+
+
+def _as_number(value: object) -> int | float | None:
+    """Return the number that a value is or spells. A truth value or other text gives None."""
+    if isinstance(value, bool | np.bool_) or not isinstance(value, numbers.Real | str):
+        return None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, str) and "_" in value:  # Python would read 1_2 as twelve.
+        return None
+    try:
+        number = float(value)
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() else number
+
+
+def _as_text(value: object) -> str:
+    """Return a category's name. A spreadsheet's TRUE and 3.0 are the same as True and 3."""
+    if isinstance(value, float | np.floating):
+        value = _as_number(value)
+    text = str(value).strip()
+    return text.title() if text.title() in _TRUTH_VALUES else text
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A named dimension of a problem.
+
+    Args:
+        name: The name of the dimension, as in a table's header.
+        categories: The values that it can take. With none, it is a whole number from 0 up.
+
+    >>> Dimension("dtype", ("bfloat16", "float16")).encode("float16")
+    1
+    """
+
+    name: str
+    categories: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise InputError(f"a dimension needs a name, found {quote(self.name)}")
+        limits.check(len(self.categories), limits.CATEGORIES, f"categories of {quote(self.name)}")
+        object.__setattr__(self, "categories", tuple(map(_as_text, self.categories)))
+        if len(set(self.categories)) < len(self.categories):
+            raise InputError(f"the dimension {quote(self.name)} lists a category twice")
+
+    @classmethod
+    def of(cls, name: str, values: Iterable[object]) -> "Dimension":
+        """Return the dimension that has these values: a number if all are, or else a category."""
+        distinct = {(type(value), value) for value in values}  # True and 1 must stay apart.
+        if all(_as_number(value) is not None for _, value in distinct):
+            return cls(name)
+        return cls(name, tuple(sorted({_as_text(value) for _, value in distinct})))
+
+    @property
+    def largest(self) -> int:
+        """The largest value that `encode` can give."""
+        return len(self.categories) - 1 if self.categories else INT32_MAX
+
+    @property
+    def allowed(self) -> str:
+        """The allowed values, in words for an error message."""
+        if self.categories:
+            return f"one of {first_few(map(quote, self.categories), _LISTED_CATEGORIES)}"
+        return f"a whole number from 0 to {INT32_MAX}"
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        exact = {category: i for i, category in enumerate(self.categories)}
+        return {category.casefold(): i for category, i in exact.items()} | exact
+
+    def encode(self, value: object) -> int:
+        """Return a whole number as it is, and a category as its position among the categories."""
+        if self.categories:
+            text = _as_text(value)
+            code: float | None = self._positions.get(text, self._positions.get(text.casefold()))
+        else:
+            code = value if type(value) is int else _as_number(value)
+        if not isinstance(code, int) or not 0 <= code <= INT32_MAX:
+            raise InputError(
+                f"the dimension {quote(self.name)} must be {self.allowed}, "
+                f"found {quote(_plain(value))}"
+            )
+        return code
+
+    def decode(self, code: int) -> Value:
+        """Return the value that `encode` turned into `code`."""
+        if not self.categories:
+            return code
+        return _TRUTH_VALUES.get(self.categories[code], self.categories[code])
