@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, Timings, fit_cost_model
-from mlp_select.surrogate.pair_features import kernel_features, pair_features
+from mlp_select.surrogate.features import name_features, pair_features
 from mlp_select.surrogate.regressor import Regressor, Slope, fit_regressor
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.tiling import Shapes, dimensions, shapes_of
@@ -109,7 +109,10 @@ def describe_pairs(
     low, high, mean, spread = (f(x, axis=1)[:, None] for f in (np.min, np.max, np.mean, np.std))
     gain = (low < high) / np.maximum(spread, 0.1)  # a rare flag is not blown up
     importance = (targets.efficiency**4).sum(axis=0)
-    kernel_inputs = kernel_features(tuple(kernel.name for kernel in kernels), importance)
+    identity = np.arange(len(kernels))[:, None] == np.argsort(-importance, kind="stable")[:96]
+    words = name_features(kernels)
+    ones = np.ones((len(kernels), 1))
+    kernel_inputs = np.hstack([ones, words - words.mean(axis=0), identity], dtype="f")
     return Pairs(shapes, kernel_inputs, cost_model, low, high, mean, gain)
 
 

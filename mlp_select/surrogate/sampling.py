@@ -1,4 +1,8 @@
-"""Unmeasured sizes that resemble the measured ones."""
+"""Invent unmeasured problems that resemble given ones.
+
+Training labels such problems, `suggest` and `tune` choose among them, and `deploy` tries a library
+on them. No other module invents problems.
+"""
 
 from collections.abc import Sequence
 
@@ -6,44 +10,102 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mlp_select.gemm.sizes import CLAMP, INT32_MAX
+from mlp_select.space.space import GEMM, Space
+from mlp_select.surrogate.features import alignment, category_flags, is_number, log_numbers
 
-# Chosen on the A100 and the simulated tables.
+__all__ = ["alignment"]
+
+# These were chosen by the held-out quality of fits on the A100 and the simulated tables.
 _NEIGHBOURS = 30
-_SWAPS = 0.5  # the share of dimensions that come from another measured size
-_FAR_SWAPS = 0.1  # the share of swaps that take from any size, not from a neighbour
-_NUDGES = 0.4  # the share of dimensions that move off the measured values
+_SWAPPED_DIMENSIONS = 2  # On average this many come from another measured problem.
+_FAR_SWAP_SHARE = 0.1  # Share of swaps that take from any problem and not from a neighbour.
+_NUDGE_SHARE = 0.4  # Share of numbers that move off the measured values.
 _NUDGE_OCTAVES = 0.25
-# Set by judgement, for sizes that need not resemble the measured ones.
+
+# These were set by judgement.
+_LEAST_VALUES = 8  # A named dimension with fewer measured values, such as a stride, is not nudged.
+_TIED_SHARE = 0.9  # Two dimensions that are equal this often, as height and width, move together.
 _USUAL_MULTIPLES = (1, 8, 64)
-_REDRAWN = (0.7, 0.7, 0.3, 0.7)  # how often each of (M, N, batch, K) is
-_LIMIT_OCTAVES = (-1, 2)  # mostly past a limit, since the measured sizes teach the other side
+_REDRAWN_SHARES = (0.7, 0.7, 0.3, 0.7)  # How often M, N, batch and K get a new value.
+_LIMIT_OCTAVES = (-1, 2)  # Mostly past a limit, because the measured sizes teach the other side.
+_MOVED_SHARE = 0.6  # Share of numbers that `moved` changes.
+_ALIGNED_SHARE = 0.9  # Share of those that keep their alignment, as a model's weights do.
 
 
-def alignment(sizes: np.ndarray) -> np.ndarray:
-    """The largest power of two, up to 256, that divides each dimension."""
-    return np.minimum(sizes & -sizes, 256)
+def _points(sizes: np.ndarray, space: Space) -> np.ndarray:
+    return np.hstack([log_numbers(sizes, space), category_flags(sizes, space)])
+
+
+def _neighbours(points: np.ndarray, rows: np.ndarray, space: Space) -> np.ndarray:
+    """Return the nearest points to each of `rows`. In many dimensions an exact search is slow."""
+    ranks = [*range(1, min(_NEIGHBOURS, len(points)) + 1)]
+    return KDTree(points).query(points[rows], ranks, eps=0 if space.is_gemm else 1)[1]
+
+
+def _leaders(sizes: np.ndarray, space: Space) -> np.ndarray:
+    """Return for each dimension the first one that nearly always has the same value."""
+    if space.is_gemm:
+        return np.arange(4)
+    equal = np.array([(sizes == column[:, None]).mean(axis=0) for column in sizes.T])
+    numbers = is_number(space)
+    tied = (equal >= _TIED_SHARE) & numbers & numbers[:, None]
+    return (tied | np.eye(len(tied), dtype=bool)).argmax(axis=1)
+
+
+def _is_movable(sizes: np.ndarray, space: Space) -> np.ndarray:
+    """Return for each dimension whether values between the measured ones are likely."""
+    values = np.array([len(np.unique(column)) for column in sizes.T])
+    return is_number(space) & (space.is_gemm | (values >= _LEAST_VALUES))
 
 
 def near(
-    sizes: np.ndarray, weights: np.ndarray, count: int, rng: np.random.Generator
+    sizes: np.ndarray,
+    weights: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
+    space: Space = GEMM,
 ) -> np.ndarray:
-    """Each starts as a measured size, and swaps half of its dimensions for its neighbours'.
+    """Return `count` problems among the measured `sizes`, which are drawn by their `weights`.
 
-    Some dimensions are then nudged. That keeps their alignment and stays in the measured range.
+    Each starts as a measured problem, and swaps a few dimensions for those of its neighbours. Some
+    numbers are then nudged, which keeps their alignment and stays within the measured range.
     """
-    logs, shape = np.log2(sizes), (count, 4)
+    shape, leaders = (count, sizes.shape[1]), _leaders(sizes, space)
+    varying = 4 if space.is_gemm else max(len({*leaders[np.ptp(sizes, axis=0) > 0]}), 4)
+
+    def chance(share: float) -> np.ndarray:
+        return rng.random(shape) < share
+
     own = rng.choice(len(sizes), (count, 1), p=weights / weights.sum())
     used, position = np.unique(own, return_inverse=True)
-    ranks = [*range(1, min(_NEIGHBOURS, len(sizes)) + 1)]
-    neighbours = KDTree(logs).query(logs[used], ranks)[1]
-    other = neighbours[position.reshape(count, 1), rng.integers(len(ranks), size=shape)]
-    other = np.where(rng.random(shape) < _FAR_SWAPS, rng.integers(len(sizes), size=shape), other)
-    drawn = np.take_along_axis(sizes, np.where(rng.random(shape) < _SWAPS, other, own), axis=0)
-    step = alignment(drawn)
-    multiples = np.round(drawn * 2 ** rng.normal(0, _NUDGE_OCTAVES, shape) / step).clip(1, 2**53)
+    neighbours = _neighbours(_points(sizes, space), used, space)
+    other = neighbours[position.reshape(count, 1), rng.integers(neighbours.shape[1], size=shape)]
+    other = np.where(chance(_FAR_SWAP_SHARE), rng.integers(len(sizes), size=shape), other)
+    sources = np.where(chance(_SWAPPED_DIMENSIONS / varying), other, own)
+    drawn = np.take_along_axis(sizes, sources[:, leaders], axis=0)
+
+    step, factor = alignment(drawn), 2 ** rng.normal(0, _NUDGE_OCTAVES, shape)[:, leaders]
+    multiples = np.round(drawn * factor / step).clip(np.minimum(drawn, 1), 2**53)
     nudged = (multiples * step).clip(max=2**62).astype(np.int64)
     inside = (nudged >= sizes.min(axis=0)) & (nudged <= sizes.max(axis=0))
-    return np.where(inside & (rng.random(shape) < _NUDGES), nudged, drawn)
+    is_nudged = chance(_NUDGE_SHARE * 4 / varying)[:, leaders] & _is_movable(sizes, space)
+    return np.where(inside & is_nudged, nudged, drawn)
+
+
+def moved(
+    sizes: np.ndarray, octaves: float, rng: np.random.Generator, space: Space = GEMM
+) -> np.ndarray:
+    """Return `sizes` with most numbers moved by up to `octaves`, also past the range of `sizes`.
+
+    Categories, zeros and a GEMM's batch stay as they are.
+    """
+    sizes = np.minimum(sizes, INT32_MAX).astype(np.int64)
+    step = np.where(rng.random(sizes.shape) < _ALIGNED_SHARE, np.minimum(alignment(sizes), 64), 1)
+    factor = 2 ** rng.uniform(-octaves, octaves, sizes.shape)
+    scaled = np.maximum(np.round(sizes * factor / step), 1) * step
+    movable = np.array([True, True, False, True]) if space.is_gemm else is_number(space)
+    moves = (rng.random(sizes.shape) < _MOVED_SHARE) & movable & (sizes > 0)
+    return np.where(moves, scaled, sizes).clip(max=INT32_MAX).astype(np.int64)
 
 
 def _usual_multiples(count: int, rng: np.random.Generator) -> np.ndarray:
@@ -53,42 +115,43 @@ def _usual_multiples(count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def realigned(like: np.ndarray, measured: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The sizes `like`, nudged to any alignment within the range of the `measured` ones."""
+    """Return the GEMM sizes `like`, nudged to any alignment within the range of `measured`."""
     step = _usual_multiples(len(like), rng)
-    moved = np.ceil(like * 2 ** rng.normal(0, _NUDGE_OCTAVES, like.shape) / step) * step
-    moved = moved.clip(max=2**62).astype(np.int64).clip(measured.min(axis=0), measured.max(axis=0))
-    return np.where(rng.random(like.shape) < _REDRAWN, moved, like)
+    nudged = np.ceil(like * 2 ** rng.normal(0, _NUDGE_OCTAVES, like.shape) / step) * step
+    nudged = nudged.clip(max=2**62).astype(np.int64)
+    inside = nudged.clip(measured.min(axis=0), measured.max(axis=0))
+    return np.where(rng.random(like.shape) < _REDRAWN_SHARES, inside, like)
 
 
 def anywhere(like: np.ndarray, varying: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The sizes `like`, with most of their `varying` dimensions drawn from the whole range."""
+    """Return the GEMM sizes `like`, with most `varying` dimensions drawn from the whole range."""
     step = _usual_multiples(len(like), rng)
     top = np.maximum(CLAMP, like.max(axis=0, initial=1)).clip(max=INT32_MAX)
     spread = 2 ** rng.uniform(-0.5, np.log2(top) + 0.5, like.shape)
     drawn = (np.ceil(spread / step) * step).astype(np.int64)
-    return np.where(varying & (rng.random(like.shape) < _REDRAWN), drawn, like)
+    return np.where(varying & (rng.random(like.shape) < _REDRAWN_SHARES), drawn, like)
 
 
 def around_limits(like: np.ndarray, outputs: Sequence[int], rng: np.random.Generator) -> np.ndarray:
-    """The sizes `like`, with M and N scaled so that M * N * batch is near one of `outputs`."""
+    """Scale M and N of the GEMM sizes `like`, so that M * N * batch is near one of `outputs`."""
     wanted = rng.choice(outputs, len(like)) * 2 ** rng.uniform(*_LIMIT_OCTAVES, len(like))
     growth, share = wanted / like[:, :3].prod(axis=1, dtype=float), rng.random(len(like))
     scaled = like.astype(float)
     scaled[:, 0] *= growth**share
     scaled[:, 1] *= growth ** (1 - share)
-    step = np.minimum(alignment(like), np.ceil(scaled))  # the alignment stays where there is room
+    step = np.minimum(alignment(like), np.ceil(scaled))  # The alignment stays where there is room.
     return (np.ceil(scaled / step) * step).clip(1, INT32_MAX).astype(np.int64)
 
 
-def distance(sizes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """From each size to the nearest of `others`, in octaves."""
-    return KDTree(np.log2(others)).query(np.log2(sizes))[0]
+def distance(sizes: np.ndarray, others: np.ndarray, space: Space = GEMM) -> np.ndarray:
+    """Return the distance in octaves from each problem to the nearest of `others`."""
+    return KDTree(_points(others, space)).query(_points(sizes, space))[0]
 
 
 def distinct(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each distinct size's first row, and each row's position among those.
+    """Return the first row of each distinct problem, and each row's position among those.
 
-    `np.unique(axis=0)` gives the same, in five times the time.
+    `np.unique(axis=0)` gives the same, but takes five times as long.
     """
     order = np.lexsort(sizes.T[::-1])
     is_first = np.append(True, np.diff(sizes[order], axis=0).any(axis=1))
