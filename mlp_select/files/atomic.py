@@ -2,33 +2,67 @@
 
 import ctypes
 import errno
+import fcntl
+import glob
 import os
 import shutil
 import sys
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from mlp_select.errors import InputError, option
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # These are Linux's constants for `renameat2`.
+
+
+class CopyOf(NamedTuple):
+    """An entry of `write_folder` that becomes a copy of a file or folder, with links followed."""
+
+    source: Path
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _without_leftovers(folder: Path, pattern: str) -> Iterator[None]:
+    """Remove what killed writers have left in `folder`, unless a live writer may own it.
+
+    Every writer holds a shared lock on the folder, which the system releases when it dies.
+    """
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for leftover in folder.glob(pattern):
+                _remove(leftover)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def _staging_beside(target: Path) -> Iterator[Path]:
-    """An unused name on the same file system. What has that name afterwards is removed."""
+    """Yield an unused path beside `target`, and afterwards remove whatever has that path."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    staging = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    stem = f".{target.name[:100]}."
+    staging = target.with_name(f"{stem}{uuid.uuid4().hex[:8]}.tmp")
     try:
-        yield staging
+        with _without_leftovers(target.parent, f"{glob.escape(stem)}{'[0-9a-f]' * 8}.tmp"):
+            yield staging
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(target)) from None
     finally:
-        if staging.is_dir():
-            shutil.rmtree(staging, ignore_errors=True)
-        else:
-            staging.unlink(missing_ok=True)
+        _remove(staging)
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -53,13 +87,13 @@ def _exchange(new: Path, old: Path) -> None:
 
 
 def is_first_process() -> bool:
-    """Whether this process is the one that writes. In a `jax.distributed` job only one does."""
+    """Return whether this process writes files. In a `jax.distributed` job only one does."""
     jax = sys.modules.get("jax")
     return jax is None or jax.process_index() == 0
 
 
 def resolved(path: Path) -> Path:
-    """The absolute path behind any symbolic links. It need not exist."""
+    """Return the absolute path behind any symbolic links. It need not exist."""
     try:
         path.stat()
     except OSError as error:
@@ -78,6 +112,7 @@ def check_file(path: Path, *, force: bool) -> None:
 
 
 def write_file(path: Path, content: bytes, *, force: bool) -> None:
+    """Write a file in one step. Without `force`, an existing file is an error."""
     if not is_first_process():
         return
     check_file(path, force=force)
@@ -101,7 +136,7 @@ def check_folder(path: Path) -> None:
 
 
 def write_folder(
-    path: Path, files: Mapping[str, bytes | Path], *, replaces: Collection[str]
+    path: Path, files: Mapping[str, bytes | Path | CopyOf], *, replaces: Collection[str]
 ) -> None:
     """Make `path` hold `files`, of which a `Path` becomes a symbolic link to it.
 
@@ -120,6 +155,10 @@ def write_folder(
         for name, content in files.items():
             if isinstance(content, Path):
                 (staging / name).symlink_to(content)
+            elif isinstance(content, CopyOf) and content.source.is_dir():
+                shutil.copytree(content.source, staging / name)
+            elif isinstance(content, CopyOf):
+                shutil.copyfile(content.source, staging / name)
             else:
                 _write(staging / name, content)
         if target.exists():

@@ -35,7 +35,7 @@ def _axes(right: float = 0.98) -> Axes:
     return axes
 
 
-def _svg(axes: Axes) -> str:
+def svg(axes: Axes) -> str:
     text = io.StringIO()
     with mpl.rc_context({"svg.hashsalt": "mlp-select", "svg.fonttype": "none"}):
         metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
@@ -57,7 +57,7 @@ def distribution(evaluation: Evaluation) -> str:
             lowest = min(lowest, values[0] if name == SELECTOR else values[20])
     axes.set(xlabel="sizes, worst first (%)", ylabel="efficiency", ylim=(lowest - 0.03, 1.01))
     axes.legend(loc="lower right", frameon=False)
-    return _svg(axes)
+    return svg(axes)
 
 
 def _size_axes(sizes: np.ndarray, right: float) -> tuple[Axes, np.ndarray, np.ndarray, np.ndarray]:
@@ -118,7 +118,7 @@ def pick_map(evaluation: Evaluation, kernels: Sequence[Picked]) -> str:
         label = f"{number}: {kernel.tile}" if kernel.tile else str(number)
         axes.plot([], [], "o", markersize=5, color=kernel.colour, label=label)
     axes.figure.legend(loc="center right", frameon=False, handletextpad=0, fontsize="small")
-    return _svg(axes)
+    return svg(axes)
 
 
 def loss_map(evaluation: Evaluation) -> str:
@@ -135,7 +135,7 @@ def loss_map(evaluation: Evaluation) -> str:
     if timed:
         bar = axes.figure.colorbar(points, label="speed lost (%)", extend="max")
         bar.solids.set(rasterized=False, edgecolor="face")  # type: ignore[union-attr]
-    return _svg(axes)
+    return svg(axes)
 
 
 def kernel_curve(benchmarks: Benchmarks, kept: int) -> str:
@@ -150,11 +150,11 @@ def kernel_curve(benchmarks: Benchmarks, kept: int) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure = "mean efficiency" if benchmarks.kind == "timings" else "agreement"
     axes.set(xlabel="kernels", ylabel=f"{figure} of perfect picks")
-    return _svg(axes)
+    return svg(axes)
 
 
 def training_curve(curve: Sequence[float]) -> str:
     axes = _axes()
     axes.plot(np.arange(1, len(curve) + 1) / len(curve) * 100, curve, color=_COLOURS[0], marker=".")
     axes.set(xlabel="steps done (%)", ylabel="efficiency lost on training batches", ylim=(0, None))
-    return _svg(axes)
+    return svg(axes)

@@ -101,6 +101,14 @@ class Space:
             return tuple(as_sizes(np.array(values)).tolist())
         return tuple(map(Dimension.encode, self.dimensions, values))
 
+    def has(self, problem: Sequence[object]) -> bool:
+        """Return whether `row` can encode this problem."""
+        try:
+            self.row(problem)
+        except InputError:
+            return False
+        return True
+
     def checked(self, rows: ArrayLike) -> np.ndarray:
         """Return encoded rows `[..., dimensions]` as an integer array, or name what is wrong."""
         if self.is_gemm:

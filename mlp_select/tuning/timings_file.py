@@ -1,187 +1,178 @@
-"""`timings.csv`: every timing, appended as it arrives. It is a long CSV, which `train` reads."""
+"""`timings.csv`: every timing of one run of `tune`, appended as it arrives."""
 
-import csv
 import fcntl
 import io
-import math
+import itertools
 import os
+import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import IO, cast, get_args
+from typing import IO
 
-from mlp_select.data.timings.timing import Stage, Status, Timing
+from mlp_select.data.timings.csv_format import Record, header_line, parse_lines, record_line
+from mlp_select.data.timings.csv_format import check_names as check_names
+from mlp_select.data.timings.timing import Timing
 from mlp_select.errors import InputError, quote, within
+from mlp_select.files.text import open_table
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import INT64_MAX
-
-COLUMNS = (
-    *("gpu", "model", "cu_count", "revision", "transposes", "types", "epilogue"),
-    *("m", "n", "batch", "k", "kernel", "solution_index", "time_us", "stage", "status"),
-)
-_HEADER = (",".join(COLUMNS) + "\n").encode()
-_FAILED = "-1"
+from mlp_select.space.space import GEMM, Space
 
 
 class Changed(InputError):
     """The GPU or the build is not the one that the timings so far were taken on."""
 
 
-def check_names(kernels: Sequence[Kernel]) -> None:
-    """Refuse a name that would not come back from the file, or that a spreadsheet would run."""
-    for name in (kernel.name for kernel in kernels):
-        if not (name.isprintable() and name == name.strip() and name[:1] not in "=+-@"):
-            raise InputError(
-                f"the kernel name {quote(name)} cannot be kept in a CSV: it must be printable, "
-                "with no space at an end and none of = + - @ at its start"
-            )
+def check_device(earlier: Device | None, now: Device) -> None:
+    """Refuse to mix the timings of two GPUs or builds."""
+
+    def described(device: Device) -> str:
+        return f"GPU {quote(device.label)}, build {quote(device.revision or 'unknown')}"
+
+    if earlier is not None and earlier != replace(now, names=earlier.names):
+        raise Changed(
+            f"the timings so far are of {described(earlier)}, but this is {described(now)}"
+        )
 
 
-@cache
-def _kernel(name: str, index: str) -> Kernel | None:
-    return Kernel(name, index=int(index) if index else None) if name else None
+def check_dimensions(found: Sequence[str], expected: Sequence[str]) -> None:
+    """Refuse timings whose problems have other dimensions than this run's."""
+    if [name.casefold() for name in found] != [name.casefold() for name in expected]:
+        raise Changed(
+            f"the timings so far have the dimensions {', '.join(found)}, "
+            f"but these problems have {', '.join(expected)}"
+        )
 
 
-def _parse(cells: Sequence[str]) -> tuple[Device, tuple[str, ...], Timing]:
-    """Raises ValueError for a row that we did not write."""
-    (
-        gpu,
-        model,
-        cu_count,
-        revision,
-        *problem_type,
-        m,
-        n,
-        batch,
-        k,
-        name,
-        index,
-        us,
-        stage,
-        status,
-    ) = cells
-    size = (int(m), int(n), int(batch), int(k))
-    seconds = float(us) / 1e6 if status == "ok" else None
-    if not (
-        len(cells) == len(COLUMNS)
-        and stage in get_args(Stage)
-        and status in get_args(Status)
-        and 0 < min(size) <= max(size) <= INT64_MAX
-        and (seconds is None or 0 < seconds < math.inf)
-    ):
-        raise ValueError
-    device = Device(gpu, model, int(cu_count) if cu_count else None, revision=revision)
-    timing = Timing(size, _kernel(name, index), cast(Stage, stage), cast(Status, status), seconds)
-    return device, tuple(problem_type), timing
+def append_whole(stream: IO[bytes], content: bytes) -> None:
+    """Append to an unbuffered file. On a full disk, take back the part that has fitted."""
+    end = stream.seek(0, os.SEEK_END)
+    try:
+        while content:
+            content = content[stream.write(content) :]
+    except OSError as error:
+        stream.truncate(end)
+        raise OSError(error.errno, error.strerror, stream.name) from None
 
 
-def _problem_type(problem: Problem) -> tuple[str, ...]:
-    return problem.transposes, problem.types, problem.epilogue
+def lines_of(content: bytes) -> list[str]:
+    """Decode a file of timings. A kill may have cut its last character, so nothing is refused."""
+    return list(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace"))
 
 
-def _described(device: Device) -> str:
-    return f"GPU {quote(device.label)}, build {quote(device.revision or 'unknown')}"
+def _problem_type(problem: Problem) -> Problem:
+    """Return as much of a problem type as the file records."""
+    return Problem(problem.transposes, problem.types, epilogue=problem.epilogue)
 
 
 class TimingsFile:
     """The timings so far, of one GPU and build. With no `stream` they are kept in memory alone."""
 
-    def __init__(self, stream: IO[bytes] | None = None) -> None:
+    def __init__(self, stream: IO[bytes] | None = None, space: Space = GEMM) -> None:
         self._stream = stream
-        self._timings: dict[tuple[str, ...], list[Timing]] = defaultdict(list)
+        self._records: list[Record] = []
+        self._timings: dict[Problem, list[Timing]] = defaultdict(list)
+        self.space = space
         self.device: Device | None = None
 
     def of(self, problem: Problem) -> Sequence[Timing]:
+        """Return the timings of one problem type, in the order in which they were taken."""
         return self._timings[_problem_type(problem)]
 
+    @property
+    def problems(self) -> list[Problem]:
+        """The problem types that have timings, without their device."""
+        return [problem for problem, timings in self._timings.items() if timings]
+
     def __len__(self) -> int:
-        return sum(map(len, self._timings.values()))
+        return len(self._records)
 
     def on_device(self, device: Device) -> None:
-        """Say what the next timings are taken on. Timings of two GPUs or builds do not mix."""
-        if self.device is not None and self.device != replace(device, names=self.device.names):
-            raise Changed(
-                f"the timings so far are of {_described(self.device)}, "
-                f"but this is {_described(device)}"
-            )
+        """State what the next timings are taken on."""
+        check_device(self.device, device)
         self.device = device
 
     def append(self, problem: Problem, timing: Timing) -> None:
-        device, kernel = self.device or Device(), timing.kernel or Kernel("")
-        name = kernel.name if kernel.index is None else kernel.plain_name
-        time = _FAILED if timing.seconds is None else f"{timing.seconds * 1e6:.9g}"
-        where = (device.architecture, device.model, device.cu_count, device.revision)
-        what = (*_problem_type(problem), *timing.size, name, kernel.index)
-        line = io.StringIO()
-        csv.writer(line, lineterminator="\n").writerow(
-            (*where, *what, time, timing.stage, timing.status)
-        )
-        self._write(line.getvalue().encode())
-        self._timings[_problem_type(problem)].append(timing)
+        """Record one timing."""
+        problem = _problem_type(problem)
+        record = self._record(problem, timing)
+        if self._stream is not None:
+            append_whole(self._stream, record_line(record))
+        self._records.append(record)
+        self._timings[problem].append(timing)
+
+    def forget(self, problem: Problem, timings: Collection[Timing]) -> None:
+        """Remove timings that have proved false. A copy of the file as it was stays beside it."""
+        if not timings:
+            return
+        problem, unwanted = _problem_type(problem), set(timings)
+        rows = {self._record(problem, timing)[1:] for timing in unwanted}
+        self._timings[problem] = [x for x in self._timings[problem] if x not in unwanted]
+        self._records = [
+            x for x in self._records if x[1:] not in rows or _problem_type(x.problem) != problem
+        ]
+        self._rewrite()
 
     def sync(self) -> None:
-        """A killed process loses nothing that was appended. After this, nor does a power cut."""
+        """Make the timings survive a power cut. They survive a killed process without this."""
         if self._stream is not None:
             os.fsync(self._stream.fileno())
 
-    def _write(self, content: bytes) -> None:
-        """On a full disk, what fitted of a row is taken back."""
+    def _record(self, problem: Problem, timing: Timing) -> Record:
+        problem = replace(problem, device=self.device or Device())
+        return Record(problem, self.space.decode(timing.size), *timing[1:])
+
+    def _content(self) -> bytes:
+        return header_line(self.space.names) + b"".join(map(record_line, self._records))
+
+    def _rewrite(self) -> None:
+        """Write the file anew, in place so that its lock holds, after keeping a copy of it."""
         if self._stream is None:
             return
-        end = self._stream.seek(0, os.SEEK_END)
-        try:
-            while content:
-                content = content[self._stream.write(content) :]
-        except OSError as error:
-            self._stream.truncate(end)
-            raise OSError(error.errno, error.strerror, self._stream.name) from None
+        path = Path(self._stream.name)
+        copies = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
+        shutil.copyfile(path, next(copy for copy in copies if not copy.exists()))
+        self._stream.truncate(0)
+        append_whole(self._stream, self._content())
 
-    def _load(self, path: Path) -> None:
-        """A last row that a kill has cut is removed. One that ends in its status is whole."""
+    def _load(self, content: bytes) -> None:
+        """Take over the file's timings, and make it fit for appending."""
         assert self._stream is not None
-        whole, end, last = path.read_bytes().rpartition(b"\n")
-        is_whole = last.rpartition(b",")[2].decode(errors="replace") in get_args(Status)
-        lines = (
-            (whole + end + last if is_whole else whole)
-            .decode("utf-8-sig", errors="replace")
-            .splitlines()
-        )
-        if not _HEADER.startswith(f"{lines[0]}\n".encode() if lines else last):
-            raise InputError(f"not written by tune: its first line must be {','.join(COLUMNS)}")
-        for number, line in enumerate(lines[1:], start=2):
-            if line.strip(", \n"):
-                try:
-                    device, problem_type, timing = _parse(next(csv.reader([line])))
-                except (ValueError, csv.Error):
-                    raise InputError(f"line {number} is damaged; mend or remove it") from None
-                self.on_device(device)
-                self._timings[problem_type].append(timing)
-        if is_whole:
-            self._write(b"\n")
-        else:
-            self._stream.truncate(len(whole + end))
-        if not lines:
-            self._write(_HEADER)
+        if not header_line(self.space.names).startswith(content):
+            columns, self._records, _ = parse_lines(lines_of(content))
+            check_dimensions(columns.names, self.space.names)
+        for record in self._records:
+            self.on_device(record.problem.device)
+            # The file may hold categories that this run's problems do not have.
+            if self.space.is_gemm or self.space.has(record.values):
+                self._timings[_problem_type(record.problem)].append(record.timing(self.space))
+        clean = self._content()
+        if clean.startswith(content):  # At most the header or a last line end is missing.
+            append_whole(self._stream, clean[len(content) :])
+        elif content.startswith(clean) and b"\n" not in content[len(clean) :]:
+            self._stream.truncate(len(clean))  # A kill has cut the last row short.
+        else:  # A spreadsheet has saved the file in its own way.
+            self._rewrite()
 
 
 @contextmanager
-def open_timings(path: Path | None) -> Iterator[TimingsFile]:
-    """The file at `path`, made if need be, for this process alone."""
+def open_timings(path: Path | None, space: Space = GEMM) -> Iterator[TimingsFile]:
+    """Open the file at `path` for this process alone. It is made if it does not exist."""
     if path is None:
-        yield TimingsFile()
+        yield TimingsFile(space=space)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab", buffering=0) as stream:
-        timings = TimingsFile(stream)
+        timings = TimingsFile(stream, space)
         with within(path):
             try:
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError("another run is writing to it") from None
-            timings._load(path)
+            with open_table(path) as earlier:
+                content = earlier.read()
+            timings._load(content)
         yield timings

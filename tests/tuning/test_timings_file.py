@@ -4,11 +4,13 @@ import errno
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mlp_select as ms
 from mlp_select.data.timings.timing import Timing
 from mlp_select.tuning.timings_file import Changed, TimingsFile, check_names, open_timings
+from mlp_select.tuning.timings_folder import TimingsFolder
 
 PROBLEM = ms.Problem("TN", "bf16", epilogue="plain")
 DEVICE = ms.Device("gfx942", "MI300X", 304, revision="abc")
@@ -93,3 +95,79 @@ def test_a_second_run_and_another_build_are_refused(path):
 def test_a_name_that_would_not_stay_text_is_refused(name):
     with pytest.raises(ms.InputError, match="cannot be kept in a CSV"):
         check_names([ms.Kernel(name)])
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda frame: frame.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n"),
+        lambda frame: "\ufeffRun 3\n\n" + frame.rename(columns=str.upper).to_csv(index=False),
+        lambda frame: frame[frame.columns[::-1]].assign(note="x").to_csv(index=False).strip(),
+    ],
+)
+def test_a_file_that_a_spreadsheet_has_saved_is_resumed_and_a_copy_kept(path, save):
+    whole = path.read_bytes()
+    path.write_bytes(saved := save(pd.read_csv(path, dtype={"time_us": float})).encode())
+    with open_timings(path) as file:
+        assert file.of(PROBLEM) == TIMINGS
+    assert (path.read_bytes(), path.with_name("timings.csv.1.bak").read_bytes()) == (whole, saved)
+
+
+def test_a_file_past_the_limit_is_refused_unread(path):
+    with path.open("ab") as stream:
+        stream.truncate(3 << 30)
+    with pytest.raises(ms.InputError, match="which is the limit"), open_timings(path):
+        pass
+
+
+def test_forgotten_timings_stay_forgotten(path):
+    with open_timings(path) as file:
+        file.forget(PROBLEM, TIMINGS[2:4])
+        file.append(PROBLEM, TIMINGS[0])
+    with open_timings(path) as file:
+        assert file.of(PROBLEM) == [*TIMINGS[:2], TIMINGS[4], TIMINGS[0]]
+
+
+def test_kernels_come_back_as_they_went_in(tmp_path):
+    kernels = [
+        ms.Kernel("algo#splitK=1", index=7, launch="splitK=1"),
+        ms.Kernel("algo", index=7, launch="splitK=8"),
+        ms.Kernel("algo#splitK=4", index=7),
+        ms.Kernel("mm", settings={"tile": 64, "layout": "row major"}),
+        ms.Kernel(settings={"shape": "(1, 2)", "layout": "row major"}),
+        ms.Kernel("BLOCK_M: 64, num_warps: 4"),
+    ]
+    with open_timings(tmp_path / "timings.csv") as file:
+        for kernel in kernels:
+            file.append(PROBLEM, Timing((1, 1, 1, 1), kernel, "search", "ok", 1))
+    with open_timings(tmp_path / "timings.csv") as file:
+        assert [x.kernel.key for x in file.of(PROBLEM)] == [x.key for x in kernels]
+    assert [x.name for x in tmp_path.iterdir()] == ["timings.csv"]
+
+
+def test_named_dimensions_resume_under_other_categories_and_stay_text(tmp_path):
+    problems = [(0, "=cmd()"), (8, "b")]
+    first, second = (ms.Space.of(["stage", "model"], x) for x in (problems, problems[1:]))
+    with open_timings(tmp_path / "timings.csv", first) as file:
+        for problem in problems:
+            file.append(PROBLEM, Timing(first.row(problem), A, "search", "ok", 1))
+    assert ",'=cmd()," in (tmp_path / "timings.csv").read_text()
+    for space, expected in ((second, problems[1:]), (first, problems)):
+        with open_timings(tmp_path / "timings.csv", space) as file:
+            assert [space.decode(x.size) for x in file.of(PROBLEM)] == expected
+    with pytest.raises(Changed, match="stage, model"), open_timings(tmp_path / "timings.csv"):
+        pass
+
+
+def test_processes_share_a_folder_and_a_cut_line_loses_only_itself(tmp_path):
+    first, second = (TimingsFolder(tmp_path, ["n", "causal"]) for _ in range(2))
+    first.append((8, True), A, 0.5)
+    assert [(x.values, x.kernel, x.seconds) for x in second.read_new()] == [((8, True), A, 0.5)]
+    first.append((9, False), B, None)
+    (written,) = tmp_path.iterdir()
+    with written.open("ab") as stream:
+        stream.write(b",,,,,,,10,Tr")
+    second.append((11, True), A, 0.25)
+    assert [(x.values, x.status) for x in second.read_new()] == [((9, False), "cannot_run")]
+    assert second.read_new() == []
+    assert len(TimingsFolder(tmp_path, ["n", "causal"]).read_new()) == 3

@@ -1,45 +1,68 @@
-"""From a run's timings to one speed for each pair."""
+"""The one way from single timings to `Benchmarks`, for `tune` and for `train` alike."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
 from mlp_select.data.cells import CANNOT_RUN, UNTRIED, check_extent
+from mlp_select.data.screening import screen_too_fast
+from mlp_select.data.timings.faults import faulty, impossible
 from mlp_select.data.timings.timing import Timing, kernel_key
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.errors import first_few
+from mlp_select.gemm.kernels import Kernel, KernelKey, match
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size, flops
+from mlp_select.space.space import GEMM, Space
 
-_LEAST_BIAS = 1.03  # a smaller difference between the two ways of timing is taken for noise
-_UNCONFIRMED = 0.99  # of a size's best confirmed speed: the most that other kernels are credited,
-_CLEAR_LEAD = 1.1  # unless they lead by this much. The final check then has the last word
+_SEARCH_STAGES = ("search", "neighbour", "rival")
+_STAGES = ("stock", *_SEARCH_STAGES, "confirm")  # The other stages do not rank kernels.
+
+# A kernel's bias is its time in a process of its own over its time among other kernels.
+_LEAST_BIAS = 1.03  # A kernel whose bias is closer than this to the usual one gets the usual one.
+_MOST_BIAS = 10  # A larger ratio is one wrong timing, and says nothing about other sizes.
+# An unconfirmed kernel is credited with at most this share of its size's best confirmed speed,
+# unless it leads by the factor below. The final check of `tune` then has the last word.
+_UNCONFIRMED_SHARE = 0.99
+_CLEAR_LEAD = 1.1
 
 Cell = tuple[int, int]
 
 
 class Table(NamedTuple):
-    benchmarks: Benchmarks  # with a row for every candidate, tried or not
-    confirmations: np.ndarray  # [rows, kernels]: the timings in a process of the kernel's own
-    stock: np.ndarray  # [rows]: the column of the library's own pick, or -1
-    searched: np.ndarray  # [rows]: whether the search has been there
-    fatal: np.ndarray  # [rows]: whether it brought the program down, and nothing ran it
+    """The state of a search: what is known so far about each size and kernel."""
+
+    benchmarks: Benchmarks  # It has every candidate size, and every kernel that is not faulty.
+    confirmations: np.ndarray  # [rows, kernels]: how often a pair was timed in its own process.
+    stock: np.ndarray  # [rows]: the column of the library's own pick, or -1.
+    searched: np.ndarray  # [rows]: whether the search has been at the size.
+    fatal: np.ndarray  # [rows]: whether the size brought the program down, and nothing ran it.
+    # [rows, kernels]: the pairs whose time was impossible. `benchmarks` has them as -1, so that
+    # the search neither favours them nor asks for them again.
+    rejected: np.ndarray
+    left_out: dict[Kernel, list[int]]  # The faulty kernels, and the rows where each was tried.
 
 
-def faulty(timings: Sequence[Timing]) -> dict[int | str | None, Timing]:
-    """The kernels that hung, crashed or gave a wrong result at a size that another kernel ran."""
-    ran = {x.size for x in timings if x.status == "ok"}
-    return {kernel_key(x.kernel): x for x in timings if x.is_fault and x.kernel and x.size in ran}
+def _columns(timings: Sequence[Timing], kernels: Sequence[Kernel]) -> dict[KernelKey | None, int]:
+    """Return the position in `kernels` for the key of each timed kernel that is among them."""
+    column_of: dict[KernelKey | None, int] = {x.key: i for i, x in enumerate(kernels)}
+    # A file from an earlier release has a kernel's name, but not its further settings.
+    unknown = list({x.kernel for x in timings if x.kernel and x.kernel.key not in column_of})
+    for kernel, column in zip(unknown, match(unknown, kernels) if unknown else (), strict=True):
+        if column >= 0 and kernels[column].index == kernel.index:
+            column_of[kernel.key] = column
+    return column_of
 
 
 def _bias(alone: dict[Cell, float], shared: dict[Cell, float], kernels: int) -> np.ndarray:
-    """For each kernel, its time in a process of its own over its time among other kernels."""
+    """Return each kernel's bias, from the pairs that were timed in both ways."""
     ratios = defaultdict(list)
     for cell in alone.keys() & shared.keys():
-        ratios[cell[1]].append(alone[cell] / shared[cell])
+        if 1 / _MOST_BIAS <= (ratio := alone[cell] / shared[cell]) <= _MOST_BIAS:
+            ratios[cell[1]].append(ratio)
     own = {column: median(values) for column, values in ratios.items()}
     usual = median(own.values()) if own else 1.0
     bias = np.full(kernels, usual)
@@ -49,65 +72,133 @@ def _bias(alone: dict[Cell, float], shared: dict[Cell, float], kernels: int) -> 
     return bias
 
 
+def _seconds(
+    confirmed: dict[Cell, list[float]], others: dict[Cell, list[float]], shape: tuple[int, int]
+) -> np.ndarray:
+    """Return one time for each pair, or NaN.
+
+    Timings of many kernels in one process can be biased, kernel by kernel. So a confirmed time
+    replaces the others, and the difference corrects that kernel's times at other sizes too.
+    """
+    alone = {cell: median(times) for cell, times in confirmed.items()}
+    shared = {cell: median(times) for cell, times in others.items()}
+    bias = _bias(alone, shared, shape[1])
+    seconds = np.full(shape, UNTRIED)
+    for cell, time in shared.items():
+        seconds[cell] = time * bias[cell[1]]
+    for cell, time in alone.items():
+        seconds[cell] = time
+    return seconds
+
+
 def table_of(
     timings: Sequence[Timing],
     sizes: np.ndarray,
     demand: np.ndarray,
     kernels: Sequence[Kernel],
     problem: Problem,
+    space: Space = GEMM,
 ) -> Table:
-    """What `timings` say of these sizes and kernels, less the `faulty` kernels.
+    """Return what `timings` say about these sizes and kernels.
 
-    Timings of many kernels in one process can be biased, kernel by kernel. So a confirmed time
-    replaces the others, and the difference corrects that kernel's times at other sizes too.
+    A pair is -1 if it ever failed to run, and NaN if it was not measured.
     """
-    left_out = faulty(timings)
-    kernels = [kernel for kernel in kernels if kernel_key(kernel) not in left_out]
     check_extent(len(sizes), len(kernels))
-    row_of: dict[Size, int] = {tuple(size): row for row, size in enumerate(sizes.tolist())}
-    column_of = {kernel_key(kernel): column for column, kernel in enumerate(kernels)}
-    seconds = np.full((len(sizes), len(kernels)), UNTRIED)
-    confirmations = np.zeros(seconds.shape, np.int16)
+    shape = (len(sizes), len(kernels))
+    row_of = {tuple(size): row for row, size in enumerate(sizes.tolist())}
+    column_of = _columns(timings, kernels)
+    is_sound = np.ones(len(kernels), bool)
+    is_sound[[column_of[key] for key in faulty(timings) if key in column_of]] = False
+
     stock, stock_seconds = np.full(len(sizes), -1), np.full(len(sizes), np.nan)
     searched, faults = np.zeros((2, len(sizes)), bool)
-    repeats: dict[bool, dict[Cell, list[float]]] = {x: defaultdict(list) for x in (True, False)}
-    failed = np.zeros(seconds.shape, bool)
-    for timing in timings:
+    tried, failed = np.zeros((2, *shape), bool)
+    confirmed: dict[Cell, list[float]] = defaultdict(list)
+    others: dict[Cell, list[float]] = defaultdict(list)
+    for timing, is_impossible in zip(timings, impossible(timings, space).tolist(), strict=True):
         row, column = row_of.get(timing.size), column_of.get(kernel_key(timing.kernel), -1)
-        if row is None or timing.stage not in ("stock", "search", "confirm"):
+        if row is None or timing.stage not in _STAGES:
             continue
-        searched[row] |= timing.stage == "search"
+        time = None if is_impossible else timing.seconds
+        searched[row] |= timing.stage in _SEARCH_STAGES
         faults[row] |= timing.is_fault
-        if timing.stage == "stock" and timing.seconds:
-            stock[row], stock_seconds[row] = column, timing.seconds
-        if column >= 0 and timing.seconds:
-            repeats[timing.stage == "confirm"][row, column].append(timing.seconds)
-        elif column >= 0:
-            failed[row, column] = True
+        if timing.stage == "stock" and time:
+            stock[row], stock_seconds[row] = column, time
+        if column >= 0:
+            tried[row, column] = True
+            failed[row, column] |= timing.status != "ok"
+            if time and is_sound[column]:
+                (confirmed if timing.stage == "confirm" else others)[row, column].append(time)
 
-    alone, shared = ({cell: median(x) for cell, x in repeats[y].items()} for y in (True, False))
-    bias = _bias(alone, shared, len(kernels))
-    for cell, time in shared.items():
-        seconds[cell] = time * bias[cell[1]]
-    for cell, time in alone.items():
-        seconds[cell], confirmations[cell] = time, len(repeats[True][cell])
+    seconds, confirmations = _seconds(confirmed, others, shape), np.zeros(shape, np.int16)
+    for cell, times in confirmed.items():
+        confirmations[cell] = len(times)
+    stock[~np.append(is_sound, False)[stock]] = -1
     stock_seconds[stock >= 0] = seconds[stock >= 0, stock[stock >= 0]]
-    work = flops(sizes) / 1e9
+    work = space.work(sizes)
     benchmarks = Benchmarks(
         sizes,
-        np.where(failed, CANNOT_RUN, work[:, None] / seconds),
-        tuple(kernels),
+        np.where(failed, CANNOT_RUN, work[:, None] / seconds)[:, is_sound],
+        tuple(x for x, sound in zip(kernels, is_sound, strict=True) if sound),
         problem=problem,
         calls=demand,
         baseline=None if np.isnan(stock_seconds).all() else work / stock_seconds,
+        space=space,
     )
-    return Table(benchmarks, confirmations, stock, searched, faults & (benchmarks.best <= 0))
+    speed = screen_too_fast(benchmarks).speed if benchmarks.speed.size else benchmarks.speed
+    if (rejected := tried[:, is_sound] & np.isnan(speed)).any():
+        benchmarks = replace(benchmarks, speed=np.where(rejected, CANNOT_RUN, speed))
+    return Table(
+        benchmarks,
+        confirmations[:, is_sound],
+        np.append(np.cumsum(is_sound) - 1, -1)[stock],
+        searched,
+        faults & (benchmarks.best <= 0),
+        rejected,
+        {kernels[i]: np.flatnonzero(tried[:, i]).tolist() for i in np.flatnonzero(~is_sound)},
+    )
 
 
 def cautious_speed(table: Table) -> np.ndarray:
-    """The speeds, but an unconfirmed kernel needs a clear lead to beat a confirmed one."""
+    """Return the speeds, with an unconfirmed kernel behind a confirmed one unless clearly ahead."""
     speed, confirmed = table.benchmarks.speed, table.confirmations > 0
     best = np.where(confirmed, speed, 0).max(axis=1, keepdims=True, initial=0)
-    return np.where(
-        confirmed | (speed > _CLEAR_LEAD * best), speed, np.minimum(speed, _UNCONFIRMED * best)
-    )
+    stands = confirmed | (speed > _CLEAR_LEAD * best)
+    return np.where(stands, speed, np.minimum(speed, _UNCONFIRMED_SHARE * best))
+
+
+def benchmarks_of(table: Table) -> Benchmarks:
+    """Return what a selector is fitted to: the searched sizes, and the kernels that were tried.
+
+    An impossible time counts as not measured, and a faulty kernel as unable to run.
+    """
+    benchmarks = table.benchmarks
+    of_faulty = np.full((len(benchmarks.sizes), len(table.left_out)), UNTRIED)
+    for column, rows in enumerate(table.left_out.values()):
+        of_faulty[rows, column] = CANNOT_RUN
+    speed = np.hstack([np.where(table.rejected, UNTRIED, cautious_speed(table)), of_faulty])
+    kernels = (*benchmarks.solutions, *table.left_out)
+
+    # At a size that was not searched, the stock pick alone would pass for the winner.
+    tried = ~np.isnan(speed) & table.searched[:, None]
+    kept = np.flatnonzero(tried.any(axis=0))
+    is_weighted = benchmarks.calls is not None and len(np.unique(benchmarks.calls)) > 1
+    measured = replace(
+        benchmarks,
+        speed=speed[:, kept],
+        solutions=tuple(kernels[column] for column in kept),
+        calls=benchmarks.calls if is_weighted else None,
+    ).take(tried.any(axis=1))
+    for kind, count, detail in doubts_about(table):
+        measured = with_note(measured, kind, count, detail)
+    return with_failed_apart(measured)
+
+
+def doubts_about(table: Table) -> list[tuple[str, int, str]]:
+    """Return the kind, the count and the detail of a note on each sort of dropped timing."""
+    columns = np.flatnonzero(table.rejected.any(axis=0))
+    names = first_few(table.benchmarks.kernels[column] for column in columns)
+    return [
+        ("impossibly_fast", int(table.rejected.sum()), names),
+        ("faulty_kernel", sum(map(len, table.left_out.values())), ""),
+    ]

@@ -1,41 +1,49 @@
-"""What every runner is asked, and what it answers."""
+"""One timing: what a backend is asked, and what it answers."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple
 
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.sizes import Size
+from mlp_select.gemm.kernels import Kernel, KernelKey
 
-# Why a timing was taken: the library's own pick; the search; a check of the kernel's result; a
-# finalist in a process of its own; and the final comparison, without and with the tuning.
-Stage = Literal["stock", "search", "verify", "confirm", "before", "after"]
+# A stage says why a timing was taken:
+#   stock      the library's own pick, before any tuning;
+#   search     the search for each size's best kernel;
+#   neighbour  a size's winner, tried at the workload's other sizes;
+#   rival      the search for the best single kernel;
+#   verify     a check of the kernel's result, whose time is not used;
+#   confirm    a finalist, timed again in a process of its own;
+#   before     the final comparison, without the tuning;
+#   after      the final comparison, with the tuning.
+Stage = Literal["stock", "search", "neighbour", "rival", "verify", "confirm", "before", "after"]
 Status = Literal["ok", "cannot_run", "wrong", "crashed", "timed_out"]
 
 
 class Pair(NamedTuple):
-    size: Size
-    kernel: Kernel | None = None  # None asks for the library's own pick
+    """A request for one timing."""
+
+    size: tuple[int, ...]  # This is the problem as its `Space` encodes it.
+    kernel: Kernel | None = None  # None asks for the library's own pick.
 
 
 class Timing(NamedTuple):
-    size: Size
-    kernel: Kernel | None  # None if the library was asked for its pick, and named none
+    """The answer to a `Pair`."""
+
+    size: tuple[int, ...]
+    kernel: Kernel | None  # None if the library was asked for its pick, and named none.
     stage: Stage
     status: Status
-    seconds: float | None = None  # of one call; None unless the status is "ok"
+    seconds: float | None = None  # The time of one call. It is None unless the status is "ok".
 
     @property
     def is_fault(self) -> bool:
-        """Whether something went wrong, as against a kernel that declined the size."""
+        """Whether something went wrong. A kernel that declines the size is no fault."""
         return self.status not in ("ok", "cannot_run")
 
 
-# Yields timings as they arrive, at most one for each pair. Closing it stops the work.
+# A runner yields timings as they arrive, at most one for each pair. Closing it stops the work.
 Runner = Callable[[Sequence[Pair], Stage], Generator[Timing, None, None]]
 
 
-def kernel_key(kernel: Kernel | None) -> int | str | None:
-    """What tells kernels apart within one build: the solution index, or else the name."""
-    if kernel is None:
-        return None
-    return kernel.name if kernel.index is None else kernel.index
+def kernel_key(kernel: Kernel | None) -> KernelKey | None:
+    """Return the key of a timing's kernel, which may be missing."""
+    return None if kernel is None else kernel.key
