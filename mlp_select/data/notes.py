@@ -1,4 +1,4 @@
-"""What a reader dropped or doubts. docs/inputs.md gives the rule behind each kind of note."""
+"""Notes on what a reader dropped or doubts. docs/inputs.md gives the rule behind each kind."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from mlp_select.gemm.sizes import INT64_MAX
 
 log = logging.getLogger(__name__)
 
-SUSPECT_LEAD = 5  # times the speed of the other good kernels at the same size
+SUSPECT_LEAD = 5  # A timing this many times as fast as its size's other good ones is suspect.
 MOST_ERROR = 0.05  # a share of wrong elements or a relative error; aiter's tuner has this default
 
 # Each text follows a count. `{}` is a detail, and a word in backticks is an argument.
@@ -20,6 +20,7 @@ NOTES = {
     "empty_file": "empty, so skipped",
     "skipped_file": "skipped: {}",
     "cut_row": "rows are cut short, so dropped",
+    "short_row": "rows leave out their last columns, which are read as empty",
     "cut_number": "last number has no line end and looks cut short, so dropped",
     "no_line_end": "last line has no line end; it looks whole, so it is kept",
     "repeated_header": "headers are repeated, as by appended runs; the rows after them are read",
@@ -28,7 +29,13 @@ NOTES = {
     "text_column": "columns hold only text, so they are not kernels",
     "unused_column": (
         "columns vary but are not used: {}. Name those of a table that tell kernels apart in "
-        "`kernel_columns`"
+        "`kernel_columns`, and those that describe the problem in `dims`"
+    ),
+    "changes_winner": "columns are not used but change the winner, so training is refused: {}",
+    "not_times": "columns hold indices, counts or ratios, so they are not kernels: {}",
+    "other_precision": (
+        "kernels compute at a lower precision than the others, so they are a problem type of their "
+        "own: {}"
     ),
     "pooled_argument": "arguments vary between timings that are pooled: {}",
     "bad_dimension": "rows have a zero or negative dimension, so dropped",
@@ -82,15 +89,25 @@ NOTES = {
     "not_called": "problem type has no measured size in the workload, so no size is weighted",
     "other_epilogue_calls": "calls have another epilogue, but weight the sizes since no others do",
     "unmeasured_calls": "calls are of unmeasured sizes, and weight nothing",
+    "no_shapes": "GEMMs have no recorded shapes, so dropped",
+    "no_strides": (
+        "GEMMs have no recorded strides, so their transposes are unknown; record with a newer "
+        "PyTorch"
+    ),
+    "left_out": "{}",
+    "decode_understated": "{}",
+    "type_assumed": "{}",
+    "quantized": "{}",
 }
-_WHOLE_FILE_NOTES = ("empty_file", "skipped_file")  # these count nothing
+# These notes are about a whole file, so they are shown without a count.
+_WHOLE_FILE_NOTES = ("empty_file", "skipped_file", *(x for x in NOTES if NOTES[x] == "{}"))
 
 
 class Note(NamedTuple):
     """Something that a reader dropped or doubts, and how often."""
 
-    file: str  # empty if it is about the merged table
-    kind: str  # a fixed word, for scripts
+    file: str  # It is empty if the note is about the merged table.
+    kind: str  # This is a key of `NOTES`, which scripts can rely on.
     number: int
     text: str
 
@@ -100,7 +117,7 @@ class Note(NamedTuple):
 
 
 def note(kind: str, number: int, *, file: str = "", detail: str = "", place: str = "") -> Note:
-    """The one way to make a note. `kind` is a key of `NOTES`."""
+    """Make a note of a kind in `NOTES`, with arguments spelled as this caller writes them."""
     text = re.sub(r"`(\w+)`", lambda found: option(found[1]), NOTES[kind]).format(detail)
     return Note(file, kind, number, f"{text} (from {place})" if place else text)
 
@@ -110,21 +127,22 @@ class ReadLog:
     """The notes on one file while it is read, each with the first line where it happened."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    first: dict[str, tuple[int, str]] = field(default_factory=dict)  # the line and the detail
-    line_word: str = "line"  # "row" for a table that is no text
+    first: dict[str, tuple[int, str]] = field(default_factory=dict)  # The line and the detail.
+    line_word: str = "line"  # A table in memory has rows instead.
 
     def add(self, kind: str, line: int = 0, count: SupportsInt = 1, detail: str = "") -> None:
+        """Count `count` more cases of a kind. A count of zero or false does nothing."""
         if count:
             self.counts[kind] += int(count)
             self.first.setdefault(kind, (line, detail))
 
-    def admits(self, size: Sequence[int], line: int = 0) -> bool:
-        """Whether a row with this size is kept."""
+    def admits(self, size: Sequence[int], line: int = 0, rows: SupportsInt = 1) -> bool:
+        """Return whether rows with this GEMM size are kept, and count them if they are not."""
         m, n, batch, k = size
         if min(size) < 1:
-            self.add("bad_dimension", line)
+            self.add("bad_dimension", line, rows)
         elif m * n * batch * k > INT64_MAX:
-            self.add("too_large", line)
+            self.add("too_large", line, rows)
         else:
             return True
         return False
@@ -138,7 +156,7 @@ class ReadLog:
 
 
 def warn_about(notes: Iterable[Note]) -> None:
-    """One line for each kind of note. `inspect` lists them all."""
+    """Log one warning for each kind of note. `inspect` lists them all."""
     by_kind = defaultdict(list)
     for found in notes:
         by_kind[found.kind].append(found)
