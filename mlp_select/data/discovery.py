@@ -1,4 +1,4 @@
-"""Paths, folders and globs to the files in them."""
+"""Finding the files that the paths, folders and globs of a command stand for."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from mlp_select.files.text import PathLike, ending, plain_path
 
 @runtime_checkable
 class Frame(Protocol):
-    """A pandas DataFrame, an Arrow table, or whatever else hands its columns to Arrow."""
+    """A pandas DataFrame, an Arrow table, or any other table that Arrow can read."""
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
@@ -21,15 +21,24 @@ Paths = PathLike | Iterable[PathLike]
 Data = PathLike | Frame | Iterable[PathLike | Frame]
 
 PARQUET_ENDINGS = (".parquet", ".pq")
+YAML_ENDINGS = (".yaml", ".yml")
+TABLE_ENDINGS = (".csv", ".tsv")
 TRITON_ENDING = ".autotune.json"
-_DATA_ENDINGS = (".csv", ".tsv", ".yaml", ".yml", ".log", ".txt", ".out", ".tar", *PARQUET_ENDINGS)
+_LOG_ENDINGS = (".log", ".txt", ".out", ".err")
+_DATA_ENDINGS = (*TABLE_ENDINGS, *YAML_ENDINGS, *PARQUET_ENDINGS, *_LOG_ENDINGS, ".tar")
 
 
 def as_list(paths: Paths) -> list[PathLike]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
+def source_name(source: PathLike | Frame) -> str:
+    """Return what messages call a file or a table in memory."""
+    return f"the {type(source).__name__}" if isinstance(source, Frame) else str(source)
+
+
 def paths_and_frames(data: Data) -> tuple[list[PathLike], list[Frame]]:
+    """Separate the paths in `data` from the tables in memory."""
     is_one = isinstance(data, str | os.PathLike | Frame) or not isinstance(data, Iterable)
     paths: list[PathLike] = []
     frames: list[Frame] = []
@@ -49,7 +58,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> Iterator[Path]:
-    """Hidden files and selector folders are not data."""
+    """Yield the files that may hold data, leaving out hidden files and selector folders."""
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if not {"card.yaml", "library.yaml"} <= set(names):
@@ -58,7 +67,7 @@ def _in_folder(folder: Path) -> Iterator[Path]:
 
 
 def find_files(paths: Paths) -> dict[Path, bool]:
-    """Each file once, and whether the user named it, as against a folder that holds it."""
+    """Return each file once, with whether the user named it and not just a folder above it."""
     found: dict[Path, tuple[Path, bool]] = {}
     for given in map(os.path.expanduser, as_list(paths)):
         matches = [given] if Path(given).exists() else sorted(glob.glob(given, recursive=True))  # noqa: PTH207
