@@ -1,4 +1,4 @@
-"""Lines of `hipblaslt-bench` output, or of hipBLASLt's tuning file, to plain records."""
+"""Parse the output of `hipblaslt-bench`, or hipBLASLt's tuning file, into one record a row."""
 
 import math
 import re
@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Protocol
 
-from mlp_select.data.notes import MOST_ERROR, ReadLog
-from mlp_select.data.raw_table import UNNAMED, kernel_name
-from mlp_select.data.readers.csv_text import log_number, whole
 from mlp_select.errors import InputError, within
+from mlp_select.files.fields import log_number, plain_spaces, whole
 from mlp_select.files.text import without_colours
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type
@@ -19,50 +18,54 @@ from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 from mlp_select.hipblaslt.arguments import PROBLEM_ARGUMENTS, call_problem, call_size
-
-HEADER = re.compile(r"transA, ?(?:\w+, ?)*transB\b|transB, ?(?:\w+, ?)*transA\b")
-TUNING_FILE = re.compile(r"(?<!\w )Git Version: *(\S*)")
-LAUNCH_ARGUMENTS = {"splitk": "splitK", "wgm": "wgm"}
-INDEX_COLUMNS = ("solution_index", "soulution_index")  # the second is ROCm 6.4's spelling
-
-# The fields of a tuning file in ROCm 6.4, which has no header.
-_FIXED_HEADER = (
-    *("transa", "transb", "grouped_gemm", "batch_count", "m", "n", "k", "alpha", "lda", "stride_a"),
-    *("beta", "ldb", "stride_b", "ldc", "stride_c", "ldd", "stride_d", "a_type", "b_type"),
-    *("c_type", "d_type", "compute_type", "scalea", "scaleb", "scalec", "scaled", "amaxd"),
-    *("activation_type", "bias_vector", "bias_type", "rotating_buffer", "hipblaslt-gflops"),
-    *("hipblaslt-gb/s", "us", "solution_index", "gcnarchname", "cus"),
+from mlp_select.hipblaslt.banner import Banner
+from mlp_select.hipblaslt.columns import (
+    HEADER,
+    INDEX_COLUMNS,
+    LAUNCH_ARGUMENTS,
+    MOST_ERROR,
+    TUNING_FILE,
+    TUNING_FILE_COLUMNS,
 )
-_RANK = re.compile(r"\[(?:rank ?\d+|\d+,\d+)\]|^\s*\d+: ")  # of torchrun, mpirun and srun
+
+_UNNAMED = Kernel("")
+_FIXED_HEADER = tuple(name.lower() for name in TUNING_FILE_COLUMNS)
+_RANK = re.compile(r"\[(?:rank ?\d+|\d+,\d+)\]|^\s*\d+: ")  # torchrun, mpirun and srun add these.
 _COLUMN = re.compile(r" ?[\w/.()%-]+\s*")
 _POSITION = re.compile(r"\[(\d{1,9})\]: ?$")
 _ROW = re.compile(r"(?<!\w)[NTC], ?[NTC],")
-_DEVICE = re.compile(r"Device ID (\d+) : (.{0,200}?) ?(gfx\w+)")
-_TARGET = re.compile(r"Target device ID is (\d+)")
-_BUILD = re.compile(r"hipBLASLt (git )?version: (\S+)")
 _KERNEL = re.compile(r"--(Solution index|Solution name|kernel name):(.*)")
 _SUPPORTED = re.compile(r"Is supported (\d{1,9}) / Total solutions: (\d{1,9})")
 _SKIP = re.compile(r"Skip solution: (\d{1,9})(?:.*solution index = (\d{1,9}))?")
-_MOST_ERROR_IN_8_BITS = 0.25  # an output with two bits of mantissa rounds by up to an eighth
+_MOST_ERROR_IN_8_BITS = 0.25  # An output with two bits of mantissa rounds by up to an eighth.
+
+
+class NoteTaker(Protocol):
+    """Whatever keeps notes on the lines that are dropped or doubted."""
+
+    def add(self, kind: str, line: int = 0) -> None: ...
 
 
 @dataclass(frozen=True)
 class BenchRow:
-    """One solution on one size."""
+    """The result of running one solution on one size."""
 
-    arguments: Mapping[str, str]  # every column, by its name in lower case
-    problem: Problem  # with the device and the build's revision
+    arguments: Mapping[str, str]  # Every column, by its name in lower case.
+    problem: Problem  # It includes the device and the build's revision.
     size: Size
-    kernel: Kernel  # with its index and launch; its name is empty if the output has neither
-    gflops: float  # NaN if not given
+    kernel: Kernel  # Its name is empty if the output gives neither a name nor an index.
+    gflops: float  # NaN if the output gives none.
     microseconds: float
-    failed: bool  # its result was checked, and is wrong
-    position: int | None  # the `[n]` that counts a run's candidates; it is no index
-    skipped: bool = False  # as slow, so it has no time
-    in_winner_block: bool = False  # so it repeats an earlier row
+    failed: bool  # The result was checked, and is wrong.
+    position: int | None  # The `[n]` that counts a run's candidates. It is not a solution index.
+    skipped: bool = False  # The bench skipped it as slow, so it has no time.
+    in_winner_block: bool = False  # It stands under "Winner:", and repeats an earlier row.
     in_tuning_file: bool = False
-    run: int = 0  # counts the "Is supported" lines before it
-    offered: tuple[int, int] = (0, 0)  # that line's supported and total solutions
+    run: int = 0  # The number of "Is supported" lines before it.
+    offered: tuple[int, int] = (
+        0,
+        0,
+    )  # The supported and the total solutions of the last such line.
     line: int = 0
 
 
@@ -82,11 +85,11 @@ def _problem(values: tuple[str | None, ...], device: Device) -> Problem:
 
 @lru_cache(maxsize=1 << 16)
 def _kernel(name: str, index: int | None, split: str, mapping: str, build: str) -> Kernel:
-    """0 leaves the split and the workgroup mapping to the solution."""
+    """Build a row's kernel. A split or workgroup mapping of 0 means the solution's own."""
     given = zip(LAUNCH_ARGUMENTS.values(), (split, mapping), strict=True)
     launch = ",".join(f"{x}={value}" for x, value in given if value not in ("", "0"))
     if not name and index is None:
-        return Kernel(UNNAMED)
+        return _UNNAMED
     kernel = Kernel(
         launched(name or index_name(index or 0, build), launch), index=index, launch=launch
     )
@@ -96,7 +99,7 @@ def _kernel(name: str, index: int | None, split: str, mapping: str, build: str) 
 
 
 def _columns(line: str) -> tuple[list[str], int | None]:
-    """A header's names and its `[n]`. Whatever a CI system or a launcher put before it is left."""
+    """Return a header's names and its `[n]`, without a prefix from a CI system or a launcher."""
     cells = line.rstrip(", \n").split(",")
     start = max((i for i, x in enumerate(cells) if not _COLUMN.fullmatch(x)), default=0)
     first = re.split(r"[^\w/.-]", cells[start].strip())[-1]
@@ -107,24 +110,26 @@ def _columns(line: str) -> tuple[list[str], int | None]:
 
 @dataclass
 class _Stream:
-    """The state of one process's output."""
+    """The parser's state for the output of one process."""
 
-    log: ReadLog
+    log: NoteTaker | None
     header: list[str] = field(default_factory=list)
     position: int | None = None
-    device: Device = field(default_factory=Device)
-    target: str = ""  # the number of the device in use
-    build: str = ""
+    banner: Banner = field(default_factory=Banner)
     is_tuning_file: bool = False
     in_winner_block: bool = False
     run: int = 0
     offered: tuple[int, int] = (0, 0)
     last: BenchRow | None = None
-    is_open: bool = False  # the lines that name the kernel of `last` may still come
+    is_open: bool = False  # The lines that name the kernel of `last` may still come.
     named: dict[str, str] = field(default_factory=dict)
 
+    def _note(self, kind: str, number: int) -> None:
+        if self.log is not None:
+            self.log.add(kind, number)
+
     def _call(self, line: str) -> dict[str, str] | None:
-        """The row's values by column, if it has them all."""
+        """Return a row's values by column, or None if the line is no whole row."""
         cells = [cell.strip() for cell in line.split(",")]
         header = self.header or (_FIXED_HEADER if self.is_tuning_file else ())
         for start in range(len(cells) - len(header) + 1 if header else 0):
@@ -135,7 +140,7 @@ class _Stream:
         return None
 
     def _is_cut(self, call: Mapping[str, str]) -> bool:
-        """Whether a last line with no line end may have lost digits that are used."""
+        """Return whether a last line with no line end may have lost digits that are used."""
         column, value = list(call.items())[-1]
         before = self.last.arguments.get(column, "") if self.last else ""
         is_used = column in (*INDEX_COLUMNS, "hipblaslt-gflops", "cus", "norm_error", "atol")
@@ -144,7 +149,7 @@ class _Stream:
     def _open(self, call: dict[str, str], number: int) -> None:
         if not self.is_tuning_file and not {"hipblaslt-gflops", "us"} & call.keys():
             raise InputError("the header has no column hipblaslt-Gflops")
-        device = self.device
+        device = self.banner.device
         if "gcnarchname" in call or "cus" in call:
             architecture = plain_architecture(call.get("gcnarchname", ""))
             device = Device(architecture, cu_count=whole(call.get("cus") or "0") or None) | device
@@ -154,7 +159,7 @@ class _Stream:
             gflops = 2e-3 * math.prod(size) / microseconds
         problem = _problem(tuple(map(call.get, PROBLEM_ARGUMENTS)), device)
         self.last = BenchRow(
-            *(call, problem, size, Kernel(UNNAMED), gflops, microseconds, _is_wrong(call)),
+            *(call, problem, size, _UNNAMED, gflops, microseconds, _is_wrong(call)),
             position=self.position,
             in_winner_block=self.in_winner_block,
             in_tuning_file=self.is_tuning_file,
@@ -165,6 +170,7 @@ class _Stream:
         self.is_open, self.in_winner_block, self.named = True, False, {}
 
     def close(self) -> Iterator[BenchRow]:
+        """Yield the open row, now that no more lines can name its kernel."""
         if self.last is None or not self.is_open:
             return
         self.is_open, call = False, self.last.arguments
@@ -175,39 +181,36 @@ class _Stream:
             index = whole(given or "-1")
         name = self.named.get("Solution name") or call.get("solution_name", "")
         launch = (call.get(x, "") for x in LAUNCH_ARGUMENTS)
-        kernel = _kernel(name, index if index >= 0 else None, *launch, self.build)
+        kernel = _kernel(name, index if index >= 0 else None, *launch, self.banner.build)
         yield replace(self.last, kernel=kernel)
 
     def _skip(self, found: re.Match[str], number: int) -> Iterator[BenchRow]:
-        """It has the size of the rows before it, since a run's first solution is never skipped."""
+        """Yield a skipped solution. Its size is the last row's, as a run never skips its first."""
         if self.last is None or self.last.run != self.run:
-            self.log.add("unnamed_skip", number)
+            self._note("unnamed_skip", number)
             return
-        kernel = _kernel("", int(found[2]) if found[2] else None, "", "", self.build)
+        kernel = _kernel("", int(found[2]) if found[2] else None, "", "", self.banner.build)
         untimed = replace(self.last, gflops=math.nan, microseconds=math.nan, failed=False)
         yield replace(untimed, kernel=kernel, position=int(found[1]), skipped=True, line=number)
 
-    def _banner(self, line: str) -> None:
+    def _heading(self, line: str) -> None:
         if found := _SUPPORTED.search(line):
             self.run, self.offered = self.run + 1, (int(found[1]), int(found[2]))
-        elif found := _BUILD.search(line):
-            self.build, self.is_tuning_file = found[2], False
-            self.device = replace(self.device, revision=found[2] if found[1] else "")
         elif found := TUNING_FILE.search(line):
-            self.build, self.is_tuning_file, self.header = found[1], True, []
-            self.device = Device(revision=found[1])
-        elif found := _TARGET.search(line):
-            self.target = found[1]
-        elif (found := _DEVICE.search(line)) and self.target in ("", found[1]):
-            model = found[2].split(" ")[-1]
-            self.device = Device(found[3], model, revision=self.device.revision)
+            self.is_tuning_file, self.header = True, []
+            self.banner = Banner(Device(revision=found[1]), build=found[1])
+        elif (banner := self.banner.after(line)) is not self.banner:
+            self.banner, self.is_tuning_file = banner, False
         elif line.rstrip().endswith("Winner:"):
             self.in_winner_block = True
 
     def feed(self, line: str, number: int, is_ended: bool) -> Iterator[BenchRow]:
+        """Take the next line, and yield the rows that it completes."""
         if "--" in line and (found := _KERNEL.search(line)):
             if is_ended:
-                self.named[found[1]] = kernel_name(found[2], self.log, number)
+                self.named[found[1]] = plain_spaces(found[2])
+                if self.named[found[1]] != found[2].strip():
+                    self._note("odd_spaces", number)
             if found[1] == "kernel name":
                 yield from self.close()
         elif "transA" in line and HEADER.search(line):
@@ -219,26 +222,25 @@ class _Stream:
                 self._open(call, number)
         elif (self.header or self.is_tuning_file) and _ROW.search(line):
             yield from self.close()
-            self.log.add("cut_row", number)
+            self._note("cut_row", number)
         elif found := _SKIP.search(line):
             yield from self.close()
             yield from self._skip(found, number)
         else:
             if "ersion: " in line or "Is supported" in line:
                 yield from self.close()
-            self._banner(line)
+            self._heading(line)
 
 
-def parse_bench(lines: Iterable[str], log: ReadLog | None = None) -> Iterator[BenchRow]:
-    """Each row as soon as it is whole. Lines may have a prefix, and those of ranks may be mixed.
+def parse_bench(lines: Iterable[str], log: NoteTaker | None = None) -> Iterator[BenchRow]:
+    """Yield each row as soon as it is whole. Lines may have prefixes, and ranks may be mixed.
 
     >>> lines = ["[0]:transA,transB,m,n,k,us", "T,N,64,32,16,2.5", "--Solution index: 7"]
     >>> (row,) = parse_bench(lines)
     >>> row.size, row.kernel.index, row.microseconds
     ((64, 32, 1, 16), 7, 2.5)
     """
-    notes = log or ReadLog()
-    streams: dict[str, _Stream] = defaultdict(lambda: _Stream(notes))
+    streams: dict[str, _Stream] = defaultdict(lambda: _Stream(log))
     has_line_ends = False
     for number, line in enumerate(lines, start=1):
         is_ended = line.endswith("\n") or not has_line_ends

@@ -1,50 +1,35 @@
-"""hipBLASLt's call logs and profiles, and benchmark commands that people write.
+"""Read hipBLASLt's call logs and profiles, and benchmark commands that people write.
 
-None is run or parsed as YAML: real profiles are not valid.
+No line is ever run. Profiles look like YAML, but real ones are not valid, so patterns read them.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from types import MappingProxyType
-from typing import NamedTuple
 
-from mlp_select.data.readers.csv_text import key, split, whole
 from mlp_select.errors import InputError, within
+from mlp_select.files.fields import key, split, whole
 from mlp_select.files.text import read_lines, without_colours
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
+from mlp_select.hipblaslt import trace_log
 from mlp_select.hipblaslt.arguments import call_problem, call_size
+from mlp_select.hipblaslt.call import COUNT_KEYS, Call
 
-COUNT_KEYS = (
-    *("calls", "callcount", "count", "weight", "numcalls", "ncalls", "occurrences"),
-    *("counts", "frequency"),
-)
-
-_MOST_REMEMBERED = 100_000  # distinct lines
+_MOST_REMEMBERED = 100_000  # Distinct lines whose calls are kept, to save parsing them again.
 _PROGRAM = "hipblaslt-bench"
 _SIZE_FLAG = re.compile(r"(?<!\S)(?:-[mnk]|--(?:size)?[mnk])[\s=]")
 _ENTRY = re.compile(r"\{[^{}]*?function['\"]?: *['\"]?matmul[^{}]*\}?")
 _FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:[\s=]+(?!--?[A-Za-z])(\S+))?")
-_PAIR = re.compile(r"(?<!\w)(\w+)['\"]?:[ :]*([^,}\s]*)")  # one release doubles some colons
+_PAIR = re.compile(r"(?<!\w)(\w+)['\"]?:[ :]*([^,}\s]*)")  # One release doubles some colons.
 _END_OF_COMMAND = re.compile(r"[;|&]|\s\d?>|\s#|,")
 _LEADING_COUNT = re.compile(rf'\s*(\d{{1,9}})(?: +|[,;])"?(?:[\w./-]*{_PROGRAM}|- *\{{)')
-_UNIQ_COUNT = re.compile(r"(?=[ \d]{7} ) +(\d+) ")  # `uniq -c` aligns it in seven characters
+_UNIQ_COUNT = re.compile(r"(?=[ \d]{7} ) +(\d+) ")  # `uniq -c` pads its count to seven characters.
 _TRAILING_COUNT = re.compile(r"[,;] *(\d+)[\s,;]*$")
 _ALIASES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision", "batch": "batch_count"}
 _ALIASES |= {"transposea": "transa", "transposeb": "transb"}
 
 
-class Call(NamedTuple):
-    problem: Problem
-    size: Size
-    number: int = 1
-    arguments: Mapping[str, str] = MappingProxyType({})
-    line: int = 0
-
-
 def _commands(line: str) -> list[str]:
-    """Threads that log at once put several on one line."""
+    """Return the flags of each command on a line. Threads that log at once share a line."""
     before, *commands = line.split(_PROGRAM)
     if before.lstrip().startswith("#"):
         return []
@@ -61,7 +46,7 @@ def _argument_lists(line: str) -> list[list[tuple[str, str]]]:
 
 
 def joined_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines and their numbers, with those that a backslash continues as one."""
+    """Yield each line with its number. Lines that a backslash continues are joined."""
     parts: list[str] = []
     for number, line in enumerate(map(without_colours, read_lines(path)), start=1):
         parts.append(line.rstrip().removesuffix("\\"))
@@ -73,7 +58,8 @@ def joined_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def has_call(line: str) -> bool:
-    return bool(_argument_lists(line))
+    """Return whether a line records a call, in any of hipBLASLt's logs."""
+    return bool(_argument_lists(line)) or trace_log.is_call(line)
 
 
 def _arguments(pairs: list[tuple[str, str]]) -> dict[str, str]:
@@ -86,7 +72,7 @@ def _arguments(pairs: list[tuple[str, str]]) -> dict[str, str]:
 
 
 def _count_column(line: str) -> tuple[str, int] | None:
-    """The separator and the column of counts, if this is the header of a table of commands."""
+    """Return the separator and the column of counts, if this heads a table of commands."""
     for separator in ",;\t":
         keys = [key(cell) for cell in line[:1000].split(separator)]
         if len(keys) > 1 and (found := [i for i, x in enumerate(keys) if x in COUNT_KEYS]):
@@ -95,7 +81,7 @@ def _count_column(line: str) -> tuple[str, int] | None:
 
 
 def _count(line: str, column: tuple[str, int] | None) -> int:
-    """How often the line's calls were made, where something beside them says so."""
+    """Return how often the line's calls were made: 1, unless a count stands beside them."""
     if column is not None and _PROGRAM in line:
         cells = next(split(iter([line]), column[0])).cells
         if column[1] >= len(cells):
@@ -107,8 +93,13 @@ def _count(line: str, column: tuple[str, int] | None) -> int:
 
 
 def logged_calls(path: Path) -> Iterator[Call]:
+    """Yield the calls of a log.
+
+    A log with several masks on has each call in several forms. Its `[Trace]` lines tell the
+    least, so they are read only if it has nothing else.
+    """
     column = None
-    parsed: dict[str, list[Call]] = {}  # a program makes the same few calls over and over
+    parsed: dict[str, list[Call]] = {}
     for number, line in joined_lines(path):
         if line not in parsed:
             if not (lists := _argument_lists(line)):
@@ -124,3 +115,5 @@ def logged_calls(path: Path) -> Iterator[Call]:
                         Call(call_problem(call), call_size(call), calls, call, number)
                     )
         yield from parsed[line]
+    if not parsed:
+        yield from trace_log.traced_calls(joined_lines(path))
