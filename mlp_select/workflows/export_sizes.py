@@ -179,7 +179,7 @@ def tunableop_file(
         check_build(theirs.validators, own)
     keyed: list[tuple[Key | None, Call, Chooser | None]]
     if listed.rows:  # their keys are PyTorch's own spelling, and differ in more than a workload's
-        own_calls = [Call(x.problem, x.size, x.arguments) for x in listed.rows]
+        own_calls = [Call(x.call.problem, x.call.size, x.call.arguments) for x in listed.rows]
         keys = [(x.operator, x.signature) for x in listed.rows]
         keyed = [(key, x, _serving(x, offered)) for key, x in zip(keys, own_calls, strict=True)]
     else:

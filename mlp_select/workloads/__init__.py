@@ -1,1 +1,4 @@
-"""A workload says which GEMM sizes a program calls, and how often."""
+"""Workloads, which say what GEMMs a program calls and how often.
+
+They come from call logs, size lists, PyTorch traces and model configs.
+"""

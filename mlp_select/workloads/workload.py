@@ -1,24 +1,23 @@
-"""Workloads: which sizes a program calls, and how often."""
+"""A workload says which GEMM sizes a program calls, and how often."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.discovery import Frame
-from mlp_select.data.notes import Note, ReadLog, note
-from mlp_select.data.readers.size_list import SIZE_FORMS
-from mlp_select.errors import InputError, within
+from mlp_select.data.notes import Note, note
+from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.epilogue import serves
 from mlp_select.gemm.problem import Problem, choose
-from mlp_select.gemm.sizes import Size, find_rows
-from mlp_select.workloads.calls import read_calls
-
-_MOST_CALLS = 2**53  # that a float holds exactly
+from mlp_select.gemm.sizes import find_rows
+from mlp_select.hipblaslt.call import Call
+from mlp_select.workloads.sources import Reading, no_sizes, read_source
+from mlp_select.workloads.tally import rows_of
+from mlp_select.workloads.tokens import Tokens, decode_note, token_counts, weighted_for_decode
 
 
 class NotCalled(InputError):
@@ -27,34 +26,72 @@ class NotCalled(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """The distinct calls in a file, in the order of their first appearance.
+    """The GEMMs of a program: a row for each problem type and size, in order of appearance.
 
-    `arguments` has, for each row, those of its first call as `hipblaslt-bench` takes them: text,
-    by names in lower case. A list of sizes has none.
+    Attributes:
+        sizes: The rows' (M, N, batch, K), in hipBLASLt's order of M and N.
+        calls: How often each row is called.
+        problems: Each row's transposes, data types and epilogue, as far as they are known.
+        notes: What was dropped, assumed or left out in reading.
+        arguments: For each row, the arguments of its most frequent call as `hipblaslt-bench`
+            takes them: text, by lower-case names. A list of sizes has none.
+        layers: The layer of a model that makes each call, or "" if that is unknown. Where it is
+            known, N is the token count.
+        calls_per_step: How often one step of the model makes each call, or 0 if that is unknown.
+        variants: For a row whose calls differ in strides, those calls. Otherwise it is empty.
     """
 
-    sizes: np.ndarray  # [rows, (M, N, batch, K)]
-    calls: np.ndarray  # [rows]
-    problems: tuple[Problem, ...]  # [rows]
+    sizes: np.ndarray
+    calls: np.ndarray
+    problems: tuple[Problem, ...]
     notes: tuple[Note, ...] = ()
-    arguments: tuple[Mapping[str, str], ...] = ()  # [rows]
+    arguments: tuple[Mapping[str, str], ...] = ()
+    layers: tuple[str, ...] = ()
+    calls_per_step: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    variants: tuple[tuple[Call, ...], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        if not self.arguments:
-            object.__setattr__(self, "arguments", tuple({} for _ in self.problems))
+        rows = len(self.problems)
+        unknown = {
+            "arguments": tuple({} for _ in range(rows)),
+            "layers": ("",) * rows,
+            "calls_per_step": np.zeros(rows, np.int64),
+            "variants": ((),) * rows,
+        }
+        for name, default in unknown.items():
+            if len(getattr(self, name)) != rows:
+                object.__setattr__(self, name, default)
 
     def take(self, mask: Iterable[bool]) -> "Workload":
-        rows = np.flatnonzero(list(mask))
-        return replace(
-            self,
-            sizes=self.sizes[rows],
-            calls=self.calls[rows],
-            problems=tuple(self.problems[i] for i in rows),
-            arguments=tuple(self.arguments[i] for i in rows),
+        """Return the rows for which `mask` is true."""
+        return self.in_order(np.flatnonzero(list(mask)))
+
+    def in_order(self, rows: np.ndarray) -> "Workload":
+        """Return the rows at these positions."""
+        return Workload(
+            self.sizes[rows],
+            self.calls[rows],
+            tuple(self.problems[i] for i in rows),
+            self.notes,
+            tuple(self.arguments[i] for i in rows),
+            tuple(self.layers[i] for i in rows),
+            self.calls_per_step[rows],
+            tuple(self.variants[i] for i in rows),
         )
 
+    def distinct_calls(self) -> Iterator[Call]:
+        """Yield a call for each row, or several for a row whose calls differ in strides."""
+        for row, (m, n, batch, k) in enumerate(self.sizes.tolist()):
+            call = Call(self.problems[row], (m, n, batch, k), float(self.calls[row]))
+            call = call._replace(layer=self.layers[row], per_step=int(self.calls_per_step[row]))
+            variants = self.variants[row] or (call._replace(arguments=self.arguments[row]),)
+            total = sum(own.number for own in variants) or 1
+            for own in variants:
+                number = own.number * (call.number / total)  # A caller may have replaced `calls`.
+                yield call._replace(number=number, arguments=own.arguments)
+
     def fits(self, problem: Problem) -> np.ndarray:
-        """Which calls this problem's kernels run, as far as transposes, types and epilogues tell.
+        """Return which rows this problem's kernels can run, by transposes, types and epilogue.
 
         A kernel that is built with a bias also serves calls with none.
         """
@@ -66,55 +103,112 @@ class Workload:
         return np.array([verdicts[own] for own in self.problems], bool)
 
 
-def source_name(source: PathLike | Frame) -> str:
-    """What messages call a file, or a table in memory."""
-    return f"the {type(source).__name__}" if isinstance(source, Frame) else str(source)
+Source = PathLike | Frame | Workload
+Sources = Source | Iterable[Source]
 
 
-def read_workload(path: PathLike | Frame, *, problem_type: str | None = None) -> Workload:
-    """Read which sizes a program calls, and how often.
+def _listed(sources: Sources) -> list[Source]:
+    is_one = isinstance(sources, str | os.PathLike | Frame) or not isinstance(sources, Iterable)
+    listed: list[Source] = [sources] if is_one else list(sources)  # type: ignore[list-item,arg-type]
+    for source in listed:
+        if not isinstance(source, str | os.PathLike | Frame | Workload):
+            raise InputError(f"expected a path, a DataFrame or a Workload, found {quote(source)}")
+    return listed
 
-    `path` is a hipBLASLt call log or profile, a TunableOp CSV, a list of sizes, or a table with
-    the columns m, n, k and perhaps batch and calls: a CSV, a Parquet file, a DataFrame or an Arrow
-    table. `problem_type` keeps only the calls of that type.
+
+def source_name(sources: Sources) -> str:
+    """Return what messages call these files, tables in memory or workloads."""
+    listed = _listed(sources)
+    return first_few(
+        f"the {type(x).__name__}" if isinstance(x, Frame | Workload) else x for x in listed
+    )
+
+
+def _readings(sources: Sequence[Source], tp: int | None, tokens: Tokens | None) -> list[Reading]:
+    """Read every file once, though several sources may name it."""
+    if tp is not None and not (isinstance(tp, int | np.integer) and tp >= 1):
+        raise InputError(f"{option('tp')} must be a whole number from 1, found {quote(tp)}")
+    counts = None if tokens is None else token_counts(tokens)
+    readings: list[Reading] = []
+    seen: set[object] = set()
+    for source in sources:
+        if isinstance(source, Workload):
+            readings.append(Reading("list", list(source.distinct_calls()), source.notes))
+        else:
+            readings += read_source(source, int(tp or 1), counts, seen)
+    if (tp, counts) != (None, None) and all(reading.kind != "model" for reading in readings):
+        name = option("tokens" if tp is None else "tp")
+        raise InputError(f"{name} applies to a model's config.json, and no source is one")
+    return readings
+
+
+def read_workload(
+    path: Sources,
+    *,
+    problem_type: str | None = None,
+    tp: int | None = None,
+    tokens: Tokens | None = None,
+    decode_weight: float | None = None,
+) -> Workload:
+    """Read which GEMM sizes a program calls, and how often.
+
+    Args:
+        path: One source or a list of them, whose counts are summed. A source is a hipBLASLt log or
+            profile, a PyTorch trace, a model's `config.json`, a TunableOp file, a list of sizes, a
+            table with the columns m, n and k (also a DataFrame), or a `Workload`. A folder, a
+            glob, or a name with `%i` stands for several files.
+        problem_type: Keeps only the calls of this type, such as "TN bf16".
+        tp: The number of tensor-parallel ranks that a model is split over. The default is 1.
+        tokens: The token counts at which a model runs. The default is the batch sizes that vLLM
+            captures, and a spread of prefill sizes.
+        decode_weight: Multiplies the calls of up to 512 tokens, which a log understates if the
+            server replays graphs.
+
+    Returns:
+        The workload. Its `notes` say what was dropped or left out.
+
+    Raises:
+        InputError: A source cannot be read, names an unknown architecture, or has no sizes.
 
     >>> import pandas as pd
     >>> workload = read_workload(pd.DataFrame({"m": [8, 8], "n": 16, "k": 32, "calls": [3, 4]}))
     >>> workload.sizes.tolist(), workload.calls.tolist()
     ([[8, 16, 1, 32]], [7.0])
     """
-    log = ReadLog()
-    counts: Counter[tuple[Problem, Size]] = Counter()
-    arguments: dict[tuple[Problem, Size], Mapping[str, str]] = {}
-    with within(source_name(path)):
-        for call in read_calls(path if isinstance(path, Frame) else Path(path), log):
-            if not 0 <= call.number < _MOST_CALLS:
-                place = f"{log.line_word} {call.line}"
-                raise InputError(f"{place}: a call count must be from 0 up to 2^53")
-            if log.admits(call.size, call.line):
-                counts[call.problem, call.size] += call.number
-                arguments.setdefault((call.problem, call.size), call.arguments)
-        if not counts:
-            dropped = "".join(f"; {x.number} {x.text}" for x in log.notes(""))
-            raise InputError(f"no sizes found; expected lines of {SIZE_FORMS}, or a log{dropped}")
-        problems, sizes = zip(*counts, strict=True)
-        chosen = choose(problems, problem_type if set(problems) != {Problem()} else None, None)
-    workload = Workload(
-        np.array(sizes, np.int64),
-        np.array(list(counts.values()), np.float64),
-        problems,
-        tuple(log.notes(source_name(path))),
-        tuple(map(dict, arguments.values())),
+    sources = _listed(path)
+    readings = _readings(sources, tp, tokens)
+    calls = [call for reading in readings for call in reading.calls]
+    notes = [own for reading in readings for own in reading.notes]
+    if not calls:
+        raise no_sizes(source_name(sources) or "no source was given", notes)
+    if decode_weight is None:
+        notes += decode_note(
+            x for own in readings if own.kind in ("log", "trace") for x in own.calls
+        )
+    else:
+        calls = weighted_for_decode(calls, decode_weight)
+    problems = {call.problem for call in calls}
+    with within(source_name(sources)):
+        chosen = set(choose(problems, problem_type if problems != {Problem()} else None, None))
+    rows, variants = zip(*rows_of(call for call in calls if call.problem in chosen), strict=True)
+    return Workload(
+        np.array([row.size for row in rows], np.int64),
+        np.array([row.number for row in rows], np.float64),
+        tuple(row.problem for row in rows),
+        tuple(dict.fromkeys(notes)),
+        tuple(dict(row.arguments) for row in rows),
+        tuple(row.layer for row in rows),
+        np.array([row.per_step for row in rows], np.int64),
+        variants,
     )
-    return workload.take(problem in chosen for problem in problems)
 
 
 def weighted_by(benchmarks: Benchmarks, workload: Workload, file: str) -> Benchmarks:
-    """The benchmarks with the workload's calls on the sizes that were measured."""
+    """Return the benchmarks with the workload's call counts on the sizes that were measured."""
     rows = find_rows(workload.sizes, benchmarks.sizes)
     measured = (rows >= 0) & (workload.calls > 0)
     fits = exact = workload.fits(benchmarks.problem)
-    if not (exact & measured).any():  # kernels are often tuned without the program's epilogue
+    if not (exact & measured).any():  # Kernels are often tuned without the call's epilogue.
         fits = workload.fits(replace(benchmarks.problem, epilogue=""))
     used = fits & measured
     if not used.any():

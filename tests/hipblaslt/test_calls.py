@@ -18,7 +18,7 @@ def trace_line(kind="R_16BF", trans="T", epilogue="DEFAULT", batch="", lda=40):
     out = f"[type=R_16BF rows=48 cols=8 ld=48{batch}]"
     return (
         f"{PREFIX}[Trace][rocblaslt_matmul] A=0x7f00 Adesc=[type={kind} {a}{batch}] B=0x7f10 "
-        f"Bdesc=[type={kind} rows=32 cols=8 ld=32{batch}] C=0x7f20 Cdesc={out} D=0x7f20 Ddesc={out} "
+        f"Bdesc=[type={kind} rows=32 cols=8 ld=32{batch}] C=0x72 Cdesc={out} D=0x72 Ddesc={out} "
         f"computeDesc=[computeType=COMPUTE_32F scaleType=R_32F transA=OP_{trans} transB=OP_N "
         f"epilogue=EPILOGUE_{epilogue} biasPointer=0x0] workSpace=0 alpha=1 beta=0 stream=0\n"
     )

@@ -1,4 +1,4 @@
-"""PyTorch's TunableOp CSV: a winner for each size, or only the sizes if they are untuned."""
+"""Read PyTorch's TunableOp files: a winner for each call, or a list of untuned calls."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, kernel_name, tables_of_cells
-from mlp_select.data.readers.csv_text import split
 from mlp_select.errors import InputError, quote, within
+from mlp_select.files.fields import split
 from mlp_select.files.text import PathLike, read_lines
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import bench_spelling, element_type
@@ -17,6 +17,7 @@ from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 from mlp_select.hipblaslt.arguments import call_problem
+from mlp_select.hipblaslt.call import Call
 
 _OPERATOR = re.compile(r"([A-Za-z]{0,40}TunableOp)_([\w:<>]{1,200})_([NTC]{2})")
 LINE = re.compile(rf'(?<![\w:])"?(?:Validator|{_OPERATOR.pattern})"? *(?P<separator>[,;\t])')
@@ -24,27 +25,30 @@ _IN_ANY_CASE = re.compile(rf"{_OPERATOR.pattern}\"? *[,;\t]", re.IGNORECASE)
 _NUMBER = r"(-?\d{1,30})"
 _PARAMETERS = re.compile(rf"[ntc]{{2}}_{_NUMBER}_{_NUMBER}_{_NUMBER}(?:_B_{_NUMBER})?(_[\w:<>]*)?")
 _LEADING = re.compile(r"_ld_(\d+)_(\d+)_(\d+)")
-_ONE_TYPE = re.compile(r"Float\d_e\dm\d[a-z]*(?:_x\d)?|[^_]+")  # some have underscores
+_ONE_TYPE = re.compile(r"Float\d_e\dm\d[a-z]*(?:_x\d)?|[^_]+")  # Some names have underscores.
 _TAIL = "BLAS_PARAMS"
 _INDEXED = re.compile(r"Gemm_Hipblaslt_(?:[NT]{2}_)?(\d{1,18})")
 
 
 class TunableRow(NamedTuple):
-    operator: str  # as written, such as GemmTunableOp_Half_TN
-    signature: str  # as written, such as tn_64_32_16_ld_16_16_64
-    problem: Problem
-    size: Size
-    winner: str  # empty in a list of untuned GEMMs
-    arguments: Mapping[str, str]  # as a hipblaslt-bench command has them
-    line: int
+    """One row. PyTorch finds it by comparing the operator and the signature as text."""
+
+    operator: str  # Such as GemmTunableOp_Half_TN.
+    signature: str  # Such as tn_64_32_16_ld_16_16_64.
+    call: Call
+    winner: str  # Empty in a list of untuned calls.
+    time: str = ""  # In milliseconds, as written. It may be empty.
 
 
 class TunableFile(NamedTuple):
-    validators: dict[str, str]  # in the file's order
+    """A whole file. Its validators name the versions that PyTorch must have to accept it."""
+
+    validators: dict[str, str]
     rows: list[TunableRow]
 
 
 def _arguments(operator: re.Match[str], size: Size, rest: str) -> dict[str, str]:
+    """Translate an operator, and the `rest` of its signature, into hipblaslt-bench's arguments."""
     kind, types, transposes = operator.groups()
     names = _ONE_TYPE.findall(types)
     if len(names) != 3:
@@ -66,7 +70,7 @@ def _arguments(operator: re.Match[str], size: Size, rest: str) -> dict[str, str]
 
 
 def _problem(operator: str, call: Mapping[str, str], validators: Mapping[str, str]) -> Problem:
-    """The winners' names hold only within one build."""
+    """Return the row's problem. It includes the builds, since winners' names hold only in those."""
     hipblaslt = validators.get("HIPBLASLT_VERSION", "")
     architecture = plain_architecture(validators.get("GCN_ARCH_NAME", ""))
     return call_problem(call) | Problem(
@@ -77,7 +81,7 @@ def _problem(operator: str, call: Mapping[str, str], validators: Mapping[str, st
 
 
 def _fields(path: Path) -> Iterator[tuple[int, list[str], bool]]:
-    """The cells of the file's own lines, without a prefix and the `BLAS_PARAMS` tail."""
+    """Yield each line's number, its cells without a prefix or tail, and whether it is ended."""
     started = False
     for number, line in enumerate(read_lines(path), start=1):
         if found := LINE.search(line):
@@ -92,13 +96,10 @@ def _fields(path: Path) -> Iterator[tuple[int, list[str], bool]]:
 
 
 def read_tunableop(path: PathLike, log: ReadLog | None = None) -> TunableFile:
-    """The validators and rows of a result file or a list of untuned GEMMs.
-
-    m and n are column-major already. The time is not needed, and may be missing.
-    """
+    """Read a result file or a list of untuned calls. Their M and N are hipBLASLt's already."""
     log, found = log or ReadLog(), TunableFile({}, [])
     for number, cells, is_ended in _fields(Path(path)):
-        first, second, winner = [*cells, "", ""][:3]
+        first, second, winner, time = [*cells, "", "", ""][:4]
         if first == "Validator":
             found.validators[second] = winner
             continue
@@ -113,10 +114,10 @@ def read_tunableop(path: PathLike, log: ReadLog | None = None) -> TunableFile:
                 raise InputError(f"expected an operator and tn_<m>_<n>_<k>, found {quote(second)}")
         m, n, k, batch = (int(x or 1) for x in parameters.groups()[:4])
         if log.admits(size := (m, n, batch, k), number):
-            call = _arguments(operator, size, parameters[5] or "")
-            problem = _problem(first, call, found.validators)
+            arguments = _arguments(operator, size, parameters[5] or "")
+            call = Call(_problem(first, arguments, found.validators), size, 1, arguments, number)
             name = kernel_name(winner, log, number)
-            found.rows.append(TunableRow(first, second, problem, size, name, call, number))
+            found.rows.append(TunableRow(first, second, call, name, time))
     return found
 
 
@@ -126,8 +127,10 @@ def _winner(name: str) -> Kernel:
 
 
 def tunableop_winners(path: Path, log: ReadLog) -> list[RawTable]:
+    """Return a result file's winners. A list of untuned calls has none."""
     rows = read_tunableop(path, log).rows
-    cells = [Cell(x.problem, x.size, _winner(x.winner), 1) for x in rows if x.winner != UNNAMED]
+    named = (row for row in rows if row.winner != UNNAMED)
+    cells = [Cell(x.call.problem, x.call.size, _winner(x.winner), 1) for x in named]
     if cells:
         log.add("unnamed_kernel", count=len(rows) - len(cells))
     return tables_of_cells(cells, "winners", log)

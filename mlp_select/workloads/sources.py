@@ -1,0 +1,160 @@
+"""Find the files that a workload names, tell their formats apart, and read their calls."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mlp_select import limits
+from mlp_select.data.discovery import PARQUET_ENDINGS, Frame, find_files, source_name
+from mlp_select.data.notes import Note, ReadLog, note
+from mlp_select.data.readers import tunableop
+from mlp_select.data.readers.calls import table_calls
+from mlp_select.data.readers.size_list import SIZE_FORMS, listed_calls
+from mlp_select.errors import InputError, within
+from mlp_select.files.text import PathLike, ending, open_stream, read_lines
+from mlp_select.hipblaslt.call import Call
+from mlp_select.hipblaslt.call_log import has_call, joined_lines, logged_calls
+from mlp_select.workloads.model_config import model_calls
+from mlp_select.workloads.tally import tallied
+from mlp_select.workloads.torch_trace import trace_calls
+from mlp_select.workloads.workload_file import find_workload_header, written_calls
+
+# A "log" or a "trace" records a running program. A "list" is any other list or table of sizes.
+Kind = Literal["model", "trace", "log", "list"]
+
+_MOST_CALLS = 2**53  # A float holds every whole number up to this.
+_CONFIG = "config.json"
+_PROCESS_ID = "%i"  # hipBLASLt replaces this in HIPBLASLT_LOG_FILE.
+_JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*["}]')
+_TRACE_KEY = re.compile(rb'"(?:traceEvents|schemaVersion|ph)"\s*:')
+_MODEL_KEY = re.compile(rb'"(?:architectures|model_type|hidden_size)"\s*:')
+_JSON_CALL = re.compile(rb'"function"\s*:\s*"matmul"')
+
+
+class Reading(NamedTuple):
+    """The distinct calls of one file or table."""
+
+    kind: Kind
+    calls: Sequence[Call]
+    notes: Sequence[Note]
+
+
+def _json_start(path: Path) -> bytes:
+    """Return the start of the file if it opens as JSON does, and nothing otherwise."""
+    with open_stream(path, limits.TRACE_BYTES) as stream:
+        start = stream.read(limits.CONFIG_BYTES)
+    return start if _JSON_START.match(start) else b""
+
+
+def _json_kind(start: bytes) -> Kind | None:
+    return "trace" if _TRACE_KEY.search(start) else "model" if _MODEL_KEY.search(start) else None
+
+
+def is_model_or_trace(path: Path) -> bool:
+    """Return whether this is a PyTorch trace, a model's config, or a folder with that config."""
+    path = path / _CONFIG if path.is_dir() else path
+    try:
+        return _json_kind(_json_start(path)) is not None
+    except InputError:
+        return False
+
+
+def _files(source: PathLike) -> dict[Path, bool]:
+    """Return the files that a source stands for, and whether it names each or just holds it.
+
+    A model's folder stands for its config. `%i` stands for any process, as it does to hipBLASLt.
+    """
+    path = Path(source).expanduser()
+    if (path / _CONFIG).is_file() and is_model_or_trace(path):
+        return {path / _CONFIG: True}
+    if path.is_dir():
+        traces = (x for x in sorted(path.rglob("[!.]*.json*")) if ending(x) == ".json")
+        return find_files(path) | dict.fromkeys(filter(is_model_or_trace, traces), False)
+    return find_files(path if path.exists() else os.fspath(source).replace(_PROCESS_ID, "*"))
+
+
+def _text_calls(path: Path, log: ReadLog) -> tuple[Kind, Iterator[Call]]:
+    if table := find_workload_header(path):
+        return "list", written_calls(table, log)
+    for _, line in joined_lines(path):
+        if tunableop.LINE.search(line):  # This goes first, as such a line can end in a logged call.
+            return "list", (row.call for row in tunableop.read_tunableop(path, log).rows)
+        if has_call(line):
+            return "log", logged_calls(path)
+    calls = table_calls(path, log)
+    return "list", listed_calls(path) if calls is None else calls
+
+
+def _calls(
+    source: Path | Frame, log: ReadLog, tp: int, tokens: Sequence[int] | None
+) -> tuple[Kind, Iterator[Call]]:
+    """Return the kind of a source and its calls. Only a model's config uses `tp` and `tokens`."""
+    if not isinstance(source, Path) or ending(source) in PARQUET_ENDINGS:
+        return "list", table_calls(source, log) or iter(())
+    start = _json_start(source)
+    if _json_kind(start) == "trace":
+        return "trace", trace_calls(source, log)
+    if _json_kind(start) or source.name == _CONFIG:
+        return "model", model_calls(source, tp, tokens, log)
+    if start and ending(source) == ".json" and not _JSON_CALL.search(start):
+        raise InputError(
+            "this JSON is neither a model's config, which has `architectures`, nor a PyTorch "
+            "trace, which has `traceEvents`"
+        )
+    return _text_calls(source, log)
+
+
+def _admitted(calls: Iterable[Call], log: ReadLog) -> Iterator[Call]:
+    for call in calls:
+        if not 0 <= call.number < _MOST_CALLS:
+            raise InputError(f"{log.line_word} {call.line}: a call count must be from 0 up to 2^53")
+        if log.admits(call.size, call.line):
+            yield call
+
+
+def no_sizes(name: str, notes: Iterable[Note]) -> InputError:
+    """Return the error for a source with no calls, with the notes that may explain it."""
+    reasons = "".join(f"; {own._replace(file='')}" for own in itertools.islice(notes, 5))
+    return InputError(
+        f"{name}: no sizes found; expected lines of {SIZE_FORMS}, a log, a PyTorch trace or a "
+        f"model's config{reasons}"
+    )
+
+
+def _read(source: Path | Frame, tp: int, tokens: Sequence[int] | None) -> Reading:
+    name, log = source_name(source), ReadLog()
+    with within(name):
+        kind, calls = _calls(source, log, tp, tokens)
+        distinct = tallied(_admitted(calls, log))
+        # A process that never called hipBLASLt, such as a server's front end, leaves an empty log.
+        is_text = isinstance(source, Path) and ending(source) not in PARQUET_ENDINGS
+        if not distinct and is_text and not any(map(str.strip, read_lines(Path(name)))):
+            return Reading(kind, [], [note("empty_file", 1, file=name)])
+    if not distinct:
+        raise no_sizes(name, log.notes(name))
+    return Reading(kind, distinct, log.notes(name))
+
+
+def read_source(
+    source: PathLike | Frame, tp: int, tokens: Sequence[int] | None, seen: set[object]
+) -> Iterator[Reading]:
+    """Read each file of a source that is not in `seen`, and add it there.
+
+    A file that a folder merely holds is skipped with a note if it cannot be read.
+    """
+    if isinstance(source, Frame):
+        yield _read(source, tp, tokens)
+        return
+    for path, is_named in _files(source).items():
+        if path.resolve() not in seen:
+            seen.add(path.resolve())
+            try:
+                yield _read(path, tp, tokens)
+            except InputError as error:
+                if is_named:
+                    raise
+                cause = str(error).removeprefix(f"{path}: ")
+                yield Reading("list", [], [note("skipped_file", 1, file=str(path), detail=cause)])
