@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.timings.timing import Pair, Runner, Timing
 from mlp_select.errors import InputError
-from mlp_select.exporters.deploy.planning import Wishes
+from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.inference.selector import Selector
-from mlp_select.workflows.deploy import Deployment
 
 # The arguments of each size's logged call. They are empty for a size that came from no log.
 Logged = Mapping[tuple[int, ...], Mapping[str, str]]
@@ -40,7 +40,8 @@ class Timer(NamedTuple):
     # `Pair(size, None)` only if None is here.
     rivals: tuple[Kernel | None, ...]
     verifies: bool = False  # Whether the stage "verify" checks a kernel's result.
-    shards: Mapping[str, str] = {}  # The shard of each kernel, by name. A network picks within one.
+    # The shard of each kernel, by name. A network picks within one shard.
+    shards: Mapping[str, str] = MappingProxyType({})
 
     @property
     def has_stock(self) -> bool:
@@ -59,6 +60,10 @@ class Backend(Protocol):
     """A source of timings, and the place where selectors for its kernels go."""
 
     rival: str  # What the tuning is compared with, in words, such as "the stock library".
+
+    @property
+    def workers(self) -> int:
+        """Return how many sizes can be timed at once."""
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -103,9 +108,15 @@ class Backend(Protocol):
         """Return `benchmarks` with what the backend knows of their kernels, ready for `fit`."""
 
     def deploy(
-        self, selectors: Sequence[tuple[str, Selector]], folder: Path, wishes: Mapping[int, Wishes]
+        self, selectors: Sequence[tuple[str, Selector]], folder: Path, *, final: bool = False
     ) -> Deployed:
-        """Put named selectors to use. From now on the stage "after" goes through `folder`."""
+        """Put named selectors to use. From now on the stage "after" goes through `folder`.
 
-    def load(self, folder: Path) -> None:
-        """Send the stage "after" through the library that an earlier `deploy` wrote to `folder`."""
+        A `final` library is self-contained. Any other is quick to write, and only fit to be timed.
+        """
+
+    def load(self, folder: Path) -> Deployed:
+        """Send the stage "after" through the library in `folder`, unless it is missing or stale.
+
+        Call this before `timer`, whose trial then accepts a log that was taken with that library.
+        """

@@ -1,39 +1,58 @@
-"""Timings from a user's program.
+"""The backend that takes its timings from a program of the user's.
 
-It reads lines `M N batch K KERNEL` from its standard input, and prints each again with the
-seconds of one call after it, or -1 if the kernel cannot run the size. It may print `gpu: NAME`
-and `build: NAME` first. Any other line is passed over.
+The program reads lines from its standard input. Each has a problem's values and a kernel's name,
+as in `M N batch K KERNEL`. It prints each line again with the seconds of one call after it, or -1
+if the kernel cannot run the problem. It may print `gpu: NAME` and `build: NAME` first. Any other
+line is passed over.
 """
 
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mlp_select import limits
-from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
+from mlp_select.data.timings.csv_format import check_names
+from mlp_select.data.timings.timing import Pair, Runner, Timing
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import read_lines
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
-from mlp_select.tuning.backends.function import timing_of
-from mlp_select.tuning.backends.isolation import Isolating, ProgramFails
-from mlp_select.tuning.backends.process import Watchdog, output_lines
+from mlp_select.space.space import GEMM, Space
+from mlp_select.tensile.stock.call import parse_problem
+from mlp_select.tuning.backends.backend import Setup
+from mlp_select.tuning.backends.gpus import Gpus
+from mlp_select.tuning.backends.isolation import Controls, Isolating, Request
+from mlp_select.tuning.backends.options import BackendOptions
+from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
+from mlp_select.tuning.backends.process import Process, Watchdog
+from mlp_select.tuning.backends.spreading import Spreading
 
-TIMEOUT = 60.0  # seconds for one pair, which may have to be compiled first
+TIMEOUT = 60.0  # The seconds for one answer, which include the time to compile the kernel.
 
 _IDENTITY = re.compile(r"(gpu|build):\s*(\w.*)", re.IGNORECASE)
+_PLAIN_WORD = re.compile(r"""[^\s'"\\]+""")
 
 
-def request_line(pair: Pair) -> str:
-    assert pair.kernel is not None  # only a library has a pick of its own
-    return " ".join([*map(str, pair.size), pair.kernel.name])
+def request_line(pair: Pair, space: Space = GEMM) -> str:
+    """Return the line that asks for a pair. A value that is not one word is quoted as for a shell.
+
+    >>> space = Space.of(["n", "mask"], [(8, "sliding window")])
+    >>> request_line(Pair((8, 0), Kernel("BLOCK=64")), space)
+    "8 'sliding window' BLOCK=64"
+    """
+    assert pair.kernel is not None  # Only a library has a pick of its own.
+    values = map(str, space.decode(pair.size))
+    words = (x if _PLAIN_WORD.fullmatch(x) else shlex.quote(x) for x in values)
+    return " ".join([*words, pair.kernel.name])
 
 
 def split_command(command: str) -> list[str]:
-    """The words of `command`, quoted as for a shell, though none will see them."""
+    """Return the words of `command`, which is quoted as for a shell, though no shell runs it."""
     try:
         words = shlex.split(command)
     except ValueError as error:
@@ -44,43 +63,88 @@ def split_command(command: str) -> list[str]:
 
 
 def read_kernels(path: Path) -> tuple[Kernel, ...]:
-    """A kernel's name on each line. Empty lines, and lines that start with #, are passed over."""
+    """Read a kernel's name from each line that is not empty and does not start with #."""
+    names: dict[str, None] = {}
     with within(path):
-        names = dict.fromkeys(" ".join(line.split()) for line in read_lines(path))
-        limits.check(len(names), limits.KERNELS, "kernels")
-        if kernels := tuple(Kernel(x) for x in names if x and not x.startswith("#")):
-            return kernels
-        raise InputError("no kernels found; expected one name on each line")
+        for line in read_lines(path):
+            if (name := " ".join(line.split())) and not name.startswith("#"):
+                names[name] = None
+                limits.check(len(names), limits.KERNELS, "kernels")
+        if not names:
+            raise InputError("no kernels found; expected one name on each line")
+    return tuple(map(Kernel, names))
+
+
+class CommandBackend(OwnKernels):
+    """Timings from `options.command`, for the kernels in the file `options.kernels`."""
+
+    def __init__(self, options: BackendOptions) -> None:
+        assert options.command is not None
+        assert options.kernels is not None
+        super().__init__(read_kernels(options.kernels), options.space)
+        check_names(self._kernels)
+        self._command, self._timeout = options.command, options.timeout or TIMEOUT
+        self._stated = parse_problem(None, options.gpu).device
+        self._gpus = Gpus(options.devices)
+        self.notes = self._gpus.notes
+
+    @property
+    def workers(self) -> int:
+        return len(self._gpus.in_use)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {"command": self._command, **self._gpus.settings}
+
+    def setup(self) -> Setup:
+        try:
+            return Setup(split_command(self._command)[0])
+        except InputError as error:
+            return Setup(missing=(str(error),))
+
+    def start(self, on_device: Callable[[Device], None]) -> None:
+        self._words = split_command(self._command)
+        self._gpus.on_device = on_device
+
+    def _runner(self, earlier: Sequence[Timing]) -> Runner:
+        controls = Controls(earlier)
+        runners = {x: Isolating(partial(self._attempt, x), controls) for x in self._gpus.in_use}
+        return Spreading(self._gpus, runners)
+
+    def _attempt(
+        self, gpu: str, requests: Sequence[Request]
+    ) -> Generator[tuple[Request, Timing], None, str]:
+        lines = [request_line(request.pair, self._space) for request in requests]
+        waiting = {" ".join(x.split()): y for x, y in zip(lines, requests, strict=True)}
+        said = {"gpu": "", "build": ""}
+        watchdog, text = Watchdog(self._timeout), "".join(f"{line}\n" for line in lines)
+        process = Process(self._words, watchdog, text=text, environment=self._gpus.environment(gpu))
+        with closing(process):
+            for output in process:
+                line = output.rpartition("\r")[2]  # A progress bar leaves its text before this.
+                asked, _, answer = " ".join(line.split()).rpartition(" ")
+                if (request := waiting.pop(asked, None)) is not None:
+                    device = Device(model=said["gpu"], revision=said["build"])
+                    self._gpus.identify(gpu, device | self._stated)
+                    seconds = None if answer == "None" else answer
+                    yield request, timing_of(*request, seconds, self._space)
+                    watchdog.restart()
+                elif found := _IDENTITY.fullmatch(line.strip()):
+                    said[found[1].lower()] = found[2]
+        if len(waiting) < len(requests):
+            return f"{self._words[0]} gave no time. Its output ended with:{process.last_words}"
+        return (
+            f"{self._words[0]} answered no pair. It must print each line of its input again with "
+            f"the seconds after it, as {quote(lines[0] + ' 0.0012', 200)}. "
+            f"Its output ended with:{process.last_words or ' nothing'}"
+        )
 
 
 def command_runner(
     words: Sequence[str], *, timeout: float | None, on_device: Callable[[Device], None]
 ) -> Runner:
-    """`on_device` is told what the program says of its GPU and build, before any timing."""
-    understood = False
-
-    def attempt(pairs: Sequence[Pair], stage: Stage) -> Generator[tuple[Pair, Timing], None, None]:
-        nonlocal understood
-        waiting = {request_line(pair): pair for pair in pairs}
-        text = "".join(f"{line}\n" for line in waiting)
-        watchdog = Watchdog(timeout or TIMEOUT)
-        said = {"gpu": "", "build": ""}
-        line = ""
-        with closing(output_lines(words, watchdog, text=text)) as lines:
-            for line in lines:
-                request, _, answer = " ".join(line.split()).rpartition(" ")
-                if found := _IDENTITY.fullmatch(line.strip()):
-                    said[found[1].lower()] = found[2]
-                elif (pair := waiting.pop(request, None)) is not None:
-                    understood = True
-                    on_device(Device(model=said["gpu"], revision=said["build"]))
-                    yield pair, timing_of(pair, stage, None if answer == "None" else answer)
-                    watchdog.restart()
-        if not understood:
-            raise ProgramFails(
-                f"{words[0]} answered no pair. It must print each line of its input again with "
-                f"the seconds after it, as {quote(request_line(pairs[0]) + ' 0.0012', 200)}; "
-                f"its last line was {quote(line)}"
-            )
-
-    return Isolating(attempt)
+    backend = CommandBackend.__new__(CommandBackend)
+    backend._space, backend._command, backend._timeout = GEMM, shlex.join(words), timeout or TIMEOUT
+    backend._stated, backend._gpus = Device(), Gpus()
+    backend.start(on_device)
+    return backend._runner(())

@@ -1,36 +1,123 @@
-"""Timings from a Python function."""
+"""The backend that takes its timings from a Python function, here or through an executor."""
 
-import math
-from collections.abc import Callable, Generator, Sequence
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
 from typing import Any
 
 from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
-from mlp_select.errors import InputError, quote
-from mlp_select.gemm.sizes import Size, label
+from mlp_select.errors import InputError, option, quote
+from mlp_select.gemm.device import Device
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
+from mlp_select.space.space import GEMM, Space
+from mlp_select.tuning.backends.backend import Setup
+from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
 
-Measure = Callable[[Size, str], float | None]
+# Takes a problem and a kernel's name. Returns the seconds of one call, or None if it cannot run.
+Measure = Callable[[Any, str], float | None]
+
+# An executor does not tell its size. The search makes rounds for this many, a common node's GPUs.
+_ASSUMED_WORKERS = 8
 
 
-def timing_of(pair: Pair, stage: Stage, answer: Any) -> Timing:
-    """From a user's answer in seconds. None, -1, infinity and NaN all say "cannot run"."""
+class FunctionBackend(OwnKernels):
+    """Timings from `measure(problem, name)`. A problem is a tuple, with categories as text.
+
+    With an `executor`, each task times one problem's kernels, so that they share a worker's GPU.
+    """
+
+    settings: Mapping[str, Any] = {}
+    notes: Sequence[str] = ()
+
+    def __init__(
+        self,
+        measure: Measure,
+        kernels: Sequence[Kernel],
+        *,
+        space: Space = GEMM,
+        device: Device | None = None,
+        executor: Executor | None = None,
+    ) -> None:
+        if not callable(measure):
+            raise InputError(f"{option('measure')} must be a function, found {quote(measure)}")
+        if not isinstance(executor, Executor | None):
+            raise InputError(
+                f"{option('executor')} must be a concurrent.futures.Executor, such as Dask's "
+                f"client.get_executor(); found {quote(executor)}"
+            )
+        super().__init__(kernels, space)
+        self._measure, self._device, self._executor = measure, device or Device(), executor
+        self.workers = 1 if executor is None else _ASSUMED_WORKERS
+
+    def setup(self) -> Setup:
+        return Setup()
+
+    def start(self, on_device: Callable[[Device], None]) -> None:
+        on_device(self._device)
+
+    def _runner(self, earlier: Sequence[Timing]) -> Runner:
+        return self._run_here if self._executor is None else self._run_on_workers
+
+    def _run_here(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+        for pair in dict.fromkeys(pairs):
+            assert pair.kernel is not None  # Only a library has a pick of its own.
+            answer = self._measure(self._space.decode(pair.size), pair.kernel.name)
+            yield timing_of(pair, stage, answer, self._space)
+
+    def _run_on_workers(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+        """Yield each task's timings once, however often the executor had to run it.
+
+        After an error, the tasks that have started still deliver, so that their timings are kept.
+        """
+        assert self._executor is not None
+        groups = defaultdict(list)
+        for pair in dict.fromkeys(pairs):
+            groups[pair.size].append(pair)
+        futures = {}
+        errors: list[Exception] = []
+        try:
+            for size, group in groups.items():
+                names = tuple(pair.kernel.name for pair in group if pair.kernel)
+                task = self._measure, self._space.decode(size), names, uuid.uuid4().hex
+                futures[self._executor.submit(measure_all, *task)] = group
+            while futures:
+                for future in as_completed(list(futures)):
+                    group = futures.pop(future)
+                    try:
+                        answers, error = future.result()
+                        for pair, answer in zip(group, answers, strict=False):
+                            yield timing_of(pair, stage, answer, self._space)
+                    except Exception as own:
+                        error = own
+                    if error is not None:
+                        errors.append(error)
+                        futures = {x: y for x, y in futures.items() if not x.cancel()}
+                        break
+        finally:
+            for future in futures:
+                future.cancel()
+        if errors:
+            raise errors[0]
+
+
+def measure_all(
+    measure: Measure, problem: tuple[Any, ...], names: Sequence[str], token: str
+) -> tuple[list[float | None], Exception | None]:
+    """Time kernels on a worker. Return the answers up to the first error, and that error.
+
+    `token` is unique, since Dask answers a task that it has seen before from its cache.
+    """
+    answers = []
     try:
-        seconds = math.nan if answer is None else float(answer)
-    except (TypeError, ValueError):
-        seconds = 0
-    if seconds == -1 or not math.isfinite(seconds):
-        return Timing(*pair, stage, "cannot_run")
-    if seconds <= 0 or isinstance(answer, bool):
-        raise InputError(
-            f"the time of {quote(pair.kernel and pair.kernel.name)} at {label(pair.size)} must be "
-            f"seconds above 0, or None or -1 if it cannot run; found {quote(answer)}"
-        )
-    return Timing(*pair, stage, "ok", seconds)
+        for name in names:
+            answers.append(measure(problem, name))
+    except Exception as error:
+        return answers, error
+    return answers, None
 
 
 def function_runner(measure: Measure) -> Runner:
-    def run(pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
-        for pair in pairs:
-            assert pair.kernel is not None  # only a library has a pick of its own
-            yield timing_of(pair, stage, measure(pair.size, pair.kernel.name))
-
-    return run
+    """Return a runner that calls `measure` for GEMMs in this process."""
+    return FunctionBackend(measure, ()).timer(Problem(), {}).run

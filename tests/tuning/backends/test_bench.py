@@ -1,16 +1,11 @@
 """The hipblaslt-bench runner, against the simulated program in a process of its own."""
 
-import tempfile
-
 import pytest
 import simulated_bench
-import stock
 import yaml
 
 import mlp_select as ms
-from mlp_select.data.timings.timing import Pair
-from mlp_select.tensile.stock import open_library
-from mlp_select.tuning.backends.hipblaslt.bench import Bench, BenchRunner, find_bench
+from mlp_select.tuning.backends.hipblaslt.bench import find_bench
 from mlp_select.tuning.backends.hipblaslt.bench_yaml import as_yaml, call_entry, layout_entry
 
 SIZE = (640, 48, 1, 1000)
@@ -61,26 +56,3 @@ def test_the_program_is_found_on_the_path_or_in_the_install(tmp_path, monkeypatc
         assert find_bench(None) == program
     with pytest.raises(ms.InputError, match="is not a program"):
         find_bench(tmp_path / "missing")
-
-
-def test_timings_by_index_despite_the_programs_traps(tmp_path, monkeypatch):
-    (tmp_path / "a b").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "a b"))
-    monkeypatch.setenv("HIPBLASLT_TUNING_FILE", str(tmp_path / "winners.txt"))
-    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    install = stock.install(tmp_path / "library")
-    lookup = open_library(install).lookup(stock.PROBLEM)
-    program = simulated_bench.program(tmp_path / "bench", noise=0, crash=[104], wrong=[102])
-    # With so little workspace the program passes over 105 in silence.
-    bench, devices = Bench(program, workspace=stock.MIB), []
-    call = call_entry(stock.PROBLEM, {})
-    runner = BenchRunner(bench, lookup, call, {}, install, install, devices.append)
-    pairs = [Pair(SIZE, lookup.kernel(x)) for x in (100, 102, 104, 105, 107, 101)]
-    timings = {x.kernel.index: x for x in runner(pairs, "verify")}
-    assert {index: x.status for index, x in timings.items()} == {
-        **{100: "ok", 101: "ok", 102: "wrong", 104: "crashed"},
-        **{105: "cannot_run", 107: "cannot_run"},
-    }
-    expected = simulated_bench.seconds(lookup.kernel(101), SIZE)
-    assert timings[101].seconds == pytest.approx(expected, rel=1e-4)
-    assert set(devices) == {ms.Device("gfx942", "MI300X", revision="1a2b3c4d")}

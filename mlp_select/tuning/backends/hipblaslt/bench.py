@@ -20,8 +20,10 @@ from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
 from mlp_select.tensile.stock import Lookup
 from mlp_select.tensile.stock.folder import LIBPATH
 from mlp_select.tuning.backends.hipblaslt.bench_yaml import Entry, as_yaml, timing_entry
-from mlp_select.tuning.backends.isolation import Isolating, ProgramFails
-from mlp_select.tuning.backends.process import Fault, Watchdog, output_lines
+from mlp_select.tuning.backends.isolation import ProgramFails
+from mlp_select.tuning.backends.legacy import OldIsolating as Isolating
+from mlp_select.tuning.backends.legacy import output_lines
+from mlp_select.tuning.backends.process import Fault, Watchdog
 from mlp_select.tuning.timings_file import Changed
 
 PROGRAM = "hipblaslt-bench"

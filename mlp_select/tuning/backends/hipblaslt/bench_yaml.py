@@ -116,6 +116,7 @@ def timing_entry(pair: Pair, stage: Stage, workspace: int) -> Entry:
     entry |= {"use_gpu_timer": True, "initialization": "trig_float"}
     if stage == "verify":  # small whole numbers, so that the order of a sum does not matter
         entry |= {"norm_check": 1, "allclose_check": 1, "initialization": "rand_int"}
+        entry["norm_check_assert"] = False
     return entry
 
 

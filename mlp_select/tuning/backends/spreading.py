@@ -1,0 +1,132 @@
+"""One `Runner` over several GPUs, which keeps the timings that are compared on one of them."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from statistics import median, median_low
+
+from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
+from mlp_select.tuning.backends.gpus import Gpus, side_by_side
+from mlp_select.tuning.backends.isolation import ProgramFails
+
+# To compare the GPUs, each times the same few pairs. A suspect must stand out in every round.
+_PROBES, _ROUNDS = 3, 3
+# Healthy cards of one model differ by a few percent, so a GPU is an outlier from this ratio on.
+_OUTLIER = 1.1
+# Noise alone leaves some of a GPU's ratios under this one.
+_CONSISTENT = 1.03
+# The GPUs are compared again after this many times as long as the comparison takes.
+_PAUSE = 30
+_CHECK = ("before", "after")
+
+Size = tuple[int, ...]
+
+
+def _is_outlier(ratios: Sequence[float]) -> bool:
+    """Return whether a GPU's times, over the usual ones, are all too high or all too low."""
+    if median(ratios) < 1:
+        ratios = [1 / ratio for ratio in ratios]
+    return median(ratios) > _OUTLIER and min(ratios) > _CONSISTENT
+
+
+class Spreading:
+    """A `Runner` that gives each size to one GPU, and keeps it there.
+
+    The final check divides the sizes anew, since it has other sizes than the search.
+    """
+
+    def __init__(self, gpus: Gpus, runners: Mapping[str, Runner]) -> None:
+        self._gpus, self._runners = gpus, runners
+        self._homes: dict[tuple[bool, Size], str] = {}
+        self._stock_homes: dict[Size, str] = {}
+        self._probes: list[Pair] = []
+        self._next_comparison = -math.inf
+        self._was_check = False
+
+    def _time_on_all(self, pairs: Sequence[Pair]) -> dict[str, dict[Pair, float]]:
+        """Time the same pairs on every GPU, and return the seconds of those that ran."""
+        stage: Stage = "stock" if pairs[0].kernel is None else "search"
+        jobs = {gpu: self._runners[gpu](pairs, stage) for gpu in self._gpus.in_use}
+        seconds: dict[str, dict[Pair, float]] = defaultdict(dict)
+        errors = {}
+        for gpu, item in side_by_side(jobs):
+            if isinstance(item, ProgramFails):
+                errors[gpu] = str(item)
+            elif item.seconds:
+                seconds[gpu][Pair(item.size, item.kernel)] = item.seconds
+        if seconds:  # Otherwise the pairs may be at fault, and not the GPUs.
+            for gpu in (x for x in jobs if x in errors or x not in seconds):
+                self._gpus.drop(gpu, errors.get(gpu, "it ran nothing of what the other GPUs ran"))
+        self._gpus.announce()
+        return {gpu: seconds[gpu] for gpu in self._gpus.in_use if gpu in seconds}
+
+    def _drop_outliers(self, pairs: Sequence[Pair]) -> None:
+        """Time a few pairs on every GPU, and drop those that fail or stand out."""
+        start, probes = time.monotonic(), self._probes or pairs[:_PROBES]
+        ratios: dict[str, list[float]] = defaultdict(list)
+        for _ in range(_ROUNDS):
+            seconds = self._time_on_all(probes)
+            if not seconds:
+                return
+            first, *others = seconds.values()
+            self._probes = [pair for pair in first if all(pair in own for own in others)]
+            for pair in self._probes:
+                usual = median_low(own[pair] for own in seconds.values())
+                for gpu, own in seconds.items():
+                    ratios[gpu].append(own[pair] / usual)
+            outliers = [gpu for gpu in seconds if ratios[gpu] and _is_outlier(ratios[gpu])]
+            if not outliers:
+                break
+        for gpu in outliers:
+            ratio = median(ratios[gpu])
+            self._gpus.drop(gpu, f"its times are {ratio:.2f} times those of the other GPUs")
+        self._next_comparison = time.monotonic() + _PAUSE * (time.monotonic() - start)
+
+    def _divide(self, pairs: Sequence[Pair], stage: Stage) -> dict[str, list[Pair]]:
+        """Return each GPU's pairs. A size that has no GPU yet goes to the one with the fewest."""
+        counts, is_check = Counter(pair.size for pair in pairs), stage in _CHECK
+        loads = dict.fromkeys(self._gpus.in_use, 0)
+        gpu_of = {x: y for x in counts if (y := self._homes.get((is_check, x))) in loads}
+        for size, gpu in gpu_of.items():
+            loads[gpu] += counts[size]
+        for size, count in counts.most_common():
+            if size not in gpu_of:
+                liked = self._stock_homes.get(size)
+                gpu_of[size] = min(loads, key=lambda gpu: (loads[gpu], gpu != liked))
+                loads[gpu_of[size]] += count
+        # The stock picks are timed long before the search, whose rounds a binding would unbalance.
+        # Confirming times each of them again, beside its rivals.
+        if stage == "stock":
+            self._stock_homes.update(gpu_of)
+        else:
+            self._homes.update(((is_check, size), gpu) for size, gpu in gpu_of.items())
+        shares = defaultdict(list)
+        for pair in pairs:
+            shares[gpu_of[pair.size]].append(pair)
+        return shares
+
+    def __call__(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+        is_check = stage in _CHECK
+        # A GPU that was dropped between the two sides of the check would put them on two GPUs.
+        is_due = not self._was_check if is_check else time.monotonic() > self._next_comparison
+        if pairs and is_due and len(self._gpus.in_use) > 1 and stage != "verify":
+            self._drop_outliers(pairs)
+        self._was_check = is_check
+        while pairs:
+            shares = self._divide(pairs, stage)
+            jobs = {gpu: self._runners[gpu](share, stage) for gpu, share in shares.items()}
+            done, errors = set(), {}
+            with closing(side_by_side(jobs)) as items:
+                for gpu, item in items:
+                    if isinstance(item, ProgramFails):
+                        errors[gpu] = str(item)
+                    else:
+                        self._gpus.announce()
+                        done.update((Pair(item.size, item.kernel), Pair(item.size)))
+                        yield item
+            for gpu, error in errors.items():
+                self._gpus.drop(gpu, error)
+            # In the check, another GPU's time would be compared with the dropped one's.
+            pairs = [] if is_check else [x for y in errors for x in shares[y] if x not in done]
