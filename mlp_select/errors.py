@@ -37,12 +37,12 @@ def naming_flags() -> Iterator[None]:
 
 
 def names_flags() -> bool:
-    """Whether this is within `naming_flags`, for work that goes to another process."""
+    """Return whether `naming_flags` is in force, so that a worker process can do the same."""
     return _AS_FLAGS.get()
 
 
 def option(name: str, value: object = None) -> str:
-    """An argument, and perhaps a value for it, as this caller would write them.
+    """Spell an argument and its value as the caller would: as a flag, or as a keyword.
 
     >>> option("cu_count"), option("force", True)
     ('`cu_count`', 'force=True')
@@ -62,7 +62,7 @@ def option(name: str, value: object = None) -> str:
 
 
 def command(on_command_line: str, in_python: str) -> str:
-    """A job, as this caller would ask for it."""
+    """Name a job as the caller would: as a command, or as a function."""
     return f"`{on_command_line if _AS_FLAGS.get() else in_python}`"
 
 
@@ -73,7 +73,7 @@ def raise_faults(faults: Iterable[str]) -> None:
 
 
 def quote(value: object, width: int = 60) -> str:
-    """A value as a message quotes it: on one line, and cut short."""
+    """Quote a value for a message, on one line and cut to `width`."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else f"a list of {len(value)}"
     text = "nothing" if value is None else repr(value)
@@ -81,7 +81,7 @@ def quote(value: object, width: int = 60) -> str:
 
 
 def first_few(items: Iterable[object], most: int = 3) -> str:
-    """The first few of `items`, and how many more there are."""
+    """List the first few of `items`, and say how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest

@@ -25,13 +25,13 @@ class _Kernels(NamedTuple):
     tile_m: np.ndarray
     tile_n: np.ndarray
     depth: np.ndarray
-    split: np.ndarray  # of K; it needs K >= 32 * split
-    vector: np.ndarray  # load width; it needs M to be a multiple
+    split: np.ndarray  # K is split this many ways, which needs K >= 32 * split.
+    vector: np.ndarray  # M must be a multiple of this load width.
     quality: np.ndarray
 
 
 def _draw_kernels(count: int, rng: np.random.Generator) -> _Kernels:
-    """The first two run every size."""
+    """Draw kernels at random. The first two run every size."""
     general = [(128, 128, 32, 1, 1), (32, 32, 32, 1, 1)]
     grid = itertools.product(_TILES, _TILES, (16, 32, 64), (1, 4, 16), (1, 4, 8))
     others = rng.permutation([shape for shape in grid if shape not in general])
@@ -40,7 +40,7 @@ def _draw_kernels(count: int, rng: np.random.Generator) -> _Kernels:
 
 
 def _draw_sizes(count: int, rng: np.random.Generator) -> np.ndarray:
-    """Distinct, log-uniform, and mostly aligned, as real sizes are."""
+    """Draw distinct sizes that are log-uniform and mostly aligned, as real sizes are."""
     sizes = np.empty((0, 4), np.int64)
     while len(sizes) < count:
         step = rng.choice([1, 8, 64], (count, 4), p=[0.2, 0.4, 0.4])
@@ -52,7 +52,7 @@ def _draw_sizes(count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _gflops(sizes: np.ndarray, x: _Kernels) -> np.ndarray:
-    """Tiles run in waves over the compute units, unless memory is the bottleneck."""
+    """Return the speeds. Tiles run in waves over the compute units, unless memory is slower."""
     m, n, batch, k = sizes.T[:, :, None].astype(np.float64)
     tiles = np.ceil(m / x.tile_m) * np.ceil(n / x.tile_n) * batch * x.split
     steps = np.ceil(k / x.split / x.depth)
@@ -70,9 +70,19 @@ def _gflops(sizes: np.ndarray, x: _Kernels) -> np.ndarray:
 def simulate(
     sizes: int = 1000, kernels: int = 48, *, seed: int = 0, noise: float = 0.02
 ) -> Benchmarks:
-    """A table of any extent from a tile-and-wave model, with noise and size restrictions.
+    """Simulate a table of timings, from a model of a GPU that runs tiles in waves.
 
-    `noise` is the standard deviation of a timing's logarithm.
+    Args:
+        sizes: The number of GEMM sizes.
+        kernels: The number of kernels. Some of them cannot run every size.
+        seed: The same seed gives the same table.
+        noise: The standard deviation of a timing's logarithm.
+
+    Returns:
+        A table that is marked as simulated.
+
+    Raises:
+        InputError: An argument is out of range, or the table would be past the limits.
 
     >>> simulate(sizes=20, kernels=5).speed.shape
     (20, 5)
@@ -95,7 +105,7 @@ def simulate(
 
 
 def simulated_table(source: str) -> Benchmarks | None:
-    """The table that `simulated` or `simulated:SIZESxKERNELS` names, unless a file is so named."""
+    """Return the table for `simulated` or `simulated:SIZESxKERNELS`, unless a file is so named."""
     if source.partition(":")[0] != "simulated" or Path(source).exists():
         return None
     if not (extent := re.fullmatch(r"simulated(?::(\d{1,12})x(\d{1,12}))?", source)):

@@ -19,10 +19,12 @@ _ENDINGS = (".dat", ".msgpack")
 
 
 def is_packed(path: Path) -> bool:
+    """Return whether a file is named as MessagePack."""
     return ending(path.with_suffix("") if path.suffix.lower() == ZLIB else path) in _ENDINGS
 
 
 def unpack(content: bytes) -> Any:
+    """Parse MessagePack, and refuse it as soon as it passes the limits."""
     values = 0
 
     def counted(collection: Collection) -> Collection:
@@ -33,7 +35,7 @@ def unpack(content: bytes) -> Any:
         return collection
 
     collecting = gc.isenabled()
-    gc.disable()  # nothing here is garbage, and looking for some takes half of the time
+    gc.disable()  # Nothing here is garbage, and looking for some takes half of the time.
     try:
         return msgpack.unpackb(
             content,
@@ -63,11 +65,12 @@ def _inflated(content: bytes) -> bytes:
 
 
 def read_packed(path: Path) -> Any:
+    """Read a MessagePack file, which may be compressed."""
     content = read_bytes(path)
     return unpack(_inflated(content) if path.suffix.lower() == ZLIB else content)
 
 
 def pack(document: object, name: str) -> bytes:
-    """The content of a file with this name."""
+    """Return a document as MessagePack, compressed if the file's name asks for that."""
     content: bytes = msgpack.packb(document)
     return zlib.compress(content) if name.lower().endswith(ZLIB) else content

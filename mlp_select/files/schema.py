@@ -1,4 +1,4 @@
-"""pydantic's findings as our errors: a key path, what was expected and what was found."""
+"""Turning pydantic's errors into ours, with the key, what was expected and what was found."""
 
 import difflib
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def faults_of(model: type[BaseModel], error: ValidationError) -> InputError:
+    """Return one error with a line for each fault that pydantic has found."""
     lines = []
     for fault in error.errors():
         steps = (f"[{x}]" if isinstance(x, int) else f".{x}" for x in fault["loc"])
@@ -27,6 +28,7 @@ def faults_of(model: type[BaseModel], error: ValidationError) -> InputError:
 
 
 def validate(model: type[Model], document: Any) -> Model:
+    """Return the document as a `model`, or raise an `InputError` that lists its faults."""
     try:
         return model.model_validate(document)
     except ValidationError as error:

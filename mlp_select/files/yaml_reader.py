@@ -1,4 +1,4 @@
-"""YAML to plain data, from libyaml's events.
+"""Reading YAML into plain data, from the events of libyaml's parser.
 
 Building the values here is what makes limits on nesting and aliases possible, and it is several
 times faster than PyYAML's constructors. No tag can run code. Scalars are typed as Tensile types
@@ -32,7 +32,7 @@ _LIST_TAG = "!mlp-select-numbers"
 
 @lru_cache(maxsize=4096)
 def plain_scalar(text: str) -> Any:
-    """The value of an unquoted scalar."""
+    """Return the value of an unquoted scalar."""
     if number := _NUMBER.fullmatch(text):
         return int(text) if number[1] else float(text)
     word = text.lower()
@@ -51,9 +51,12 @@ class _Open:
 
 @dataclass
 class Aliases:
-    """The anchors of one file so far, and how many values its aliases have stood for."""
+    """The anchors of one file so far, and how many values its aliases have stood for.
 
-    anchors: dict[str, tuple[Any, int, int]] = field(default_factory=dict)  # value, count, height
+    Each anchor has its value, the number of values inside that, and its depth of nesting.
+    """
+
+    anchors: dict[str, tuple[Any, int, int]] = field(default_factory=dict)
     expanded: int = 0
 
 
@@ -70,7 +73,7 @@ def _mapping(items: list[Any]) -> dict[Any, Any]:
 
 
 def _build(parser: Any, aliases: Aliases, lists: deque[list[float]]) -> Any:
-    """Each empty list that has `_LIST_TAG` takes its items from `lists`."""
+    """Build the document. Each empty list that has `_LIST_TAG` takes its items from `lists`."""
     stack = [_Open(None)]
     items = stack[0].items
     anchors = aliases.anchors
@@ -118,7 +121,7 @@ def _build(parser: Any, aliases: Aliases, lists: deque[list[float]]) -> Any:
 
 
 def _parse_with_number_lists(text: str) -> Any:
-    """`parse_yaml`, with each long list of numbers read apart and a tagged `[]` in its place.
+    """Parse YAML, but read each long list of numbers apart, with a tagged `[]` in its place.
 
     Raises `ValueError` or `YAMLError` wherever the result might differ, as when such a list turns
     out to be part of a comment or a string.
@@ -137,9 +140,9 @@ def _parse_with_number_lists(text: str) -> Any:
 
 
 def parse_yaml(text: str, aliases: Aliases | None = None) -> Any:
-    """`aliases` carries the anchors from piece to piece of a file that is parsed in pieces."""
+    """Parse YAML. If a file is parsed in pieces, `aliases` carries its anchors between them."""
     if aliases is None and _LONG_NUMBER_LIST.search(text) and _LIST_TAG not in text:
-        with suppress(ValueError, yaml.YAMLError):  # the plain parse reports a fault, with its line
+        with suppress(ValueError, yaml.YAMLError):  # The plain parse gives a fault's line.
             return _parse_with_number_lists(text)
     try:
         return _build(yaml.CBaseLoader(text), aliases or Aliases(), deque())
@@ -152,4 +155,5 @@ def parse_yaml(text: str, aliases: Aliases | None = None) -> Any:
 
 
 def read_yaml(path: Path, *, limit: int = limits.DOCUMENT_BYTES) -> Any:
+    """Read a YAML file of at most `limit` bytes."""
     return parse_yaml(read_text(path, limit=limit))

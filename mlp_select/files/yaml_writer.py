@@ -1,4 +1,4 @@
-"""YAML that PyYAML, Tensile's loader and our own all read back with the same types."""
+"""Writing YAML that PyYAML, Tensile's loader and our own all read back with the same types."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from mlp_select.files.yaml_reader import plain_scalar
 
 class _Dumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
-        return True  # an alias is fatal to Tensile's loader
+        return True  # An alias is fatal to Tensile's loader.
 
 
 def _represent_text(dumper: Any, text: str) -> yaml.Node:
@@ -29,5 +29,5 @@ _Dumper.add_representer(tuple, lambda dumper, items: _represent_list(dumper, lis
 
 
 def dump_yaml(value: Any) -> bytes:
-    """PyYAML writes floats as `1.0e-05`, with the dot and the signed exponent that all accept."""
+    """Return YAML. Floats look like `1.0e-05`, the one form that every loader takes as a number."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, width=100, encoding="utf-8")

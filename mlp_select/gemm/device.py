@@ -5,25 +5,33 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Device:
-    """The GPU that kernels were timed on, or that a selector is for. Empty or None is unknown.
+    """The GPU that kernels were timed on, or that a selector is for. An empty field is unknown.
+
+    Args:
+        architecture: The instruction set, such as "gfx942".
+        model: The product, such as "MI300X".
+        cu_count: The number of compute units.
+        names: The `DeviceNames` of a logic file, such as "Device 75a0".
+        revision: The build of the kernel library. A solution index holds only within one build.
 
     >>> Device("gfx942", cu_count=304).label
     'gfx942 304cu'
     """
 
-    architecture: str = ""  # such as gfx942
-    model: str = ""  # such as MI300X
+    architecture: str = ""
+    model: str = ""
     cu_count: int | None = None
-    names: tuple[str, ...] = ()  # a logic file's `DeviceNames`, such as "Device 75a0"
-    revision: str = ""  # of the library build, within which a solution index has a meaning
+    names: tuple[str, ...] = ()
+    revision: str = ""
 
     @property
     def label(self) -> str:
+        """The GPU in words, as `--gpu` takes them."""
         cu_count = f"{self.cu_count}cu" if self.cu_count else ""
         return " ".join(filter(None, (self.architecture, self.model, cu_count))) or "unknown"
 
     def __or__(self, other: "Device") -> "Device":
-        """This device, with what it leaves unknown taken from `other`."""
+        """Return this device, with what it leaves unknown taken from `other`."""
         return Device(
             self.architecture or other.architecture,
             self.model or other.model,

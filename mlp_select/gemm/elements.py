@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 
 class ElementType(NamedTuple):
+    """The type of a matrix's elements."""
+
     label: str
     bytes: float
-    letters: str = ""  # in Tensile's kernel names
-    spellings: tuple[str, ...] = ()  # in lower case, and without what `_DECORATION` matches
+    letters: str = ""  # Tensile's kernel names spell the type with these letters.
+    spellings: tuple[str, ...] = ()  # These are in lower case, without what `_DECORATION` matches.
 
 
 _FP8 = ElementType(
@@ -21,8 +23,8 @@ _FP8_BF8 = ElementType("fp8bf8", 1, "F8B8", ("float8bfloat8",))
 _BF8_FP8 = ElementType("bf8fp8", 1, "B8F8", ("bfloat8float8",))
 _MIXED = {_FP8_BF8: (_FP8, _BF8), _BF8_FP8: (_BF8, _FP8)}
 
-# By Tensile's code. The 8-bit floats have two codes each, for the FNUZ and the OCP encoding. Which
-# is which has changed between versions, and a GPU has only one, so they share a label.
+# The keys are Tensile's codes. An 8-bit float has two, for the FNUZ and the OCP encoding. Which is
+# which has changed between versions, and a GPU has only one, so the two share a label.
 BY_CODE = {
     0: ElementType("fp32", 4, "S", ("float", "f32", "float32", "single")),
     1: ElementType("fp64", 8, "D", ("double", "f64", "float64")),
@@ -56,7 +58,7 @@ def _named(name: str) -> ElementType:
 
 
 def element_type(code_or_name: object) -> ElementType:
-    """An unknown type keeps its name as its label, and counts as one byte wide.
+    """Return the type for a code or a name. An unknown one keeps its name, and has one byte.
 
     >>> [element_type(x).label for x in (7, "bf16_r", "torch.bfloat16", "Float8_fnuz")]
     ['bf16', 'bf16', 'bf16', 'fp8']
@@ -67,11 +69,12 @@ def element_type(code_or_name: object) -> ElementType:
 
 
 def is_known(name: str) -> bool:
+    """Return whether this is the name of an element type that is listed here."""
     return element_type(name).label in _BY_SPELLING
 
 
 def bench_spelling(name: str, architecture: str = "") -> str:
-    """As hipblaslt-bench spells a type. An 8-bit float is FNUZ if its name or the GPU says so.
+    """Spell a type for hipblaslt-bench. An 8-bit float is FNUZ if its name or the GPU says so.
 
     >>> bench_spelling("Half"), bench_spelling("fp8", "gfx942"), bench_spelling("fp8", "gfx950")
     ('f16_r', 'f8_fnuz_r', 'f8_r')
@@ -85,12 +88,12 @@ def bench_spelling(name: str, architecture: str = "") -> str:
 
 
 def inputs(a: ElementType, b: ElementType) -> tuple[ElementType, ElementType]:
-    """The types of A and B, where either may be given as a mixed type."""
+    """Return the types of A and B, where either may be given as a mixed type."""
     return _MIXED.get(a, (a, a))[0], _MIXED.get(b, (b, b))[1]
 
 
 def type_label(a: str, b: str, out: str) -> str:
-    """`Problem.types` for these element types; unknown if one of them is."""
+    """Return `Problem.types` for these element types. It is empty if one of them is unknown."""
     if not (a and b and out):
         return ""
     both = a if a == b else f"{a}*{b}"
@@ -98,7 +101,7 @@ def type_label(a: str, b: str, out: str) -> str:
 
 
 def labels_in(types: str) -> tuple[str, str, str]:
-    """The types of A, B and the output in a `type_label`, however each is spelled.
+    """Return the types of A, B and the output in a `type_label`, however each is spelled.
 
     >>> labels_in("half*f8>half")
     ('fp16', 'fp8', 'fp16')

@@ -23,7 +23,7 @@ _OPTIONAL = frozenset({"bias", *_SCALES, ANY_ACTIVATION, *_ACTIVATIONS} - {"scal
 
 
 def label(features: Iterable[str]) -> str:
-    """The words in one fixed order.
+    """Join the words of an epilogue in one fixed order.
 
     >>> label(["relu", "bias"]), label([])
     ('bias+relu', 'plain')
@@ -34,7 +34,7 @@ def label(features: Iterable[str]) -> str:
 
 
 def words(epilogue: str) -> set[str]:
-    """Without the details."""
+    """Return the words of an epilogue, without its details."""
     return {word for word in epilogue.lower().split("+") if "=" not in word} - {"", PLAIN}
 
 
@@ -44,7 +44,7 @@ def _details(epilogue: str) -> dict[str, str]:
 
 
 def compute_word(compute: str, a: str, out: str) -> str:
-    """The label of the compute type, unless it is the usual one for these types."""
+    """Return the label of the compute type, or nothing if it is the usual one for these types."""
     usual = {"fp32"}
     if a.startswith("int"):
         usual.add("int32")
@@ -54,7 +54,7 @@ def compute_word(compute: str, a: str, out: str) -> str:
 
 
 def serves(offered: str, wanted: str) -> bool:
-    """Whether kernels for the epilogue `offered` run calls with `wanted`, as far as both are known.
+    """Return whether kernels built for `offered` run calls with `wanted`, as far as is known.
 
     >>> serves("bias+activation", "relu"), serves("plain", "bias"), serves("swizzle-a", "plain")
     (True, False, False)
@@ -70,7 +70,7 @@ def serves(offered: str, wanted: str) -> bool:
 
 
 def coarsened(epilogue: str) -> set[str]:
-    """The words that a card of format 1 has for this epilogue."""
+    """Return the words that a card of format 1 has for this epilogue."""
     found = words(epilogue)
     kept = found & {"bias", "grouped", "gradient", "xf32", *_ACTIVATIONS}
     return kept | {"scaled"} if found & set(_SCALES[:4]) else kept

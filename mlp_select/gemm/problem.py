@@ -1,4 +1,4 @@
-"""The problem type and GPU within which kernels compete."""
+"""`Problem`: the problem type and the GPU. Only kernels that share both compete."""
 
 import hashlib
 import json
@@ -13,30 +13,42 @@ from mlp_select.gemm.elements import is_known, labels_in
 from mlp_select.gemm.labels import named
 
 _TYPE_FIELDS = ("transposes", "types", "family", "epilogue", "unit", "build")
-MOST_LISTED = 10  # problems in one message; a shipped library has hundreds
-_KEY_WORDS = 80  # characters of a key that are for people; file names end at 255 bytes
+MOST_LISTED = 10  # A message lists this many problem types. A shipped library has hundreds.
+_KEY_WORDS = 80  # A key's readable part is cut to this length, to fit in a file name.
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A problem type on a device: what kernels compete within.
+    """A problem type on a device. Only kernels of one problem type and device compete.
 
-    Each format tells some of this. An empty field is unknown.
+    Each file format tells some of these fields. An empty field is unknown.
+
+    Args:
+        transposes: NN, NT, TN or TT.
+        types: The element type, such as "bf16", or "fp16*fp8>fp32" if A, B and the output differ.
+        family: The start of Tensile's kernel names, or the name of PyTorch's operator.
+        epilogue: The steps that are fused after the product, joined by "+", or "plain".
+        unit: "per-device" or "per-CU". Speeds in the two units cannot be compared.
+        build: The library's build, if the kernels are known only by their index in it.
+        device: The GPU.
+        built: Whether this comes from a Tensile `ProblemType`. The epilogue is then what the
+            kernels offer, not what a call asks for.
+        coarse: Whether this comes from a card of format 1, which told fewer types apart.
 
     >>> logged, tuned = Problem("TN", "bf16", epilogue="plain"), Problem("TN", "bf16")
     >>> logged.is_compatible(tuned), logged.is_compatible(Problem("NN"))
     (True, False)
     """
 
-    transposes: str = ""  # NN, NT, TN or TT
-    types: str = ""  # "bf16", or "fp16*fp8>fp32" if A, B and the output differ
-    family: str = ""  # the start of Tensile's kernel names, or PyTorch's operator
-    epilogue: str = ""  # the fused features, joined by "+", or "plain"
-    unit: str = ""  # "per-device" or "per-CU": speeds in the two do not compare
-    build: str = ""  # the library build, where kernels are known only by their index in it
+    transposes: str = ""
+    types: str = ""
+    family: str = ""
+    epilogue: str = ""
+    unit: str = ""
+    build: str = ""
     device: Device = field(default_factory=Device)
-    built: bool = False  # from a `ProblemType`: the epilogue is what kernels offer, not a call's
-    coarse: bool = False  # from a card of format 1, which told fewer types and epilogues apart
+    built: bool = False
+    coarse: bool = False
 
     @property
     def gpu(self) -> str:
@@ -57,6 +69,7 @@ class Problem:
 
     @property
     def type_label(self) -> str:
+        """The problem type in words, as `--problem-type` takes them."""
         unit = self.unit if self.unit == "per-CU" else ""
         is_implied = self.epilogue == epilogues.PLAIN and (self.built or self.family)
         epilogue = "" if is_implied else self.epilogue
@@ -74,7 +87,7 @@ class Problem:
         >>> Problem("TN", "fp16*fp8>fp16", device=Device("gfx942")).key
         'gfx942_TN_fp16-fp8-fp16_5de4d913'
         """
-        if self.built and self.family:  # kernels' names are no part of such a type
+        if self.built and self.family:  # The kernels' names are no part of a built type.
             return replace(self, family="").key
         labels = (x for x in (self.gpu_label, self.type_label) if x != "unknown")
         words = re.sub(r"\W+", "-", "_".join(labels).replace(" ", "_"), flags=re.ASCII)
@@ -95,7 +108,7 @@ class Problem:
         )
 
     def agrees_with(self, other: "Problem") -> bool:
-        """Whether nothing that both know differs, so that their timings may be pooled.
+        """Return whether no field that both know differs, so that their timings may be pooled.
 
         Kernels that are built with an epilogue also run calls with less of it.
         """
@@ -111,7 +124,7 @@ class Problem:
         return all(a.lower() == b.lower() for a, b in pairs if a and b)
 
     def is_compatible(self, other: "Problem") -> bool:
-        """Whether a selector for one can be scored on, tuned with or put in place of the other.
+        """Return whether a selector for one problem can be scored on, or used for, the other.
 
         A build can rename a family of kernels, and a kernel runs on any number of compute units.
         """
@@ -120,7 +133,7 @@ class Problem:
         return replace(own, family="").on(cu_count=None).agrees_with(other)
 
     def _refined_by(self, other: "Problem") -> "Problem":
-        """This coarse problem, with the fields of `other` that it may be a coarse form of."""
+        """Return this coarse problem, with each field of `other` that it is a coarse form of."""
         refined, a = self, labels_in(self.types)[0]
         is_one_type = ">" not in self.types and a == labels_in(other.types)[0]
         if is_one_type or not is_known(a) or a == "xf32":
@@ -132,18 +145,18 @@ class Problem:
         return refined
 
     def on(self, **changes: object) -> "Problem":
-        """The same problem, with these fields of its device changed."""
+        """Return the same problem, with these fields of its device changed."""
         return replace(self, device=replace(self.device, **changes))  # type: ignore[arg-type]
 
     def __or__(self, other: "Problem") -> "Problem":
-        """This problem, with what it leaves unknown taken from `other`."""
+        """Return this problem, with what it leaves unknown taken from `other`."""
         known = {name: getattr(self, name) or getattr(other, name) for name in _TYPE_FIELDS}
         built = self.built if self.epilogue else other.built
         return Problem(**known, device=self.device | other.device, built=built, coarse=self.coarse)
 
 
 def _aliases(problem: Problem, members: Iterable[Problem]) -> set[str]:
-    """The labels that the parts of a problem have alone, and with its epilogue spelled out."""
+    """Return the other labels of a problem: those of its members, with and without epilogue."""
     parts = {problem, *members}
     labels = {f"{(part | problem).type_label} {part.epilogue}" for part in parts}
     return labels | {replace(part, epilogue="").type_label for part in parts}
@@ -155,7 +168,7 @@ def choose(
     gpu: str | None,
     members: Mapping[Problem, Iterable[Problem]] | None = None,
 ) -> list[Problem]:
-    """The problems that `problem_type` and `gpu` name. Naming none is an error.
+    """Return the problems that `problem_type` and `gpu` name. Naming none is an error.
 
     A problem also answers to the labels of the `members` that were pooled into it.
     """
@@ -174,7 +187,7 @@ def choose(
 
 
 def listing(problems: Iterable[Problem]) -> str:
-    """The arguments that choose each problem, one problem to a line."""
+    """Return the arguments that choose each problem, one problem to a line."""
     return "\n".join(
         f"  {option('problem_type', x.type_label)} {option('gpu', x.gpu_label)}" for x in problems
     )

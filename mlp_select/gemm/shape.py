@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_LARGEST = 1 << 20  # a number past this in a name is an id, not a tile
+_LARGEST = 1 << 20  # A larger number in a name is an id, not a tile.
 
 # What kernel libraries call each field, in lower case and without punctuation.
 _SPELLINGS = {
@@ -23,11 +23,11 @@ _PAIR = re.compile(
 _TENSILE_TILE = re.compile(r"_MT(\d{1,7})x(\d{1,7})x(\d{1,7})")
 _TENSILE_SPLIT = re.compile(r"_GSU(\d{1,7})")
 _TENSILE_STREAM_K = re.compile(r"_SK(\d)")
-_TILE = re.compile(r"(?<!\d)(\d{2,3})x(\d{2,3})[x_](\d{1,3})(?!\d)")  # as CUTLASS writes it
+_TILE = re.compile(r"(?<!\d)(\d{2,3})x(\d{2,3})[x_](\d{1,3})(?!\d)")  # This is CUTLASS's way.
 
 
 class KernelShape(NamedTuple):
-    """How a kernel divides its work. None is unknown.
+    """How a kernel divides its work. A field that is None is unknown.
 
     >>> shape_in_name("Cijk_Ailk_Bljk_HHS_BH_MT128x64x32_GSU4")[:4]
     (128, 64, 32, 4)
@@ -37,9 +37,9 @@ class KernelShape(NamedTuple):
 
     tile_m: int | None = None
     tile_n: int | None = None
-    depth: int | None = None  # of K, in one step of the main loop
-    split: int | None = None  # how many workgroups share the K of one tile
-    stream_k: int | None = None  # not 0 if the work is spread evenly, whatever the tiles
+    depth: int | None = None  # One step of the main loop covers this much of K.
+    split: int | None = None  # This many workgroups share the K of one tile.
+    stream_k: int | None = None  # It is not 0 if the work is spread evenly, whatever the tiles.
     warps: int | None = None
     stages: int | None = None
 
@@ -52,6 +52,7 @@ def _field_of(name: str) -> str | None:
 
 
 def is_shape_parameter(name: str) -> bool:
+    """Return whether kernel libraries use this name for a field of `KernelShape`."""
     return _field_of(name) is not None
 
 
@@ -70,7 +71,7 @@ def shape_of(parameters: Mapping[str, object], known: KernelShape = UNKNOWN_SHAP
 
 
 def shape_in_name(name: str) -> KernelShape:
-    """From a name in the style of Tensile, Triton or CUTLASS."""
+    """Return the shape that a name states in the style of Tensile, Triton or CUTLASS."""
     if tile := _TENSILE_TILE.search(name):
         found = {"gsu": _TENSILE_SPLIT.search(name), "streamk": _TENSILE_STREAM_K.search(name)}
         numbers = {word: int(match[1]) for word, match in found.items() if match}

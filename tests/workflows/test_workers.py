@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -10,7 +11,9 @@ from mlp_select.errors import naming_flags, option
 from mlp_select.workflows import workers
 
 WAITING = """
-import time
+import signal, time
+# A background job inherits an ignored SIGINT, which a terminal's program does not.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 from mlp_select.workflows.workers import in_workers
 try:
     for _ in in_workers(time.sleep, [1, 1, 600, 600], 2):
@@ -37,9 +40,13 @@ def test_a_killed_worker_is_a_clear_error():
 def test_no_worker_outlives_its_parent(kill, number):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", WAITING], **pipes, start_new_session=True) as run:
-        run.stdout.readline(), run.stdout.readline()
-        kill(run.pid, number)
-        _, errors = run.communicate(timeout=60)  # a worker would keep the pipes open
+        try:
+            run.stdout.readline(), run.stdout.readline()
+            kill(run.pid, number)
+            _, errors = run.communicate(timeout=60)  # A worker would keep the pipes open.
+        finally:  # If this fails, it must not wait for the sleeping workers.
+            with suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
     assert b"Traceback" not in errors
 
 
