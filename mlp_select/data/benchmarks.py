@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 
 Kind = Literal["timings", "winners", "baseline"]
 Rows = np.ndarray | slice | Sequence[int]
+
+
+class StridedWinner(NamedTuple):
+    """The winner of a size that was tuned with other than packed leading dimensions."""
+
+    size: tuple[int, ...]
+    leading_dimensions: tuple[int, ...]  # These are lda, ldb and ldc.
+    kernel: str
 
 
 def _kernel(given: object) -> Kernel:
@@ -100,6 +108,8 @@ class Benchmarks:
             they are not suggested again.
         pickable: The only kernels that a new selector may pick. If it is empty, all may be picked.
         space: The dimensions of a problem.
+        strided_winners: The winners of calls with unusual strides. A selector picks by size alone,
+            but the exports that list calls keep these.
 
     Raises:
         InputError: The arrays do not fit together, or hold a value that is not allowed.
@@ -126,6 +136,7 @@ class Benchmarks:
     failed: "Benchmarks | None" = None
     pickable: tuple[str, ...] = ()
     space: Space = GEMM
+    strided_winners: tuple[StridedWinner, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -303,6 +314,7 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
         excluded=tuple(dict.fromkeys(x for table in tables for x in table.excluded)),
         notes=tuple(x for table in tables for x in table.notes),
         files={name: digest for table in tables for name, digest in table.files.items()},
+        strided_winners=tuple(x for table in tables for x in table.strided_winners),
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )

@@ -1,7 +1,8 @@
 """The timings that a selector carries in its card, so that it can be deployed without its data.
 
 Deploying needs each measured size's best kernels, kept in the network or not, and the speed of
-whichever kernel the stock library turns out to pick there.
+whichever kernel the stock library turns out to pick there. The exports that list calls need the
+measured winners, so that they never replace one by a prediction.
 """
 
 import zlib
@@ -11,11 +12,12 @@ import msgpack
 import numpy as np
 
 from mlp_select import limits
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, StridedWinner
 from mlp_select.data.cells import UNTRIED, check_extent
 from mlp_select.errors import InputError
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
+from mlp_select.space.space import GEMM, Space
 
 # This many cells make about a megabyte of card. Past it, each size keeps its fastest kernels.
 _MOST_CELLS = 250_000
@@ -29,8 +31,14 @@ class Timings(NamedTuple):
     held_out: np.ndarray  # Each size's efficiency under a selector that never saw it, or NaN.
 
 
-def _in_a_library(kernel: Kernel) -> bool:
-    return kernel.index is not None or kernel.name.startswith(("Cij", "Custom_"))
+def _has_a_use(benchmarks: Benchmarks) -> bool:
+    """Return whether the kernels are hipBLASLt's, TunableOp's or vLLM's."""
+
+    def is_exported(kernel: Kernel) -> bool:
+        in_hipblaslt = kernel.index is not None or kernel.name.startswith(("Cij", "Custom_"))
+        return in_hipblaslt or "block_size_m" in map(str.lower, kernel.settings)
+
+    return "TunableOp" in benchmarks.problem.family or any(map(is_exported, benchmarks.solutions))
 
 
 def _kept_cells(speed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -44,19 +52,21 @@ def _kept_cells(speed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pack_timings(benchmarks: Benchmarks, held_out: np.ndarray | None = None) -> bytes:
-    """Return the timings as bytes, or no bytes if no hipBLASLt library can hold the kernels."""
-    if not benchmarks.space.is_gemm or not any(map(_in_a_library, benchmarks.solutions)):
+    """Return the timings as bytes, or no bytes if no export would use them."""
+    if not _has_a_use(benchmarks):
         return b""
     rows, columns = _kept_cells(benchmarks.speed)
     used, positions = np.unique(columns, return_inverse=True)
     unknown = np.full(len(benchmarks.sizes), np.nan)
     baseline = unknown if benchmarks.baseline is None else benchmarks.baseline
     calls = np.zeros(len(unknown)) if benchmarks.calls is None else benchmarks.calls
-    kernels = (benchmarks.solutions[i] for i in used)
+    kernels = [benchmarks.solutions[i] for i in used]
     document = {
         "kind": benchmarks.kind,
         "revision": benchmarks.device.revision,
         "kernels": [[x.name, x.identity, x.index, x.launch] for x in kernels],
+        "settings": [dict(kernel.settings) for kernel in kernels],
+        "strided_winners": benchmarks.strided_winners,
         "sizes": benchmarks.sizes.astype("<i8").tobytes(),
         "rows": rows.astype("<i4").tobytes(),
         "columns": positions.astype("<i4").tobytes(),
@@ -68,17 +78,20 @@ def pack_timings(benchmarks: Benchmarks, held_out: np.ndarray | None = None) -> 
     return zlib.compress(msgpack.packb(document))
 
 
-def _unpack(packed: bytes) -> Timings:
+def _unpack(packed: bytes, space: Space) -> Timings:
     document = msgpack.unpackb(zlib.decompressobj().decompress(packed, limits.DOCUMENT_BYTES))
 
     def array(name: str, dtype: str) -> np.ndarray:
         return np.frombuffer(document[name], dtype)
 
+    # Cards of format 2 have no settings, revision or strided winners.
+    settings = document.get("settings") or [{}] * len(document["kernels"])
     kernels = tuple(
-        Kernel(name, identity, index=index, launch=launch)
-        for name, identity, index, launch in document["kernels"]
+        Kernel(name, identity, index=index, launch=launch, settings=own)
+        for (name, identity, index, launch), own in zip(document["kernels"], settings, strict=True)
     )
-    sizes = array("sizes", "<i8").reshape(-1, 4)
+    strided = document.get("strided_winners", ())
+    sizes = array("sizes", "<i8").reshape(-1, len(space.dimensions))
     check_extent(len(sizes), len(kernels))
     speed = np.full((len(sizes), len(kernels)), UNTRIED, np.float32)
     speed[array("rows", "<i4"), array("columns", "<i4")] = array("speed", "<f4")
@@ -87,17 +100,19 @@ def _unpack(packed: bytes) -> Timings:
         sizes,
         speed,
         kernels,
-        problem=Problem().on(revision=document.get("revision", "")),  # Older cards lack it.
+        problem=Problem().on(revision=document.get("revision", "")),
         kind=document["kind"],
         calls=calls if calls.any() else None,
         baseline=None if np.isnan(baseline).all() else baseline,
+        space=space,
+        strided_winners=tuple(StridedWinner(tuple(x), tuple(y), name) for x, y, name in strided),
     )
     return Timings(benchmarks, array("held_out", "<f4").reshape(len(sizes)))
 
 
-def unpack_timings(packed: bytes) -> Timings | None:
-    """Return what `pack_timings` packed, or None if the selector carries no timings."""
+def unpack_timings(packed: bytes, space: Space = GEMM) -> Timings | None:
+    """Return what `pack_timings` packed for a selector of `space`, or None if that was nothing."""
     try:
-        return _unpack(packed) if packed else None
+        return _unpack(packed, space) if packed else None
     except (zlib.error, ValueError, TypeError, LookupError):
         raise InputError("the timings in the selector's card are damaged") from None
