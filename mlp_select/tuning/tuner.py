@@ -1,0 +1,288 @@
+"""`Tuner`: find the best kernel for problems as they arrive, with few timings."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.timings.csv_format import check_names
+from mlp_select.data.timings.faults import impossible
+from mlp_select.data.timings.table import benchmarks_of, table_of
+from mlp_select.data.timings.timing import Timing
+from mlp_select.errors import InputError, option, quote
+from mlp_select.files.text import PathLike
+from mlp_select.gemm.device import Device
+from mlp_select.gemm.kernels import Kernel, match
+from mlp_select.gemm.predicates import ANY_SIZE, can_run, stack
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import as_int32
+from mlp_select.space.space import Space
+from mlp_select.surrogate.belief import Belief
+from mlp_select.surrogate.history import Row
+from mlp_select.surrogate.online import OnlineModel
+from mlp_select.surrogate.prior import aligned, checked_prior
+from mlp_select.tuning.timings_folder import TimingsFolder
+from mlp_select.tuning.tuner_inputs import GrowingSpace, Values, as_kernels, as_seconds
+
+# A timing is asked for if it is expected to gain this share of the problem's time. These were
+# chosen on replays of five GPUs' tables.
+_LEAST_GAIN = 0.002
+_SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
+# On hard tables, the least gain rises once the timings pass an allowance for each problem. The
+# allowance is a tenth of the kernels within these bounds, and the first problems get an advance.
+_ALLOWED_SHARE, _LEAST_ALLOWED, _MOST_ALLOWED, _ADVANCE = 0.1, 2, 40, 60
+_HIGHEST_LEAST_GAIN = 0.02
+_MOST_TIMINGS = 300  # Of one problem at which a kernel has run.
+_GAIN_TO_REOPEN = 0.1  # The least gain at a problem that an earlier run has timed.
+
+
+class Tuner:
+    """Learn which kernel is fastest while a program runs, and ask for few timings.
+
+    What it is told about one problem informs all others. So it asks for fewer timings as it
+    learns, and for none where it is sure. It does not import JAX.
+
+    Args:
+        kernels: A name or a `Kernel` for each candidate. Settings, also those that a name spells
+            out as "BLOCK_M=64,num_warps=4" does, let a timing speak for similar kernels.
+        dims: The names of a problem's dimensions, or a `Space`. By default they are those of
+            `prior`, or else (M, N, batch, K). The first problem settles which dimensions are whole
+            numbers. The others are categories, which may take new values at any time.
+        prior: The timings or winners of another GPU or build. They are believed as far as the
+            timings here bear them out, and never count as measured.
+        timings: A folder to which each timing is written at once. Earlier runs and other
+            processes share theirs through it, and `read_benchmarks` reads it.
+        device: The GPU. It is recorded in `timings`, and its `cu_count` helps to predict speed.
+        seed: The seed of the few random choices.
+
+    Raises:
+        InputError: An argument is not allowed, or `timings` or `prior` has other dimensions.
+
+    >>> tuner, problem = Tuner(["small", "large"]), (4096, 64, 1, 64)
+    >>> while names := tuner.ask(problem):
+    ...     for name in names:
+    ...         tuner.tell(problem, name, {"small": 4e-5, "large": 1e-5}[name])
+    >>> tuner.best(problem)
+    'large'
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[str | Kernel],
+        *,
+        dims: Sequence[str] | Space | None = None,
+        prior: Benchmarks | None = None,
+        timings: PathLike | None = None,
+        device: Device | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.kernels = as_kernels(kernels)
+        self._column_of = {kernel.name: i for i, kernel in enumerate(self.kernels)}
+        self._device, self._seed = device or Device(), seed
+        prior = None if prior is None else checked_prior(prior)
+        self._space = GrowingSpace(dims, prior and prior.space)
+        self._prior = prior and aligned(prior, self.kernels, self._space.current)
+        rules = [kernel.rule for kernel in self.kernels]
+        self._rules = (
+            stack(rules) if self._space.current.is_gemm and {*rules} != {ANY_SIZE} else None
+        )
+        self._times: dict[Row, dict[int, list[float]]] = {}  # By problem and column.
+        self._built: tuple[Space, OnlineModel] | None = None
+        self._settled: dict[Row, dict[bytes, str | None]] = {}  # Picks, by the allowed kernels.
+        self._asked_at: set[Row] = set()
+        self._asked = 0
+        self._folder = None
+        if timings is not None:
+            check_names(self.kernels)
+            self._folder = TimingsFolder(Path(timings), self._space.current.names, device)
+        self._read_folder()
+        self._from_earlier_runs = set(self._times)
+
+    def ask(self, problem: Values, among: Iterable[str] | None = None) -> list[str]:
+        """Return the kernels to time next. The list is empty once the tuner has seen enough.
+
+        Args:
+            problem: A value for each dimension, in order or by name.
+            among: The names of the kernels that may be used here. By default all may.
+
+        Returns:
+            Names of kernels that have not been timed on this problem.
+
+        Raises:
+            InputError: The problem or a name is not allowed.
+        """
+        size = self._space.row(problem)
+        allowed = self._allowed(size, among)
+        if allowed.tobytes() in self._settled.get(size, ()):
+            return []
+        self._read_folder()
+        belief = self.belief(size, allowed)
+        if (position := self._worth_timing(size, belief)) is None:
+            self._settled.setdefault(size, {})[allowed.tobytes()] = self._pick(belief)
+            return []
+        return [self.kernels[belief.columns[position]].name]
+
+    def tell(self, problem: Values, kernel: str, seconds: float | None) -> None:
+        """Record a timing. It need not have been asked for, and repeats count by their median.
+
+        Args:
+            problem: A value for each dimension, in order or by name.
+            kernel: The kernel's name.
+            seconds: The time of one call, or None if the kernel cannot run the problem.
+
+        Raises:
+            InputError: The problem, the name or the time is not allowed.
+        """
+        column, time = self._column(kernel), as_seconds(seconds)
+        size = self._space.row(problem)
+        if self._folder is not None:
+            values = self._space.current.decode(size)
+            self._folder.append(values, self.kernels[column], time if time < math.inf else None)
+        self._times.setdefault(size, {}).setdefault(column, []).append(time)
+        self._learn(size)
+        self._settled.pop(size, None)
+        self._asked += size in self._asked_at
+
+    def best(self, problem: Values, among: Iterable[str] | None = None) -> str | None:
+        """Return the fastest kernel that ran the problem, or else the one expected to be fastest.
+
+        Args:
+            problem: A value for each dimension, in order or by name.
+            among: The names of the kernels that may be used here. By default all may.
+
+        Returns:
+            A kernel's name, or None if it is known that none can run the problem.
+
+        Raises:
+            InputError: The problem or a name is not allowed.
+        """
+        size = self._space.row(problem)
+        allowed = self._allowed(size, among)
+        if allowed.tobytes() in (picks := self._settled.get(size, {})):
+            return picks[allowed.tobytes()]
+        self._read_folder()
+        history = self._model.history
+        columns, seconds = history.at(history.row(size))
+        if (ran := np.isfinite(seconds) & np.isin(columns, allowed)).any():
+            return self.kernels[columns[ran][seconds[ran].argmin()]].name
+        return self._pick(self.belief(size, allowed))
+
+    def benchmarks(self) -> Benchmarks:
+        """Return the timings so far as a table for `fit`. Nothing in it comes from the prior."""
+        self._read_folder()
+        timings = [timing for size in self._times for timing in self._timings(size)]
+        space, problem = self._space.current, Problem(device=self._device)
+        sizes = np.array([*self._times], np.int64).reshape(-1, len(space.names))
+        return benchmarks_of(
+            table_of(timings, sizes, np.ones(len(sizes)), self.kernels, problem, space)
+        )
+
+    # The next two methods serve `search` and `suggest`, which plan whole batches of timings.
+
+    def belief(self, size: Row, allowed: np.ndarray) -> Belief:
+        """Return what the model believes of an encoded problem, for the `allowed` columns."""
+        return self._model.belief(self._model.history.row(size), allowed)
+
+    def revise(self, size: Row, column: int, seconds: float) -> None:
+        """Set the time of an encoded problem and a kernel's column. Infinity is a failure."""
+        history = self._model.history
+        history.add(history.row(size), column, seconds)
+        self._times.setdefault(size, {})[column] = [seconds]
+
+    @property
+    def _model(self) -> OnlineModel:
+        """The model, which is built anew if the categories have outgrown it."""
+        space = self._space.with_room
+        if self._built is None or self._built[0] is not space:
+            cu_count = self._device.cu_count
+            model = OnlineModel(
+                self.kernels, space, cu_count=cu_count, prior=self._prior, seed=self._seed
+            )
+            self._built = space, model
+            for size in self._times:
+                self._learn(size)
+        return self._built[1]
+
+    def _column(self, name: str) -> int:
+        name = name.name if isinstance(name, Kernel) else name
+        if not isinstance(name, str) or name not in self._column_of:
+            raise InputError(f"{quote(name)} is not the name of one of the tuner's kernels")
+        return self._column_of[name]
+
+    def _allowed(self, size: Row, among: Iterable[str] | None) -> np.ndarray:
+        """Return the columns of the kernels `among` whose rules accept the problem."""
+        if isinstance(among, str):
+            raise InputError(f"{option('among')} must be a list of names, found {quote(among)}")
+        allowed = np.full(len(self.kernels), among is None)
+        allowed[[] if among is None else list(map(self._column, among))] = True
+        if self._rules is not None:
+            allowed &= can_run(self._rules, tuple(as_int32(np.array([size])).T))
+        return np.flatnonzero(allowed)
+
+    def _timings(self, size: Row) -> list[Timing]:
+        return [
+            Timing(size, self.kernels[column], "search", "ok", time)
+            if time < math.inf
+            else Timing(size, self.kernels[column], "search", "cannot_run")
+            for column, times in self._times[size].items()
+            for time in times
+        ]
+
+    def _learn(self, size: Row) -> None:
+        """Give the model one time for each kernel that was timed on a problem.
+
+        A kernel that has failed there, or has only impossible times, is not relied on again.
+        """
+        history = self._model.history
+        rejected = iter(impossible(self._timings(size), self._space.current).tolist())
+        for column, times in self._times[size].items():
+            sound = [time for time in times if not next(rejected)]
+            seconds = median(sound) if sound and math.inf not in sound else math.inf
+            history.add(history.row(size), column, seconds)
+
+    def _read_folder(self) -> None:
+        """Take in what other processes have timed. Their timings of other kernels are ignored."""
+        if self._folder is None or not (records := self._folder.read_new()):
+            return
+        named = list({record.kernel for record in records if record.kernel})
+        column_of = dict(zip(named, match(named, self.kernels).tolist(), strict=True))
+        changed = []
+        for record in records:
+            if record.kernel and (column := column_of[record.kernel]) >= 0:
+                changed.append(size := self._space.row(record.values))
+                times = self._times.setdefault(size, {}).setdefault(column, [])
+                times.append(record.seconds or math.inf)
+        for size in dict.fromkeys(changed):
+            self._learn(size)
+            self._settled.pop(size, None)
+
+    def _pick(self, belief: Belief) -> str | None:
+        if belief.fastest is None and belief.tried.all():
+            return None
+        return self.kernels[belief.columns[belief.pick]].name
+
+    def _worth_timing(self, size: Row, belief: Belief) -> int | None:
+        """Return the position in `belief` of the kernel to time next, if any is worth it."""
+        if belief.tried.all():
+            return None
+        self._asked_at.add(size)
+        gains, least = belief.improvements(), self._least_gain()
+        if belief.fastest is None:
+            # A problem at which something has failed is unusual, so its pick is always tried.
+            will_run = belief.runs[belief.pick] >= _SURE_TO_RUN and size not in self._times
+            return None if will_run and gains.sum() < least else belief.pick
+        if size in self._from_earlier_runs:
+            least = _GAIN_TO_REOPEN
+        history = self._model.history
+        if gains.max() < least or len(history.at(history.row(size))[0]) >= _MOST_TIMINGS:
+            return None
+        return int(gains.argmax())
+
+    def _least_gain(self) -> float:
+        """Return the gain that a timing must promise. Past the allowance it rises steeply."""
+        allowance = min(max(_ALLOWED_SHARE * len(self.kernels), _LEAST_ALLOWED), _MOST_ALLOWED)
+        excess = self._asked / allowance - len(self._asked_at) - _ADVANCE
+        return min(_LEAST_GAIN * 2 ** min(max(excess, 0) / 5, 20), _HIGHEST_LEAST_GAIN)
