@@ -31,6 +31,7 @@ from .training.fit import fit as fit
 from .training.scaler import fit_scaler as fit_scaler
 from .tuning.job.kernels import Tuned as Tuned
 from .tuning.job.kernels import tune as tune
+from .tuning.tuner import Tuner as Tuner
 from .workflows.deploy import deploy as deploy
 from .workflows.export import Exported as Exported
 from .workflows.export import export as export

@@ -28,6 +28,7 @@ FLAGS = {
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
     f"--force --json --all --jobs --ranges --no-ranges {READING} {TARGET}",
+    "workload": "--tp --tokens --decode-weight --problem-type --csv --output -o --force --json",
     "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json",
     "select": "--top --explain --problem-type --gpu --workspace --csv --json",
     "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
@@ -90,7 +91,7 @@ SIGNATURES = {
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll Space"
+TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll Space Tuner"
 
 
 def test_public_names():

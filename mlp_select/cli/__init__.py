@@ -14,12 +14,12 @@ import typer
 from typer import Option
 
 from mlp_select import __version__
-from mlp_select.cli import deploy, evaluate, export, inspect, select, suggest, train, tune
+from mlp_select.cli import deploy, evaluate, export, inspect, select, suggest, train, tune, workload
 from mlp_select.errors import InputError, TrainingError, naming_flags
 from mlp_select.training.compile_cache import keep_compiled_code
 
 app = typer.Typer(
-    help="Train the MLP that TensileLite and hipBLASLt use to pick a GEMM kernel.",
+    help="Train a small network that picks the fastest GPU kernel, hipBLASLt's or your own.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -44,6 +44,7 @@ def _options(
 
 
 for command in (
+    workload.workload,
     tune.tune,
     train.train,
     deploy.deploy,
@@ -57,7 +58,7 @@ for command in (
 
 
 def main() -> None:
-    """Exit with 0, with 1 if a size exceeds `--max-slowdown`, or with 2 after an error."""
+    """Run a command. It exits with 0, with 1 if a check has failed, or with 2 after an error."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("mlp_select").handlers = [handler]
