@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mlp_select.gemm.sizes import as_int32, check_shape
+from mlp_select.gemm.sizes import as_int32
 from mlp_select.network.weights import Array
 
 RowFunction = Callable[[Any, jax.Array], jax.Array]  # (arrays, sizes [rows, 4]) -> [rows, ...]
@@ -32,7 +32,8 @@ def _in_steps(function: RowFunction, arrays: object, sizes: jax.Array) -> jax.Ar
     step = _CPU_STEP if jax.default_backend() == "cpu" else _LENGTHS[-1]
     if not isinstance(rows, int) or rows <= step:  # jax.export's shapes can be symbolic
         return function(arrays, sizes)
-    steps = jnp.pad(sizes, ((0, -rows % step), (0, 0)), constant_values=1).reshape(-1, step, 4)
+    padded = jnp.pad(sizes, ((0, -rows % step), (0, 0)), constant_values=1)
+    steps = padded.reshape(-1, step, sizes.shape[1])
     results = jax.lax.map(lambda part: function(arrays, part), steps)
     return results.reshape(-1, *results.shape[2:])[:rows]
 
@@ -52,7 +53,7 @@ def _start(
     function: RowFunction, arrays: object, sizes: np.ndarray, length: int, shares: int
 ) -> jax.Array:
     """Dispatch one chunk, padded to `length` and split over `shares` devices."""
-    padded = np.ones((length, 4), np.int32)
+    padded = np.ones((length, sizes.shape[1]), np.int32)
     padded[: len(sizes)] = as_int32(sizes)
     if shares == 1:
         return _compiled(function, None)(arrays, padded)
@@ -87,8 +88,7 @@ def is_traced(tree: object) -> bool:
 def over_sizes(function: RowFunction, arrays: object, sizes: Array) -> jax.Array:
     """`function` for sizes `[..., 4]`: checked ones in NumPy, or those of a JAX transformation."""
     result: Array
-    check_shape(sizes.shape)
-    rows = sizes.reshape(-1, 4)
+    rows = sizes.reshape(-1, sizes.shape[-1])
     if not isinstance(rows, np.ndarray):
         result = _compiled(function, None)(arrays, rows)
     elif is_traced(arrays):

@@ -1,4 +1,4 @@
-"""From scores to a kernel, the way Tensile's runtime does it.
+"""Tensile's rule for going from logits to a kernel, for NumPy, JAX and ONNX alike.
 
 The runtime lists the kernels by ascending solution index. It brings the top score to the front by
 swapping position 0 with every later position that beats it, and takes the first entry that accepts
@@ -7,29 +7,43 @@ the size. The rest of the list is not sorted.
 So the top score wins if it accepts the size. Otherwise only the first two accepting kernels of the
 original list matter. The first of them is taken, unless it still holds position 0 when the second
 is reached: then it is swapped to a place behind the second, and the second is taken.
+
+Where no kernel has size conditions, as in every space but Tensile's, this is a plain argmax.
+`exporters/c_header.h.jinja` repeats the rule in C.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-NONE = -1
+from mlp_select.network.forward import Tensor
+
+NONE = -1  # The pick for a problem that no kernel can run.
 
 
 def runtime_order(table: Sequence[int]) -> np.ndarray:
-    """The logits in the order of the runtime's list."""
+    """Return the positions of the logits in the order of the runtime's list."""
     return np.argsort(table).astype(np.int32)
 
 
-def pick_one(logits: np.ndarray, order: np.ndarray, accepts: Callable[[int], bool]) -> int:
-    """The logit that the runtime picks for one size, or `NONE`. `accepts` takes a logit too."""
-    top = int(logits.argmax())
-    if accepts(top):
-        return top
-    accepting = list(islice((i for i, x in enumerate(order.tolist()) if accepts(x)), 2))
-    if not accepting:
-        return NONE
-    first, second = accepting[0], accepting[-1]
-    still_leads = logits[order[: second + 1]].argmax() == first
-    return int(order[second if still_leads else first])
+def pick_positions(logits: Tensor, accepts: Tensor, order: Any, xp: Any = np) -> Tensor:
+    """Return the position of the logit that the runtime picks, or `NONE`, as `[rows, 1]`.
+
+    `logits` and `accepts` are `[rows, kernels]`, and `order` comes from `runtime_order`.
+    """
+    argmax = partial(xp.argmax, axis=1, keepdims=True)
+    is_accepted = partial(xp.take_along_axis, accepts, axis=1)
+
+    places = np.arange(len(order))[None]
+    listed_logits, listed_accepts = (xp.take(x, order, axis=1) for x in (logits, accepts))
+    first = argmax(listed_accepts)
+    later = argmax(listed_accepts & (first < places))
+    second = xp.where(later > first, later, first)
+    first_still_leads = argmax(xp.where(second >= places, listed_logits, -np.inf)) == first
+    fallback = xp.take(order, xp.where(first_still_leads, second, first), axis=0)
+
+    top = argmax(logits)
+    position = xp.where(is_accepted(top), top, fallback)
+    return xp.where(is_accepted(position), position, NONE)

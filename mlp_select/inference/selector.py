@@ -1,8 +1,9 @@
-"""The selector: a network, the kernels that it chooses among, and the runtime's way of choosing."""
+"""The selector: a network, the kernels that it chooses among, and the space of its problems."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsInt
@@ -12,15 +13,18 @@ import numpy as np
 from mlp_select.errors import InputError, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.predicates import ANY_SIZE, Rule, can_run, passes, stack
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import INT32_MAX, Size, as_int32, as_sizes, label
+from mlp_select.gemm.sizes import INT32_MAX, as_int32
 from mlp_select.inference.metadata import Metadata
-from mlp_select.inference.pick_rule import NONE
+from mlp_select.inference.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.inference.picker import logit_positions
 from mlp_select.inference.provenance import Provenance
-from mlp_select.inference.single_pick import SinglePicker
-from mlp_select.network.pytrees import pytree
+from mlp_select.inference.single_pick import SingleForward
+from mlp_select.network.pytrees import Pytree
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.weights import Network
+from mlp_select.space.space import GEMM, Space
 
 if TYPE_CHECKING:
     import jax
@@ -29,22 +33,32 @@ if TYPE_CHECKING:
     from mlp_select.inference.jax_pick import JaxPicker
 
 
-@pytree("network", "ranges")
 @dataclass(frozen=True, eq=False, repr=False)
-class Selector:
-    """An immutable pytree whose leaves are the network's weights.
+class Selector(Pytree):
+    """A trained network that picks a kernel for a problem.
 
-    `logits`, `pick` and `top_k` take sizes `[..., (M, N, batch, K)]`. They are jitted, and work
-    under a caller's `jit`, `vmap` and `grad`. `select` takes one size, and does not import JAX.
+    It is an immutable pytree whose leaves are the weights. `logits`, `pick` and `top_k` take
+    encoded problems `[..., dimensions]`, which for a GEMM are (M, N, batch, K). They are jitted,
+    and work under a caller's `jit`, `vmap` and `grad`. `select`, `settings` and `ranking` take one
+    problem, and do not import JAX.
 
-    `kernels` and `table` give each logit's kernel name and solution index. `pick` and `top_k`
-    return solution indices. In a selector that we trained, these are the logits' positions.
+    Args:
+        network: The weights.
+        solutions: The kernel that each logit scores.
+        table: Each logit's solution index, which is what `pick` and `top_k` return. By default,
+            and in a selector that we trained, it is the logit's position.
+        problem: The problem type and the GPU.
+        metadata: Typed entries that are stored with the selector.
+        provenance: The settings, data and scores of its training.
+        ranges: Other biases for sizes past Tensile's clamp. `replace(ranges=None)` is the plain
+            network, which is what `library.yaml` and a logic file hold.
+        space: The dimensions of a problem. By default they are Tensile's (M, N, batch, K).
 
-    With `ranges`, sizes past Tensile's clamp get other biases. `replace(ranges=None)` is the plain
-    network, which is what `library.yaml` and a logic file hold.
+    Raises:
+        InputError: `table` does not have one entry for each kernel.
 
     `ms.fit`, `ms.train` and `ms.load` give selectors. This one is made by hand: it scores one
-    kernel with a constant, and the other with M, which is the first of the 12 features.
+    kernel with a constant, and the other with M, which is the first of Tensile's 12 features.
 
     >>> import mlp_select as ms
     >>> from mlp_select.network.weights import Layer
@@ -67,7 +81,9 @@ class Selector:
     'large'
     """
 
-    has_network: ClassVar[bool] = True  # a `Library` has tables in its place
+    _arrays = ("network", "ranges")
+    _annotations = ("metadata", "provenance")
+    has_network: ClassVar[bool] = True  # A `Library` has tables in its place.
 
     network: Network
     solutions: tuple[Kernel, ...]
@@ -76,105 +92,206 @@ class Selector:
     metadata: Metadata = dataclasses.field(default_factory=Metadata)
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
     ranges: Ranges | None = None
+    space: Space = GEMM
 
     def __post_init__(self) -> None:
         if not self.table:
             object.__setattr__(self, "table", tuple(range(len(self.solutions))))
         if len(self.table) != len(self.solutions):
             raise InputError(f"{len(self.solutions)} kernels, but a table of {len(self.table)}")
+        if self.provenance.dimensions != (count := len(self.space.dimensions)):
+            provenance = dataclasses.replace(self.provenance, dimensions=count)
+            object.__setattr__(self, "provenance", provenance)
 
     @property
     def device(self) -> Device:
+        """The GPU that the selector was trained for, as far as it is known."""
         return self.problem.device
 
     @cached_property
     def kernels(self) -> tuple[str, ...]:
+        """The name of each logit's kernel."""
         return tuple(kernel.name for kernel in self.solutions)
 
     def logits(self, sizes: ArrayLike) -> jax.Array:
-        """The network's scores, `[..., kernels]`, in the order of `kernels`.
+        """Return the network's scores, `[..., kernels]`, in the order of `kernels`.
 
-        A higher score is a better kernel. Scores take no account of which kernels can run a size.
+        A higher score is a better kernel. The scores ignore the kernels' size conditions.
+        `sizes` and the errors are as for `pick`.
         """
         return self._in_jax.logits(sizes)
 
     def pick(self, sizes: ArrayLike) -> jax.Array:
-        """The solution that the runtime would launch, `[...]`; -1 where none accepts the size.
+        """Pick a kernel for each problem.
 
-        If the top score's kernel rejects the size, this is not the runner-up but a kernel from
-        early in the table. Like the runtime, it ignores the workspace limit.
+        The pick is the kernel with the top score. For a GEMM it is what Tensile's runtime would
+        launch: if that kernel rejects the size, the runtime takes one from early in the table and
+        not the runner-up. Like the runtime, `pick` ignores the workspace limit.
+
+        Args:
+            sizes: Problems `[..., dimensions]`, as `space.encode` gives them. For a GEMM, these
+                are rows of (M, N, batch, K).
+
+        Returns:
+            Solution indices `[...]`, with -1 where no kernel accepts the size.
+
+        Raises:
+            InputError: A problem is not valid. Under `jit`, its pick is -1 instead.
         """
         return self._in_jax.pick(sizes)
 
     def top_k(self, sizes: ArrayLike, k: int) -> jax.Array:
-        """The best-scored solutions that can run each size, `[..., k]`, padded with -1.
+        """Rank the best-scored kernels that can run each problem.
 
-        A `k` above the number of kernels is reduced to it.
+        Args:
+            sizes: Problems `[..., dimensions]`, as for `pick`.
+            k: How many kernels to rank. More than there are is the same as all.
+
+        Returns:
+            Solution indices `[..., k]`, best first, padded with -1.
+
+        Raises:
+            InputError: `k` is below 1, or a problem is not valid outside `jit`.
         """
         if k < 1:
             raise InputError(f"k must be at least 1, found {k}")
         return self._in_jax.top_k(sizes, min(k, len(self.table)))
 
-    def select(self, m: int, n: int, k: int, *, batch: int = 1) -> str:
-        """The name of the kernel that `pick` gives for one size, computed in NumPy.
+    def select(
+        self,
+        /,
+        m: Any = None,
+        n: Any = None,
+        k: Any = None,
+        *,
+        batch: Any = None,
+        **dimensions: Any,
+    ) -> str:
+        """Return the name of the kernel that `pick` gives for one problem, without JAX.
 
         Where two scores agree to the last few bits, rounding can make it the other of the two.
+
+        Args:
+            m: A GEMM's M.
+            n: A GEMM's N.
+            k: A GEMM's K.
+            batch: A GEMM's batch, which is 1 by default.
+            **dimensions: In any other space, the value of each dimension, by name.
+
+        Raises:
+            InputError: A dimension is missing or unknown, a value is not allowed, or no kernel
+                accepts the size.
         """
-        size = (m, n, batch, k)
-        plain = type(m) is type(n) is type(k) is type(batch) is int
-        if not (plain and min(size) > 0 and max(size) <= INT32_MAX):
-            size = _plain_size(size)
-        box = None if self.ranges is None else self.ranges.box_of(size)
-        position = self._single.position(size, box)
-        if position == NONE:
-            raise InputError(f"no kernel accepts the size {label((m, n, batch, k))}")
-        return self.kernels[position]
+        return self.kernels[self._position(self._row(m, n, k, batch, dimensions))]
+
+    def settings(
+        self,
+        /,
+        m: Any = None,
+        n: Any = None,
+        k: Any = None,
+        *,
+        batch: Any = None,
+        **dimensions: Any,
+    ) -> dict[str, Any]:
+        """Return the typed settings of the kernel that `select` names, such as `{"BLOCK_M": 64}`.
+
+        The arguments and errors are those of `select`. A kernel with only a name has no settings.
+        """
+        return dict(self.solutions[self._position(self._row(m, n, k, batch, dimensions))].settings)
+
+    def ranking(
+        self,
+        /,
+        m: Any = None,
+        n: Any = None,
+        k: Any = None,
+        *,
+        batch: Any = None,
+        **dimensions: Any,
+    ) -> list[str]:
+        """Return the kernels' names for one problem, best first, to fall back along if one fails.
+
+        The arguments are those of `select`. This is `top_k` for all kernels, without JAX.
+        """
+        row = self._row(m, n, k, batch, dimensions)
+        positions = np.argsort(-self._single.logits(row), kind="stable")
+        if self._rules:
+            positions = positions[can_run(self._stacked_rules, np.int32(row))[positions]]
+        return [self.kernels[position] for position in positions.tolist()]
 
     def name(self, index: SupportsInt) -> str:
-        """The kernel name for a solution index from `pick` or `top_k`."""
+        """Return the name of the kernel with a solution index from `pick` or `top_k`.
+
+        Raises:
+            InputError: No kernel has this index.
+        """
         if (position := int(logit_positions(self, int(index)))) == NONE:
             raise InputError(f"no solution has the index {quote(int(index))}")
         return self.kernels[position]
 
     def replace(self, **changes: Any) -> Selector:
-        """A copy with other fields, such as `network` or `metadata`.
+        """Return a copy with other fields, such as `network` or `metadata`.
 
-        Another `network` comes without the ranges and the encoder that belonged to this one.
+        A new `network` comes without the ranges and the encoder that belonged to the old one.
         """
         if "network" in changes:
             provenance = dataclasses.replace(self.provenance, encoder_blocks=None)
             changes = {"ranges": None, "provenance": provenance, **changes}
         return dataclasses.replace(self, **changes)
 
+    def _row(self, m: Any, n: Any, k: Any, batch: Any, others: dict[str, Any]) -> Sequence[int]:
+        """Encode the arguments of `select` as Python ints within int32."""
+        size = (m, n, 1 if batch is None else batch, k)
+        is_plain = type(m) is type(n) is type(k) is type(size[2]) is int
+        if (
+            is_plain
+            and self.space.is_gemm
+            and not others
+            and 0 < min(size) <= max(size) <= INT32_MAX
+        ):
+            return size
+        given = {"m": m, "n": n, "k": k, "batch": batch}
+        row = self.space.row({x: y for x, y in given.items() if y is not None} | others)
+        return as_int32(np.array(row)).tolist() if self.space.is_gemm else row
+
+    def _position(self, row: Sequence[int]) -> int:
+        """Return the position of the logit that is picked for one encoded problem."""
+        logits = self._single.logits(row)
+        top = int(logits.argmax())
+        if not self._rules or _accepts(self._rules[top], row):
+            return top
+        accepts = passes(self._stacked_rules, np.int32(row))
+        position = pick_positions(logits[None], accepts[None], runtime_order(self.table)).item()
+        if position == NONE:
+            raise InputError(f"no kernel accepts the size {self.space.label(row)}")
+        return position
+
+    @cached_property
+    def _rules(self) -> tuple[Rule, ...]:
+        """Each kernel's size conditions, or nothing if no kernel has any."""
+        rules = tuple(kernel.rule for kernel in self.solutions)
+        return rules if self.space.is_gemm and set(rules) != {ANY_SIZE} else ()
+
+    @cached_property
+    def _stacked_rules(self) -> Rule:
+        return stack(self._rules)
+
     @cached_property
     def _in_jax(self) -> JaxPicker:
         from mlp_select.inference.jax_pick import JaxPicker
 
-        rules = [kernel.rule for kernel in self.solutions]
-        return JaxPicker(self.network, self.ranges, rules, self.table)
+        return JaxPicker(self.network, self.space, self.ranges, self._rules, self.table)
 
     @cached_property
-    def _single(self) -> SinglePicker:
-        rules = [kernel.rule for kernel in self.solutions]
-        return SinglePicker(self.network, self.ranges, rules, self.table)
-
-    def __getstate__(self) -> dict[str, object]:
-        """Without the caches, which would make unpickling import JAX."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    def _single(self) -> SingleForward:
+        return SingleForward(self.network, self.space, self.ranges)
 
     def __repr__(self) -> str:
-        return f"Selector({len(self.solutions)} kernels, {self.problem})"
+        problems = self.problem if self.space.is_gemm else self.space
+        return f"Selector({len(self.solutions)} kernels, {problems})"
 
 
-def _plain_size(size: Size) -> Size:
-    """Python ints within int32, from any other way to give a size."""
-    m, n, batch, k = as_int32(as_sizes(size)).tolist()
-    return m, n, batch, k
-
-
-def logit_positions(selector: Selector, indices: ArrayLike) -> np.ndarray:
-    """The logit of each solution index, and -1 for an index that is not in the table."""
-    table, indices = np.array(selector.table), np.asarray(indices)
-    order = np.argsort(table)
-    positions = order[np.searchsorted(table[order], indices).clip(max=len(table) - 1)]
-    return np.where(table[positions] == indices, positions, NONE)
+def _accepts(rule: Rule, size: Sequence[int]) -> bool:
+    # With NumPy's integers the intensity is computed in float32, as it is on every other path.
+    return rule == ANY_SIZE or passes(rule, np.int32(size) if any(rule.intensity) else size)

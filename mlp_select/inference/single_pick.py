@@ -1,85 +1,74 @@
-"""One pick in NumPy. For a single size, a call into JAX costs more than the whole network."""
+"""The logits of one problem, in as few NumPy calls as possible.
 
+This is a special case of `network/forward.py`, kept because it is faster for a single problem,
+where the calls cost more than the arithmetic. `benchmarks/speed.py --only one_size` measures it.
+"""
+
+import struct
+import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.predicates import ANY_SIZE, Rule, passes
-from mlp_select.gemm.sizes import Size
-from mlp_select.inference.pick_rule import pick_one, runtime_order
 from mlp_select.network.ranges import Ranges
-from mlp_select.network.weights import Block, Layer, Network
-from mlp_select.space.features import features_of_one
+from mlp_select.network.sparsity import joined, without_unused_units
+from mlp_select.network.weights import Layer, Network
+from mlp_select.space.features import PYTHON, feature_columns
+from mlp_select.space.space import Space
 
-_Product = Callable[[np.ndarray], np.ndarray]
-
-
-class _Step(NamedTuple):
-    """A block, as products with vectors that end in 1."""
-
-    linear1_and_res: _Product
-    linear2: _Product
-    hidden: int
-    hidden_zeros: np.ndarray  # `maximum` is faster against an array than against a number
-    out_zeros: np.ndarray
+_Product = Callable[[np.ndarray, np.ndarray], np.ndarray]  # It writes to its second argument.
 
 
-def _affine(layer: Layer) -> np.ndarray:
-    """`[out + 1, in + 1]`: it takes a vector that ends in 1, and gives one."""
-    inputs, outputs = layer.kernel.shape
-    matrix = np.zeros((outputs + 1, inputs + 1), np.float32)
-    matrix[:-1, :-1] = np.asarray(layer.kernel).T
-    matrix[:-1, -1] = layer.bias
-    matrix[-1, -1] = 1
-    return matrix
+def _product(layer: Layer) -> _Product:
+    """Return the layer as one matrix product, for inputs that start with a constant 1."""
+    return np.vstack([layer.bias, layer.kernel], dtype=np.float32).T.copy().dot
 
 
-def _step(block: Block) -> _Step:
-    linear1, linear2, res = map(_affine, block)
-    linear2[-1] = 0  # the 1 comes through `res`
-    hidden_zeros, out_zeros = (np.zeros(len(x), np.float32) for x in (linear1, linear2))
-    return _Step(np.vstack([linear1, res]).dot, linear2.dot, len(linear1), hidden_zeros, out_zeros)
+def _hidden_products(network: Network) -> list[_Product]:
+    return [_product(x) for block in network.blocks for x in (block.linear1, joined(block))]
 
 
-class SinglePicker:
-    """The network rearranged for the fewest NumPy calls, which is what one size costs.
+class _Units(threading.local):
+    """Arrays for the values of all units. Each thread has its own, and reuses them for every call.
 
-    Biases are folded into the matrices, and `linear1` and `res` share one product.
+    A block works on one array: a constant 1, its inputs, and then its hidden units.
     """
 
-    def __init__(
-        self, network: Network, ranges: Ranges | None, rules: Sequence[Rule], table: Sequence[int]
-    ) -> None:
-        self._mean = np.append(network.mean, np.float32(0))
-        self._scale = np.append(network.scale, np.float32(1))
-        plain = list(map(_step, network.blocks))
-        self._steps: dict[int | None, list[_Step]] = {None: plain}
-        if ranges is not None:
-            for box in range(len(ranges.boxes)):
-                self._steps[box] = plain.copy()
-                shifted = ranges.folded(network, box).blocks[ranges.block]
-                self._steps[box][ranges.block] = _step(shifted)
-        self._dense = _affine(network.dense)[:-1].dot
-        self._rules = [None if rule == ANY_SIZE else rule for rule in rules]
-        self._order = runtime_order(table)
+    def __init__(self, features: int, widths: Sequence[tuple[int, int]]) -> None:
+        inputs = [features, *(out for _, out in widths)]
+        hidden = [*(width for width, _ in widths), 0]
+        arrays = [np.ones(1 + x + y, np.float32) for x, y in zip(inputs, hidden, strict=True)]
+        layers = []
+        for i, own in enumerate(arrays[:-1]):
+            layers.append((own[: 1 + inputs[i]], own[1 + inputs[i] :]))
+            layers.append((own, arrays[i + 1][1 : 1 + inputs[i + 1]]))
+        # `maximum` is faster against an array of zeros than against a number.
+        with_zeros = [(source, target, np.zeros_like(target)) for source, target in layers]
+        self.views = (arrays[0][1 : 1 + features], with_zeros, arrays[-1])
 
-    def position(self, size: Size, box: int | None) -> int:
-        """The logit that the runtime picks for a size in this box, or `NONE`."""
-        x = np.array((*features_of_one(*size), 1.0), np.float32)
-        x -= self._mean
-        x /= self._scale
-        for linear1_and_res, linear2, hidden, hidden_zeros, out_zeros in self._steps[box]:
-            both = linear1_and_res(x)
-            x = linear2(np.maximum(both[:hidden], hidden_zeros))
-            x += both[hidden:]
-            x = np.maximum(x, out_zeros)
-        return pick_one(self._dense(x), self._order, lambda i: self._accepts(i, size))
 
-    def _accepts(self, position: int, size: Size) -> bool:
-        rule = self._rules[position]
-        if rule is None:
-            return True
-        if any(rule.intensity):  # NumPy's integers round it to float32, as the other paths do
-            return bool(passes(rule, list(np.array(size, np.int32))))
-        return passes(rule, size)
+class SingleForward:
+    """A network that is rearranged for one problem at a time."""
+
+    def __init__(self, network: Network, space: Space, ranges: Ranges | None) -> None:
+        network, ranges = without_unused_units(network, ranges)
+        self._space, self._ranges = space, ranges
+        self._mean, self._scale = (np.float32(x) for x in (network.mean, network.scale))
+        self._write = struct.Struct(f"{len(network.mean)}f").pack_into
+        self._units = _Units(len(network.mean), network.widths)
+        self._products: dict[int | None, list[_Product]] = {None: _hidden_products(network)}
+        for box in range(len(ranges.boxes) if ranges else 0):
+            assert ranges is not None
+            self._products[box] = _hidden_products(ranges.folded(network, box))
+        self._dense = np.vstack([*network.dense][::-1], dtype=np.float32).T.copy().dot
+
+    def logits(self, problem: Sequence[int]) -> np.ndarray:
+        """Return the logits of one encoded problem, which is given as Python ints."""
+        features, layers, last = self._units.views
+        self._write(features, 0, *feature_columns(self._space, problem, PYTHON))
+        features -= self._mean
+        features /= self._scale
+        box = None if self._ranges is None else self._ranges.box_of(problem)
+        for product, (source, target, zeros) in zip(self._products[box], layers, strict=True):
+            np.maximum(product(source, target), zeros, out=target)
+        return self._dense(last)

@@ -1,64 +1,90 @@
-"""The forward pass in JAX.
+"""The forward pass, written once for NumPy, JAX, Flax and ONNX.
 
-Between layers an array is `[units, ...]`. The layers are narrow and the sizes many, so with the
-sizes along the last axis a CPU's vector lanes are full, whatever the widths.
+Each function takes an `Ops`, which holds the few operations in which those libraries differ.
+`NUMPY` is defined here, JAX's are in `jax_ops.py`, and ONNX's in `exporters/onnx_graph.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
 
 from mlp_select.network.ranges import Ranges
-from mlp_select.network.sparse_forward import SparseBlock, apply_sparse_block
 from mlp_select.network.weights import Array, Block, Layer, Network
-from mlp_select.space.features import features
+from mlp_select.space.features import feature_columns
+from mlp_select.space.space import Space
+
+Tensor = Any  # An array of NumPy or JAX, or a value in an ONNX graph. They share no static type.
 
 
-def _spread(vector: Array, x: jax.Array) -> jax.Array:
-    return jax.lax.broadcast_in_dim(vector, x.shape, (0,))
+class Ops(NamedTuple):
+    """How one array library computes with activations, which hold a vector for each problem."""
+
+    xp: Any  # The namespace of elementwise functions, such as `numpy`.
+    stack: Callable[[Sequence[Tensor]], Tensor]  # Joins one array for each unit into activations.
+    matmul: Callable[[Tensor, Array], Tensor]  # Multiplies activations by a kernel `[in, out]`.
+    broadcast: Callable[[Array, Tensor], Tensor]  # Shapes a vector `[units]` like activations.
+    relu: Callable[[Tensor], Tensor]
 
 
-def standardise(mean: Array, scale: Array, x: jax.Array) -> jax.Array:
-    return (x - _spread(mean, x)) / _spread(scale, x)
+NUMPY = Ops(
+    np,
+    stack=partial(np.stack, axis=-1),
+    matmul=np.matmul,
+    broadcast=lambda vector, _: np.asarray(vector),
+    relu=lambda x: np.maximum(x, 0),
+)
 
 
-def apply_layer(layer: Layer, x: jax.Array) -> jax.Array:
-    # The default precision of GPUs and TPUs is low enough to change picks.
-    product = jnp.tensordot(layer.kernel.T, x, axes=1, precision="highest")
-    return product + _spread(layer.bias, product)
+def standardise(mean: Array, scale: Array, x: Tensor, ops: Ops = NUMPY) -> Tensor:
+    """Apply Tensile's StandardScaler to features."""
+    return (x - ops.broadcast(mean, x)) / ops.broadcast(scale, x)
 
 
-def apply_block(block: Block, x: jax.Array) -> jax.Array:
-    hidden = jax.nn.relu(apply_layer(block.linear1, x))
-    return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x))
+def apply_layer(layer: Layer, x: Tensor, ops: Ops = NUMPY) -> Tensor:
+    """Apply Tensile's DenseLayer."""
+    product = ops.matmul(x, layer.kernel)
+    return product + ops.broadcast(layer.bias, product)
 
 
-def _apply_ranged_block(block: Block, x: jax.Array, ranges: Ranges, sizes: ArrayLike) -> jax.Array:
-    size = tuple(jnp.moveaxis(jnp.asarray(sizes), -1, 0))
-    inside = jnp.stack([box.holds(size) for box in ranges.boxes]).astype(jnp.float32)
-    hidden_shift, out_shift = (
-        jnp.tensordot(shift.T, inside, axes=1, precision="highest")
-        for shift in (ranges.linear1, ranges.res)
-    )
-    hidden = jax.nn.relu(apply_layer(block.linear1, x) + hidden_shift)
-    return jax.nn.relu(apply_layer(block.linear2, hidden) + apply_layer(block.res, x) + out_shift)
+def apply_block(
+    block: Block, x: Tensor, ops: Ops = NUMPY, shifts: Sequence[Tensor] | None = None
+) -> Tensor:
+    """Apply Tensile's ResBlock. `shifts` are added to the outputs of `linear1` and `res`."""
+    hidden, skip = apply_layer(block.linear1, x, ops), apply_layer(block.res, x, ops)
+    if shifts is not None:
+        hidden, skip = hidden + shifts[0], skip + shifts[1]
+    return ops.relu(apply_layer(block.linear2, ops.relu(hidden), ops) + skip)
 
 
-def scores(
+def _range_shifts(ranges: Ranges, size: Sequence[Tensor], ops: Ops) -> list[Tensor]:
+    inside = ops.stack([ops.xp.astype(box.holds(size), np.float32) for box in ranges.boxes])
+    return [ops.matmul(inside, biases) for biases in (ranges.linear1, ranges.res)]
+
+
+def activations(
     network: Network,
-    sizes: ArrayLike,
+    space: Space,
+    problem: Sequence[Tensor],
+    ops: Ops = NUMPY,
     ranges: Ranges | None = None,
-    sparse: Sequence[SparseBlock] = (),
-) -> jax.Array:
-    """`[rows, (M, N, batch, K)] -> [kernels, rows]`. `sparse` stands in for the first blocks."""
-    x = standardise(network.mean, network.scale, features(sizes, axis=0))
+) -> Tensor:
+    """Return the outputs of the last block. `problem` holds one array for each dimension."""
+    x = ops.stack(feature_columns(space, problem, ops.xp))
+    x = standardise(network.mean, network.scale, x, ops)
     for number, block in enumerate(network.blocks):
-        if ranges is not None and number == ranges.block:
-            x = _apply_ranged_block(block, x, ranges, sizes)
-        elif number < len(sparse):
-            x = apply_sparse_block(sparse[number], x)
-        else:
-            x = apply_block(block, x)
-    return apply_layer(network.dense, x)
+        shifts = _range_shifts(ranges, problem, ops) if ranges and number == ranges.block else None
+        x = apply_block(block, x, ops, shifts)
+    return x
+
+
+def forward(
+    network: Network,
+    space: Space,
+    problem: Sequence[Tensor],
+    ops: Ops = NUMPY,
+    ranges: Ranges | None = None,
+) -> Tensor:
+    """Return a logit for each kernel. `problem` holds one array for each dimension."""
+    return apply_layer(network.dense, activations(network, space, problem, ops, ranges), ops)

@@ -1,68 +1,105 @@
-"""Dataclasses that are pytrees, without importing JAX for it.
+"""A base class for frozen dataclasses that are JAX pytrees, without importing JAX.
 
-A program that only loads a selector and calls `select` should not wait for JAX. One that imports
-JAX later may hand the selector straight to `jax.jit`, with no call to us in between. So a class is
-registered at once if JAX is there, and otherwise at the end of JAX's own import.
+A program that only loads a selector and calls `select` should not wait for JAX. But it may import
+JAX later and pass the selector straight to `jax.jit`, which leaves no moment to register a class.
+JAX needs no registration for a named tuple, so a `Pytree` is one underneath. Its items are the
+array fields, and then a dict whose only key holds the other fields: JAX treats keys as static.
 """
 
-import copy
 import dataclasses
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-
-_waiting: list[tuple[type, tuple[str, ...]]] = []  # a class, and its fields that hold arrays
+from abc import ABCMeta
+from typing import TYPE_CHECKING, Any, ClassVar
 
 
-def _register_waiting() -> None:
+class _Static:
+    """The fields of a pytree that are not arrays.
+
+    JAX reuses a trace when these compare equal. Annotations are compared only once they have
+    mattered, which is when a trace has read them or JAX has copied them into a result.
+    """
+
+    def __init__(self, fields: dict[str, Any], annotations: dict[str, Any]) -> None:
+        self.fields, self.annotations = fields, annotations
+        self.annotations_matter = False
+
+    def read_annotations(self) -> dict[str, Any]:
+        self.annotations_matter = True
+        return self.annotations
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Static) or self.fields != other.fields:
+            return False
+        matter = self.annotations_matter or other.annotations_matter
+        return not matter or self.annotations == other.annotations
+
+    def __hash__(self) -> int:
+        return 0  # Each instance is alone in its dict, so a real hash would only cost time.
+
+
+def _holds_results(arrays: object) -> bool:
+    """Return whether the leaves are computed arrays, and not the stand-ins of a trace."""
     import jax
 
-    while _waiting:
-        cls, arrays = _waiting.pop()
-        static = [field.name for field in dataclasses.fields(cls) if field.name not in arrays]
-        jax.tree_util.register_dataclass(cls, data_fields=arrays, meta_fields=static)
+    leaves = jax.tree.leaves(arrays)
+    return any(hasattr(x, "shape") and not isinstance(x, jax.core.Tracer) for x in leaves)
 
 
-class _AfterJax:
-    """An entry of `sys.meta_path`. It leaves finding and running JAX to the other entries."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != "jax" or not _waiting:
-            return None
-        specs = (x.find_spec(name, path, target) for x in sys.meta_path if x is not self)
-        spec = next(filter(None, specs), None)
-        if spec is None or spec.loader is None:
-            return spec
-        run = spec.loader.exec_module
-
-        def run_and_register(module: ModuleType) -> None:
-            run(module)
-            _register_waiting()
-
-        loader: Any = copy.copy(spec.loader)  # some loaders serve many modules
-        loader.exec_module = run_and_register
-        spec.loader = loader
-        return spec
+class _PytreeType(ABCMeta):
+    def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        # JAX rebuilds a named tuple by calling its class with the items.
+        if args and type(args[-1]) is dict and type(next(iter(args[-1]), None)) is _Static:
+            return cls._from_items(args[:-1], *args[-1])
+        draft = tuple.__new__(cls)  # A tuple's items are fixed before `__init__` can run.
+        draft.__init__(*args, **kwargs)
+        return cls._from_fields(vars(draft))
 
 
-_AFTER_JAX = _AfterJax()
+class Pytree(tuple, metaclass=_PytreeType):
+    """A frozen dataclass whose leaves are the fields named in `_arrays`.
 
+    A change in any other field makes `jax.jit` trace again, except in those named in
+    `_annotations`, which no computation needs. Such a field must not have a class-level default.
+    """
 
-def pytree(*arrays: str) -> Callable[[type[T]], type[T]]:
-    """Make a dataclass a pytree whose children are the fields `arrays`. The rest is static."""
+    _arrays: ClassVar[tuple[str, ...]]
+    _annotations: ClassVar[tuple[str, ...]] = ()
+    _fields: ClassVar[tuple[str, ...]]  # JAX recognises a named tuple by this attribute.
+    _static: dict[_Static, None]
 
-    def decorate(cls: type[T]) -> type[T]:
-        _waiting.append((cls, arrays))
-        if sys.modules.get("jax") is not None:
-            _register_waiting()
-        elif _AFTER_JAX not in sys.meta_path:
-            sys.meta_path.insert(0, _AFTER_JAX)
-        return cls
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
-    return decorate
+    def __init_subclass__(cls) -> None:
+        cls._fields = (*cls._arrays, "_static")
+
+    @classmethod
+    def _new(cls, fields: dict[str, Any], static: _Static) -> Any:
+        fields = {**fields, "_static": {static: None}}
+        self = tuple.__new__(cls, [fields[name] for name in cls._fields])
+        vars(self).update(fields)
+        return self
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Any:
+        static = {x: y for x, y in fields.items() if x not in (*cls._arrays, *cls._annotations)}
+        return cls._new(fields, _Static(static, {x: fields[x] for x in cls._annotations}))
+
+    @classmethod
+    def _from_items(cls, arrays: tuple[Any, ...], static: _Static) -> Any:
+        fields = dict(zip(cls._arrays, arrays, strict=True)) | static.fields
+        if _holds_results(arrays):
+            return cls._from_fields(fields | static.read_annotations())
+        return cls._new(fields, static)
+
+    if not TYPE_CHECKING:  # A type checker would take this for leave to read any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            """Give a traced pytree its annotations on request, and record that they matter."""
+            if name not in self._annotations:
+                return object.__getattribute__(self, name)
+            (static,) = self._static
+            return static.read_annotations()[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the fields, because a cached value could make unpickling import JAX."""
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        return type(self), tuple(getattr(self, field.name) for field in fields)

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlp_select.gemm.predicates import Number
 from mlp_select.gemm.sizes import INT32_MAX, Size
-from mlp_select.network.pytrees import pytree
+from mlp_select.network.pytrees import Pytree
 from mlp_select.network.weights import Array, Layer, Network
 
 
@@ -35,20 +35,21 @@ class Box(NamedTuple):
         return Box(tuple(low.tolist()), tuple(high.tolist())) if (low <= high).all() else None
 
 
-@pytree("linear1", "res")
 @dataclass(frozen=True, eq=False)
-class Ranges:
+class Ranges(Pytree):
     """Boxes that do not overlap, and what each adds to the biases of the block `block`.
 
     A size in no box gets the plain network.
     """
+
+    _arrays = ("linear1", "res")
 
     linear1: Array  # [boxes, hidden]
     res: Array  # [boxes, out]
     boxes: tuple[Box, ...]
     block: int
 
-    def box_of(self, size: Size) -> int | None:
+    def box_of(self, size: Sequence[int]) -> int | None:
         return next((i for i, box in enumerate(self.boxes) if box.holds(size)), None)
 
     def folded(self, network: Network, box: int) -> Network:

@@ -1,50 +1,99 @@
-"""The 12 features that Tensile computes from a size. They are fixed in its C++ code."""
+"""The features of a problem, which are the inputs of the network.
 
-from __future__ import annotations
+Tensile's space has the 12 features that are fixed in its C++ code. In any other space a number
+gives `log2(1 + x)` and the log2 of its alignment, and a category gives one flag for each value.
+
+The formulas use only operators and the functions of a namespace `xp`, so one definition serves
+plain Python, NumPy, JAX and ONNX. `exporters/c_header.h.jinja` repeats them in C.
+"""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from mlp_select.gemm.predicates import Number
 from mlp_select.gemm.sizes import CLAMP
+from mlp_select.space.space import GEMM, Space
 
-if TYPE_CHECKING:
-    import jax
-    from jax.typing import ArrayLike
-
-FEATURES = 12
-# The feature that holds each of (M, N, batch, K), and the ones that hold M, N and K mod 256.
-SIZE_FEATURES = (0, 1, 3, 2)
-REMAINDER_FEATURES = (5, 6, 7)
+FEATURES = 12  # The number of Tensile's features.
+SIZE_FEATURES = (0, 1, 3, 2)  # The positions of M, N, batch and K among Tensile's features.
+REMAINDER_FEATURES = (5, 6, 7)  # The positions of M, N and K modulo `MODULUS`.
 MODULUS = 256
 
+# With this as `xp`, the formulas work on the plain numbers of a single problem.
+PYTHON = SimpleNamespace(
+    astype=lambda x, _: x, floor=math.floor, log=math.log, log2=math.log2, minimum=min, maximum=max
+)
 
-def formulas(m: Number, n: Number, b: Number, k: Number, xp: Any) -> tuple[Number, ...]:
-    """The features of a clamped size. `xp` has `floor` and `log` for these numbers or arrays."""
+
+def _gemm_features(size: Sequence[Number], xp: Any) -> list[Number]:
+    # Every whole number up to the clamp is exact in float32.
+    m, n, batch, k = map(xp.minimum, (xp.astype(x, np.float32) for x in size), CLAMP)
     work = m * n * k / 1e9
     traffic = (m * n + m * k + k * n) / 1e6
-    remainders = (x - xp.floor(x / MODULUS) * MODULUS for x in (m, n, k))  # `%` is not vectorised
-    return m, n, k, b, xp.log(m * n), *remainders, b, work, traffic, work / traffic
+    # XLA does not vectorise `%` on a CPU.
+    remainders = (x - xp.floor(x / MODULUS) * MODULUS for x in (m, n, k))
+    return [m, n, k, batch, xp.log(m * n), *remainders, batch, work, traffic, work / traffic]
 
 
-def features(sizes: ArrayLike, *, axis: int = -1) -> jax.Array:
-    """`[..., (M, N, batch, K)] -> [..., 12]`, in float32, from the clamped size."""
+def _number_features(x: Number, xp: Any) -> list[Number]:
+    alignment = x & -x  # This is the largest power of two that divides x, or 0 for 0.
+    return [
+        xp.log2(xp.astype(x, np.float32) + 1),
+        xp.log2(xp.maximum(xp.astype(alignment, np.float32), 1)),
+    ]
+
+
+def feature_columns(space: Space, problem: Sequence[Number], xp: Any) -> list[Number]:
+    """Return each feature apart, given the encoded value or array of values of each dimension."""
+    if space.is_gemm:
+        return _gemm_features(problem, xp)
+    columns = []
+    for dimension, x in zip(space.dimensions, problem, strict=True):
+        if dimension.categories:
+            columns += [xp.astype(x == i, np.float32) for i in range(len(dimension.categories))]
+        else:
+            columns += _number_features(x, xp)
+    return columns
+
+
+def feature_count(space: Space) -> int:
+    """Return the number of features, which is the width of the network's input."""
+    return len(feature_columns(space, [1] * len(space.dimensions), PYTHON))
+
+
+def split_dimensions(space: Space, problems: Any, xp: Any = np) -> list[Number]:
+    """Return one array for each dimension of the encoded problems `[..., dimensions]`."""
+    problems = xp.asarray(problems)
+    space.check_shape(problems.shape)
+    if problems.dtype.kind == "f" and not space.is_gemm:  # An alignment needs whole numbers.
+        problems = problems.astype(np.int32)
+    return [problems[..., i] for i in range(len(space.dimensions))]
+
+
+def features_of(space: Space, problems: Any, xp: Any = np) -> Any:
+    """Return the float32 features `[..., features]` of encoded problems `[..., dimensions]`.
+
+    `xp` is `numpy` or `jax.numpy`.
+    """
+    return xp.stack(feature_columns(space, split_dimensions(space, problems, xp), xp), axis=-1)
+
+
+def features(sizes: Any) -> Any:
+    """Return Tensile's features in JAX."""
     import jax.numpy as jnp
 
-    exact = jnp.asarray(sizes).astype(jnp.float32)  # every value below the clamp is
-    m, n, b, k = (jnp.minimum(exact[..., i], cap) for i, cap in enumerate(CLAMP))
-    return jnp.stack(formulas(m, n, b, k, jnp), axis=axis)
+    return features_of(GEMM, sizes, jnp)
 
 
 def features_in_numpy(sizes: np.ndarray) -> np.ndarray:
-    """The same without JAX."""
-    m, n, b, k = np.moveaxis(np.minimum(sizes, CLAMP).astype(np.float32), -1, 0)
-    return np.stack(formulas(m, n, b, k, np), axis=-1)
+    """Return Tensile's features in NumPy."""
+    return features_of(GEMM, sizes)
 
 
-def features_of_one(m: int, n: int, batch: int, k: int) -> tuple[float, ...]:
-    """The same for one size, in plain Python."""
-    cap_m, cap_n, cap_b, cap_k = CLAMP
-    return formulas(min(m, cap_m), min(n, cap_n), min(batch, cap_b), min(k, cap_k), math)
+def features_of_one(*size: int) -> list[float]:
+    """Return Tensile's features in plain Python."""
+    return feature_columns(GEMM, size, PYTHON)

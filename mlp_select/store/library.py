@@ -1,20 +1,24 @@
-"""A library that we did not train, standing in for a selector."""
+"""`Library`: an installed library or shipped logic files, which pick from tables of sizes."""
 
+import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn, Protocol, SupportsInt
+from typing import Any, ClassVar, NoReturn, Protocol, SupportsInt
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mlp_select.errors import InputError, option, quote
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import MOST_LISTED, Problem, choose, listing
 from mlp_select.gemm.sizes import as_sizes, label
 from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.provenance import Provenance
 from mlp_select.inference.selector import Selector
+from mlp_select.space.space import GEMM, Space
 from mlp_select.tensile.logic_lookup import LogicLookup
 from mlp_select.tensile.logic_reader import Logic
 from mlp_select.tensile.matching import NO_SOLUTION, Pick
@@ -30,8 +34,12 @@ CANNOT_EVALUATE = (
 )
 
 
-class Picks(Protocol):
-    """What an installed library and a set of logic files both offer."""
+class _NoNetworkError(InputError, AttributeError):
+    """A network was asked of a library. It is an `AttributeError` too, so `hasattr` is false."""
+
+
+class Tables(Protocol):
+    """The tables of an installed library, or those of some logic files."""
 
     @property
     def by_index(self) -> Mapping[int, Kernel]: ...
@@ -39,50 +47,74 @@ class Picks(Protocol):
     def pick(self, size: Sequence[int]) -> Pick: ...
 
 
-class Library(Selector):
+@dataclass(frozen=True, eq=False, repr=False)
+class Library:
     """An installed library, or shipped logic files, for one problem type on one GPU.
 
-    `ms.load` gives one, and it picks as the runtime would. It has tables in place of a network, so
-    it works outside `jit` only, and cannot be saved or fine-tuned. For an installed library, a
-    solution index is the build's own::
+    `ms.load` gives one, and it picks as the runtime would. It has a selector's `pick`, `top_k`,
+    `select` and `name`, but tables in place of a network. So it works only outside `jit`, and
+    cannot be saved or fine-tuned. For an installed library, a solution index is the build's own::
 
         stock = ms.load("/opt/rocm", problem_type="TN bf16", gpu="gfx942 304cu")
         stock.picks([[4096, 1024, 1, 8192]])
     """
 
-    has_network = False
-    metadata, provenance, ranges = Metadata(), Provenance(), None
+    has_network: ClassVar[bool] = False
+    space: ClassVar[Space] = GEMM
+    provenance: ClassVar[Provenance] = Provenance()
+    ranges: ClassVar[None] = None
 
-    def __init__(
-        self,
-        place: str,
-        problem: Problem,
-        lookup: Picks,
-        aliases: Mapping[int, Kernel] | None = None,
-    ) -> None:
-        object.__setattr__(self, "problem", problem)
-        self.place, self.lookup, self._aliases = place, lookup, aliases or {}
+    place: str
+    problem: Problem
+    lookup: Tables
+    aliases: Mapping[int, Kernel] = field(default_factory=dict)  # See `named_as`.
+    metadata: Metadata = field(default_factory=Metadata)
 
     @property
     def network(self) -> NoReturn:
-        raise InputError(
+        """A library has no network, so this raises an `InputError` that says what to do."""
+        raise _NoNetworkError(
             f"{self.place} picks from tables of sizes, and is no network; train a selector for this"
         )
 
+    logits = network
+
+    @property
+    def device(self) -> Device:
+        """The GPU that the library picks for."""
+        return self.problem.device
+
     @cached_property
     def solutions(self) -> tuple[Kernel, ...]:
-        return tuple(self._aliases.get(i, x) for i, x in self.lookup.by_index.items())
+        """The kernels that the library picks among."""
+        return tuple(self.aliases.get(i, x) for i, x in self.lookup.by_index.items())
+
+    @cached_property
+    def kernels(self) -> tuple[str, ...]:
+        """The name of each kernel."""
+        return tuple(kernel.name for kernel in self.solutions)
 
     @cached_property
     def table(self) -> tuple[int, ...]:
+        """The solution index of each kernel."""
         return tuple(self.lookup.by_index)
 
     def picks(self, sizes: ArrayLike) -> list[int | None]:
-        """For each size a solution index; -1 if there is none; None if it cannot be known."""
+        """Look up each size.
+
+        Args:
+            sizes: Rows of (M, N, batch, K).
+
+        Returns:
+            For each size its solution index, -1 if it has none, or None if that cannot be known.
+
+        Raises:
+            InputError: A size is not valid.
+        """
         return [self.lookup.pick(size) for size in as_sizes(sizes).reshape(-1, 4).tolist()]
 
-    def pick(self, sizes: ArrayLike) -> Any:
-        """As `picks`, in the shape of `sizes`. A pick that cannot be known is an error."""
+    def pick(self, sizes: ArrayLike) -> np.ndarray:
+        """Return `picks` as an array `[...]`. A pick that cannot be known raises `InputError`."""
         sizes = as_sizes(sizes)
         picks = self.picks(sizes)
         if None in picks:
@@ -90,8 +122,8 @@ class Library(Selector):
             raise InputError(f"{self.place}: at {label(size)} {CANNOT_EVALUATE}")
         return np.array(picks, np.int64).reshape(sizes.shape[:-1])
 
-    def top_k(self, sizes: ArrayLike, k: int) -> Any:
-        """A table has no runners-up, so all but the first are -1."""
+    def top_k(self, sizes: ArrayLike, k: int) -> np.ndarray:
+        """Return the picks as `[..., k]`. A table has no runners-up, so the other ranks are -1."""
         if k < 1:
             raise InputError(f"k must be at least 1, found {k}")
         picks = self.pick(sizes)
@@ -100,27 +132,37 @@ class Library(Selector):
         return ranked
 
     def select(self, m: int, n: int, k: int, *, batch: int = 1) -> str:
+        """Return the name of the kernel for one size. If there is none, raise `InputError`."""
         if (index := int(self.pick((m, n, batch, k)))) == NO_SOLUTION:
             raise InputError(f"no kernel accepts the size {label((m, n, batch, k))}")
         return self.name(index)
 
     def name(self, index: SupportsInt) -> str:
-        """The library's own name, which other solutions may share."""
+        """Return the library's own name for a solution index. Other solutions may share it."""
         try:
             return self.lookup.kernel(int(index)).name
         except KeyError:
             raise InputError(f"no solution has the index {quote(int(index))}") from None
 
+    def replace(self, **changes: Any) -> "Library":
+        """Return a copy with other fields, such as `metadata`."""
+        return dataclasses.replace(self, **changes)
+
     def named_as(self, kernels: Sequence[Kernel]) -> "Library":
-        """With its solutions called what some data calls them, which may be just an index."""
+        """Return a copy whose solutions have the names that some data gives them."""
         if not isinstance(self.lookup, Lookup):
             return self
         found = find_kernels(kernels, self.lookup, trust_indices=True).indices
         aliases = {i: x for i, x in zip(found, kernels, strict=True) if i is not None}
-        return Library(self.place, self.problem, self.lookup, aliases)
+        return self.replace(aliases=aliases)
 
     def __repr__(self) -> str:
         return f"Library({self.place}, {self.problem})"
+
+
+# The public API promises that whatever `load` returns is an instance of `Selector`. Code in the
+# package that takes either is annotated with `Picker`, and asks `isinstance(x, Library)`.
+Selector.register(Library)
 
 
 def warn_if_stale(stock: StockLibrary) -> None:
