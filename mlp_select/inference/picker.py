@@ -5,6 +5,7 @@ from typing import Any, Protocol, SupportsInt
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mlp_select.errors import InputError, option
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.inference.pick_rule import NONE
@@ -43,3 +44,14 @@ def logit_positions(picker: Picker, indices: ArrayLike) -> np.ndarray:
     order = np.argsort(table)
     positions = order[np.searchsorted(table[order], indices).clip(max=len(table) - 1)]
     return np.where(table[positions] == indices, positions, NONE)
+
+
+def require_gemm(picker: Picker, target: str) -> None:
+    """Refuse a selector of another space for `target`, which is something of Tensile's."""
+    if not picker.space.is_gemm:
+        raise InputError(
+            f"{target} needs a selector of GEMM sizes, because Tensile and hipBLASLt know a "
+            f"problem only by (M, N, batch, K) and compute their own features from it. This "
+            f"selector has the dimensions {picker.space}. Call it from Python, or export it with "
+            f"{option('to', 'c')} or {option('to', 'onnx')}"
+        )
