@@ -8,7 +8,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("selectors", nargs="+", help="selector folders, or a folder of them")
 parser.add_argument("--library", default="/opt/rocm", help="the install, which is only read")
 parser.add_argument("-o", "--output", required=True, help="the library folder to write")
-parser.add_argument("--workspace", default="32MiB", help="the least that any caller gives")
+parser.add_argument("--workspace", help="the least that any caller gives, such as 64MiB")
 args = parser.parse_args()
 
 deployment = ms.deploy(args.selectors, args.output, library=args.library, workspace=args.workspace)

@@ -243,12 +243,17 @@ def _parsed(content):
     return document
 
 
-def added_rows_answer(shard, size, count, limit, bias=False):
-    """The first `count` solutions of the exact tables and networks, which the runtime launches."""
+def added_rows_answer(shard, size, count, limit, bias=False, prediction=False):
+    """The first `count` solutions of the exact tables and networks, which the runtime launches.
+
+    With `prediction`, as under TENSILE_PREDICTION_LIB, rows of two kinds are skipped.
+    """
     by_index, found = {x["index"]: x for x in shard["solutions"]}, []
     for item in shard["library"]["rows"]:
         node, wanted = item["library"], count - len(found)
         if wanted <= 0 or not holds(item["predicate"], size, bias):
+            continue
+        if prediction and item["predicate"]["type"] in ("EqualityMatching", "RangeMatching"):
             continue
         if node["type"] == "MLPClassification":
             logits = reference.logits(node["mlp"], size)
@@ -260,6 +265,7 @@ def added_rows_answer(shard, size, count, limit, bias=False):
             found += passing[:wanted]
         elif node.get("distance") == "Equality":
             own = [by_index[x["index"]] for x in node["table"] if tuple(x["key"]) == tuple(size)]
+            own = [x for x in own if workspace(x, size) <= limit]  # A table checks the workspace.
             found += [x for x in own if holds(x["problemPredicate"], size, bias)]
     assert all(workspace(x, size) <= limit for x in found), "a kernel needs more workspace"
     return [x["index"] for x in found]

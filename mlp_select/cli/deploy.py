@@ -46,11 +46,16 @@ def deploy(
     ],
     path: Annotated[Path, Option("--output", "-o", help="The library folder to write.")],
     library: Annotated[
-        Path | None, Option(help="The install's library folder. [default: below ROCM_PATH]")
+        Path | None,
+        Option(help="The install's library folder. [default: below ROCM_PATH, or PyTorch's]"),
     ] = None,
     workspace: Annotated[
-        str, Option(help="The least workspace that any caller gives: bytes, or as 64MiB.")
-    ] = "32MiB",
+        str | None,
+        Option(
+            help="The least workspace that any caller gives: bytes, or as 64MiB. "
+            "[default: 76MiB for exact entries, 32MiB for the network]"
+        ),
+    ] = None,
     gpu: Annotated[
         str | None, Option(help="Such as 'gfx942 304cu', if the selectors do not say or differ.")
     ] = None,
@@ -60,13 +65,23 @@ def deploy(
     force: Annotated[
         bool, Option("--force", help="Allow a folder that holds other files.")
     ] = False,
+    link: Annotated[
+        bool, Option("--link", help="Link to the install's files. Smaller, but it cannot be moved.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Write a copy of an installed library that picks with the networks."""
     from mlp_select.workflows.deploy import deploy
 
     deployment = deploy(
-        selectors, path, library=library, workspace=workspace, gpu=gpu, check=check, force=force
+        selectors,
+        path,
+        library=library,
+        workspace=workspace,
+        gpu=gpu,
+        check=check,
+        force=force,
+        link=link,
     )
     for entry in deployment.entries:
         for note in entry.notes:

@@ -1,4 +1,4 @@
-"""What `mlp-select inspect` prints for an installed or a deployed library."""
+"""Print the summary of an installed or a deployed library."""
 
 from typing import Any
 
@@ -16,10 +16,12 @@ def _print_deployment(deployment: dict[str, Any]) -> None:
         print("It is stale, so do not use it; deploy again. Since then:")
         print(*(f"  {change}" for change in deployment["changes"]), sep="\n")
     else:
-        print("The install has not changed since.")
+        print("The folder is whole, and the install has not changed since. To use it:")
+        print(f"\n{deployment['line']}")
 
 
 def print_library(summary: dict[str, Any]) -> None:
+    """Print what `summarise_library` returned."""
     print(
         f"A hipBLASLt library with {summary['kernels']:,} kernels in {len(summary['shards'])} "
         f"shards, for {', '.join(summary['devices']) or 'no such GPU or problem type'}."

@@ -11,6 +11,7 @@ from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import Kernel, match
+from mlp_select.inference.picker import require_gemm
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile.logic_writer import encode_logic, export_warnings
 from mlp_select.tensile.target import Target
@@ -58,6 +59,7 @@ def export_logic(
         selector = ms.fit(ms.read_benchmarks("tuning/"))
         ms.export_logic(selector, "Logic/Experimental/gfx942_mlp.yaml", cu_count=304)
     """
+    require_gemm(selector, "a logic file")
     path = Path(path)
     if path.suffix != ".yaml":
         raise InputError(f"{path}: the build finds a logic file only if its name ends in .yaml")

@@ -8,6 +8,7 @@ from mlp_select.files.atomic import write_file
 from mlp_select.files.packed import ZLIB, is_packed, pack
 from mlp_select.files.text import PathLike
 from mlp_select.files.yaml_writer import dump_yaml
+from mlp_select.inference.picker import require_gemm
 from mlp_select.inference.selector import Selector
 from mlp_select.store.loading import read_document
 from mlp_select.tensile import runtime
@@ -27,6 +28,7 @@ def export_runtime(
         selector = ms.fit(ms.read_benchmarks("retuning/"), config, init=ms.load("built.dat"))
         ms.export_runtime(selector, "new.dat", into="built.dat")
     """
+    require_gemm(selector, "a runtime file")
     path, into = Path(path), Path(into)
     with within(into):
         document = read_document(into)

@@ -1,4 +1,4 @@
-"""Which labels of problem types or GPUs a user's words name."""
+"""Find the labels of problem types or GPUs that a user's words name."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,12 +8,13 @@ from mlp_select.gemm.elements import element_type
 
 T = TypeVar("T")
 
-_SEPARATORS = (r"[\s,]+", r"[\s,_]+", r"[\s,_+=>-]+")  # tried in turn, each finer than the last
+# These are tried in turn, each finer than the last. gfx1250-strict is an architecture of its own.
+_SEPARATORS = (r"[\s,]+", r"[\s,_]+", r"(?:[\s,_+=>]|-(?!strict))+")
 _TARGET_FEATURES = re.compile(r"(?<=\w)(:(sramecc|xnack)[-+])+")
 
 
 def plain_architecture(text: str) -> str:
-    """gfx942 for `gfx942:sramecc+:xnack-`."""
+    """Remove the target features, so that `gfx942:sramecc+:xnack-` becomes `gfx942`."""
     return _TARGET_FEATURES.sub("", text)
 
 
@@ -25,7 +26,7 @@ def _words(text: str, separators: str) -> set[str]:
 def named(
     wanted: str | None, labels: Mapping[T, str], aliases: Mapping[T, Collection[str]]
 ) -> set[T]:
-    """Those that `wanted` names: in full, by whole fields, or else by words of them.
+    """Return the items that `wanted` names in full, by whole fields, or else by words of those.
 
     A label goes before an alias that fits equally well.
     """
@@ -41,4 +42,5 @@ def named(
         for names in (own, other):
             if found := {item for item, text in names if words <= _words(text, separators)}:
                 return found
-    return set(labels) if wanted == "unknown" else set()  # an earlier release knew less
+    # An earlier release printed "unknown" for labels that are now known.
+    return set(labels) if wanted == "unknown" else set()

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlp_select.errors import InputError, quote, raise_faults, within
 from mlp_select.gemm.kernels import Kernel
+from mlp_select.inference.picker import require_gemm
 from mlp_select.inference.selector import Selector
 from mlp_select.network.weights import Block, Network
 from mlp_select.tensile import layout
@@ -30,6 +31,7 @@ def _encode_network(network: Network) -> dict[str, Any]:
 
 def encode_node(selector: Selector) -> dict[str, Any]:
     """The node of a selector. Every writer gets it here, so nothing invalid is written."""
+    require_gemm(selector, "a Tensile library")
     with within("the selector cannot be written"):
         node = {
             "type": LIBRARY_TYPE,

@@ -9,7 +9,7 @@ from mlp_select.gemm.predicates import can_run
 from mlp_select.gemm.sizes import Size, as_int32
 from mlp_select.tensile import matching
 from mlp_select.tensile.logic_reader import Logic
-from mlp_select.tensile.matching import Pick, Picker
+from mlp_select.tensile.matching import Pick, PickFunction
 
 _KINDS_IN_ORDER = ("Equality", "Range", "Prediction", "GridBased", "FreeSize")
 
@@ -29,6 +29,7 @@ class LogicLookup:
     """The files of one problem type. An index counts through their solutions, file after file."""
 
     def __init__(self, logics: Sequence[Logic]) -> None:
+        self._logics = logics
         self.by_index: dict[int, Kernel] = {}
         pickers = []
         for logic in sorted(logics, key=_priority):
@@ -37,7 +38,11 @@ class LogicLookup:
             pickers.append(self._picker(logic, first))
         self._pick = matching.first_answer(pickers)
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return LogicLookup, (self._logics,)
+
     def kernel(self, index: int) -> Kernel:
+        """Return the solution with this index."""
         return self.by_index[index]
 
     def pick(self, size: Sequence[int]) -> Pick:
@@ -47,7 +52,7 @@ class LogicLookup:
     def _can_run(self, index: int, size: Size) -> bool:
         return bool(can_run(self.by_index[index].rule, size))
 
-    def _picker(self, logic: Logic, first: int) -> Picker:
+    def _picker(self, logic: Logic, first: int) -> PickFunction:
         keys, winners = logic.sizes, logic.winners
         if logic.ranges:
             keys = [np.column_stack([x.low, x.high]).ravel().tolist() for x in logic.ranges]

@@ -11,7 +11,7 @@ from mlp_select.inference.selector import Selector
 from mlp_select.network.weights import Layer
 from mlp_select.tensile.library import encode_node
 from mlp_select.tensile.logic_reader import PROVENANCE
-from mlp_select.tensile.rules import rule_from_parameters
+from mlp_select.tensile.parameters import rule_from_parameters
 from mlp_select.tensile.solutions import is_classic
 from mlp_select.tensile.target import build_target, device_names
 from mlp_select.tensile.types import operands

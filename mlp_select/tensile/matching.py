@@ -13,7 +13,7 @@ NO_SOLUTION = -1
 
 # A solution's index, or NO_SOLUTION; or None, where it turns on something that we cannot evaluate.
 Pick = int | None
-Picker = Callable[[Size], Pick]
+PickFunction = Callable[[Size], Pick]
 Verdict = bool | None
 CanRun = Callable[[int, Size], Verdict]  # of a solution's index
 
@@ -22,7 +22,7 @@ def cannot_evaluate(size: Size) -> Pick:
     return None
 
 
-def first_answer(pickers: Sequence[Picker]) -> Picker:
+def first_answer(pickers: Sequence[PickFunction]) -> PickFunction:
     """Rows are tried in order, and one that finds nothing passes the size on."""
     return lambda size: next((x for row in pickers if (x := row(size)) != NO_SOLUTION), NO_SOLUTION)
 
@@ -34,14 +34,16 @@ def first_that_runs(indices: Iterable[int], size: Size, can_run: CanRun) -> Pick
     return NO_SOLUTION
 
 
-def _equality(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> Picker:
+def _equality(
+    keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
+) -> PickFunction:
     entries = defaultdict(list)
     for key, index in zip(keys, indices, strict=True):
         entries[tuple(key)].append(index)
     return lambda size: first_that_runs(entries.get(size, ()), size, can_run)
 
 
-def _grid(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> Picker:
+def _grid(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> PickFunction:
     grid = Grid(np.array(keys, np.int64).reshape(len(keys), 4))
 
     def pick(size: Size) -> Pick:
@@ -52,7 +54,7 @@ def _grid(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
     return pick
 
 
-def _ranges(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> Picker:
+def _ranges(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> PickFunction:
     """A key has a least and a greatest value for each dimension, and -1 is no bound."""
     bounds = np.array(keys, np.int64).reshape(len(keys), 4, 2)
     low, high = bounds[..., 0], bounds[..., 1]
@@ -69,7 +71,7 @@ def _ranges(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanR
 
 def table_picker(
     kind: str, keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
-) -> Picker:
+) -> PickFunction:
     """For a table of this kind. Origami (`Prediction`) and other models cannot be evaluated."""
     build = {"Equality": _equality, "GridBased": _grid, "Range": _ranges}.get(kind)
     return cannot_evaluate if build is None else build(keys, indices, can_run)

@@ -1,218 +1,179 @@
-"""Size predicates, from a solution's parameters or from a runtime file's predicate tree.
+"""Turn Tensile's size predicates into a `Rule`.
 
-Parameters are first turned into the predicates that Tensile's build would derive from them, so
-both kinds of file share one interpretation. Operands are taken to be packed, and beta not 0.
+This is the one interpretation of those predicates. `parameters.py` derives them from a solution's
+parameters, and a built library holds them. Operands are taken to be packed, and beta not to be 0.
 """
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from mlp_select.errors import InputError, quote
+from mlp_select.errors import InputError
 from mlp_select.gemm.predicates import ANY_SIZE, Rule
 from mlp_select.gemm.sizes import INT32_MAX
+from mlp_select.tensile.predicates import Predicate, problem_terms
 from mlp_select.tensile.types import Operands
 
 M, N, BATCH, K = range(4)
+BY_INDEX = ("SizeEqual", "SizeMultiple", "SizeGreaterThan", "SizeLessThan")
+
+# These limits are fixed in TensileLite's source.
 WORKSPACE_BYTES = 128 << 20
 _ADDRESSABLE_BYTES = 2**32
 _GRID_TILES = 2**24
 _SYNCHRONISER_SLOTS = 409_600
-_WAVE = 64  # threads
+_WAVE_THREADS = 64
 
-Predicate = tuple[str, Any]  # Tensile's name for it, and its value
-
-_MULTIPLES = {"Free0SizeMultiple": M, "Free1SizeMultiple": N, "BoundSizeMultiple": K}
-_MINIMA = {"LeadingFree0SizesGreaterOrEqual": M, "LeadingFree1SizesGreaterOrEqual": N}
-_BY_INDEX = ("SizeEqual", "SizeMultiple", "SizeGreaterThan", "SizeLessThan")
-
-
-def _number(parameters: Mapping[str, Any], key: str, default: Any = 0) -> Any:
-    value = parameters.get(key, default)
-    if not isinstance(value, int | float) or not abs(value) <= INT32_MAX:
-        raise InputError(f"{key} must be a number, found {quote(value)}")
-    return value
-
-
-def is_stream_k(parameters: Mapping[str, Any]) -> bool:
-    """Whether a fixed grid of workgroups shares out the tiles, under the old key or the new."""
-    strategy = parameters.get("TileProcessingStrategy")
-    return bool(_number(parameters, "StreamK")) or strategy in ("StreamK", "DataParallel")
-
-
-def _reuse_predicates(p: Mapping[str, Any], tile: list[int]) -> Iterator[Predicate]:
-    """A kernel that keeps A in registers has one row of whole tiles, and a few whole steps in K."""
-    depth = _number(p, "DepthU", 1)
-    steps = _number(p, "_RAPNumResidentKTiles", _number(p, "PrefetchGlobalRead") + 1)
-    yield "SizeEqual", (M, tile[0])
-    yield "SizeMultiple", (N, tile[1])
-    yield "SizeMultiple", (K, depth)
-    yield "SizeLessThan", (K, steps * depth + 1)
-
-
-def _split_k_predicates(
-    p: Mapping[str, Any], types: Operands, tile: list[int]
-) -> Iterator[Predicate]:
-    split, stream_k = _number(p, "GlobalSplitU", 1), is_stream_k(p)
-    algorithm = p.get("GlobalSplitUAlgorithm")
-    if not stream_k and not (algorithm == "SingleBuffer" and types.compute == types.out):
-        yield "GlobalSplitUCheckMinK", [32, split]
-    support = p.get("InternalSupportParams") or {}
-    if not stream_k and split != -1 and support.get("KernArgsVersion") != 0:
-        yield "WorkgroupNumberCheck", [*tile, split]
-    if algorithm == "MultipleBufferSingleKernel":
-        # For 0, older builds count one store, which allows more. Timings lift a limit too tight.
-        per_store = _number(p, "NumElementsPerBatchStore") or 1
-        stores = _number(p, "NumElementsPerThread", 1) // per_store
-        waves = math.ceil(_number(p, "NumThreads", 64) / _number(p, "WavefrontSize", 64))
-        wave_tile = math.prod(map(int, p.get("MIWaveTile", ())))
-        yield "SynchronizerSizeCheck", [*tile, wave_tile, stores, waves, split]
-    yield "WorkspaceCheck", split
-
-
-def _derived_predicates(p: Mapping[str, Any], types: Operands) -> Iterator[Predicate]:
-    tile = [_number(p, "MacroTile0", 1), _number(p, "MacroTile1", 1)]
-    loads = {}
-    for i, (operand, along_tile) in enumerate(
-        (("A", not types.transpose_a), ("B", types.transpose_b))
-    ):
-        older_key = _number(p, f"GlobalLoadVectorWidth{operand}", 1)
-        width = _number(p, f"GlobalReadVectorWidth{operand}", older_key) if along_tile else 1
-        multiple = _number(p, f"AssertFree{i}ElementMultiple", 1)
-        yield f"LeadingFree{i}SizesGreaterOrEqual", width
-        yield f"Free{i}SizeMultiple", multiple
-        loads[f"DUorMT{i}"] = _number(p, "DepthU", 1) if along_tile else tile[i]
-        loads[f"ShiftPtrElem{operand}"] = width if multiple < width else 0
-    yield "BoundSizeMultiple", _number(p, "AssertSummationElementMultiple", 1)
-    if p.get("BufferLoad"):
-        yield "BufferLoadOffsetLimitCheck", loads
-    if p.get("BufferLoad") or p.get("BufferStore"):  # C and D have the same limit
-        yield "BufferStoreOffsetLimitCheck", tile[1]
-    for name in ("AIGreaterThanEqual", "AILessThanEqual"):
-        yield name, _number(p, f"Assert{name}")
-    for name in _BY_INDEX:
-        yield from ((name, pair) for pair in (p.get(f"Assert{name}") or {}).items())
-    if _number(p, "BatchSizeEqual") > 0:
-        yield "BatchSizeEqual", p["BatchSizeEqual"]
-    if p.get("ReuseAcrossPersistent"):
-        yield from _reuse_predicates(p, tile)
-    yield from _split_k_predicates(p, types, tile)
-
-
-def _longest_stride(element_bytes: float, rows: int, pad: int = 0) -> int:
-    """The largest x with `(x * rows + pad) * element_bytes < 2^32`."""
-    return (math.ceil(_ADDRESSABLE_BYTES / element_bytes) - 1 - pad) // rows
-
-
-def _bounds(name: str, value: Any, types: Operands) -> Iterator[tuple[str, int, int]]:
-    """What a predicate asks of single dimensions, as (field of `Rule`, dimension, number)."""
-    if name in _MULTIPLES:
-        yield "multiple", _MULTIPLES[name], value
-    elif name in _MINIMA:
-        yield "low", _MINIMA[name], value
-    elif name in _BY_INDEX and value[1] != -1:
-        dimension, number = value
-        if name == "SizeMultiple":
-            yield "multiple", dimension, number
-        elif name == "SizeGreaterThan":
-            yield "low", dimension, number + 1
-        elif name == "SizeLessThan":
-            yield "high", dimension, number - 1
-        else:
-            yield from (("low", dimension, number), ("high", dimension, number))
-    elif name == "SizeInRange":
-        dimension, ends = value
-        yield "low", dimension, ends.get("min", 1)
-        yield "high", dimension, ends.get("max", INT32_MAX + 1) - 1
-    elif name == "BatchSizeEqual":
-        yield from (("low", BATCH, value), ("high", BATCH, value))
-    elif name == "GlobalSplitUCheckMinK" and not isinstance(value, list):
-        yield "low", K, value
-    elif name == "GlobalSplitUCheckMinK" and value[1] > 1:
-        yield "low", K, value[0] * value[1]
-    elif name == "BufferLoadOffsetLimitCheck":
-        a = _longest_stride(types.a.bytes, value["DUorMT0"], value["ShiftPtrElemA"])
-        b = _longest_stride(types.b.bytes, value["DUorMT1"], value["ShiftPtrElemB"])
-        yield "high", K if types.transpose_a else M, a
-        yield "high", N if types.transpose_b else K, b
-    elif name in ("BufferStoreOffsetLimitCheck", "BufferLoadOffsetLimitCheck_Beta"):
-        yield "high", M, _longest_stride(types.out.bytes, value)
-    elif name == "FalsePred":
-        yield "high", M, 0
+# Tensile's name for a predicate, and its value. If it has an index, the value is (index, value).
+SizeTest = tuple[str, Any]
+# A field of `Rule`, a dimension, and the number that the predicate sets there.
+_Bound = tuple[str, int, int]
 
 
 def _positive(number: float) -> int:
     return min(max(int(number), 1), INT32_MAX)
 
 
-def _rule(predicates: Iterable[Predicate], types: Operands) -> Rule:
-    rule = ANY_SIZE
-    for name, value in predicates:
-        for field, dimension, number in _bounds(name, value, types):
-            numbers = list(getattr(rule, field))
-            if field == "high":
-                numbers[dimension] = max(min(numbers[dimension], int(number)), 0)
-            else:
-                tighter = max if field == "low" else math.lcm
-                numbers[dimension] = _positive(tighter(numbers[dimension], _positive(number)))
-            rule = rule._replace(**{field: tuple(numbers)})
-        if name == "WorkgroupNumberCheck" and value[2] != -1:
-            tile = (_positive(value[0]), _positive(value[1]))
-            rule = rule._replace(tile=tile, max_tiles=_positive(_GRID_TILES // max(value[2], 1)))
-        elif name == "SynchronizerSizeCheck" and value[5] > 1 and math.prod(value[2:5]) > 0:
-            most = _positive(_SYNCHRONISER_SLOTS // math.prod(map(int, value[2:5])))
-            tile = (_positive(value[0]), _positive(value[1]))
-            rule = rule._replace(tile=tile, max_synchronised_tiles=most)
-        elif name == "WorkspaceCheck" and value > 1:
-            most = _positive(WORKSPACE_BYTES // (value * types.compute.bytes))
-            rule = rule._replace(max_outputs=most)
-        elif name in ("AIGreaterThanEqual", "AILessThanEqual") and value > 0:
-            least, most = rule.intensity
-            rule = rule._replace(
-                intensity=(float(value), most) if "Greater" in name else (least, float(value)),
-                element_bytes=tuple(float(x.bytes) for x in (types.a, types.b, types.out)),
-            )
-    return rule
+def _longest_stride(element_bytes: float, rows: int, pad: int = 0) -> int:
+    """Return the largest x with `(x * rows + pad) * element_bytes < 2^32`."""
+    return (math.ceil(_ADDRESSABLE_BYTES / element_bytes) - 1 - pad) // rows
+
+
+def _load_bounds(value: Any, types: Operands) -> list[_Bound]:
+    a = _longest_stride(types.a.bytes, value["DUorMT0"], value["ShiftPtrElemA"])
+    b = _longest_stride(types.b.bytes, value["DUorMT1"], value["ShiftPtrElemB"])
+    return [("high", K if types.transpose_a else M, a), ("high", N if types.transpose_b else K, b)]
+
+
+def _store_bounds(value: int, types: Operands) -> list[_Bound]:
+    return [("high", M, _longest_stride(types.out.bytes, value))]
+
+
+def _split_bounds(value: Any, types: Operands) -> list[_Bound]:
+    if not isinstance(value, list):
+        return [("low", K, value)]
+    return [("low", K, value[0] * value[1])] if value[1] > 1 else []
+
+
+def _range_bounds(value: Any, types: Operands) -> list[_Bound]:
+    dimension, ends = value
+    end = ends.get("max", INT32_MAX + 1)  # The range includes `min`, but not `max`.
+    return [("low", dimension, ends.get("min", 1)), ("high", dimension, end - 1)]
+
+
+# The predicates that bound single dimensions.
+_BOUNDS: dict[str, Callable[[Any, Operands], list[_Bound]]] = {
+    "Free0SizeMultiple": lambda x, _: [("multiple", M, x)],
+    "Free1SizeMultiple": lambda x, _: [("multiple", N, x)],
+    "BoundSizeMultiple": lambda x, _: [("multiple", K, x)],
+    "LeadingFree0SizesGreaterOrEqual": lambda x, _: [("low", M, x)],
+    "LeadingFree1SizesGreaterOrEqual": lambda x, _: [("low", N, x)],
+    "BatchSizeEqual": lambda x, _: [("low", BATCH, x), ("high", BATCH, x)],
+    "SizeEqual": lambda x, _: [("low", x[0], x[1]), ("high", x[0], x[1])],
+    "SizeMultiple": lambda x, _: [("multiple", x[0], x[1])],
+    "SizeGreaterThan": lambda x, _: [("low", x[0], x[1] + 1)],
+    "SizeLessThan": lambda x, _: [("high", x[0], x[1] - 1)],
+    "SizeInRange": _range_bounds,
+    "GlobalSplitUCheckMinK": _split_bounds,
+    "BufferLoadOffsetLimitCheck": _load_bounds,
+    "BufferLoadOffsetLimitCheck_Beta": _store_bounds,
+    "BufferStoreOffsetLimitCheck": _store_bounds,
+    "FalsePred": lambda x, _: [("high", M, 0)],
+}
+
+
+def _with_bound(rule: Rule, field: str, dimension: int, number: int) -> Rule:
+    numbers = list(getattr(rule, field))
+    if field == "high":
+        numbers[dimension] = max(min(numbers[dimension], int(number)), 0)
+    else:
+        tighter = max if field == "low" else math.lcm
+        numbers[dimension] = _positive(tighter(numbers[dimension], _positive(number)))
+    return rule._replace(**{field: tuple(numbers)})
+
+
+def _with_grid_limit(rule: Rule, value: Any, types: Operands) -> Rule:
+    if value[2] == -1:  # The split is chosen at run time.
+        return rule
+    tile = (_positive(value[0]), _positive(value[1]))
+    return rule._replace(tile=tile, max_tiles=_positive(_GRID_TILES // max(value[2], 1)))
+
+
+def _with_synchroniser_limit(rule: Rule, value: Any, types: Operands) -> Rule:
+    if len(value) == 5:  # ROCm 6.4 counts threads, not waves, and applies the limit to any split.
+        value = [*value[:4], math.ceil(value[4] / _WAVE_THREADS), 2]
+    if value[5] <= 1 or math.prod(value[2:5]) <= 0:
+        return rule
+    most = _positive(_SYNCHRONISER_SLOTS // math.prod(map(int, value[2:5])))
+    tile = (_positive(value[0]), _positive(value[1]))
+    return rule._replace(tile=tile, max_synchronised_tiles=most)
+
+
+def _with_intensity(rule: Rule, least: float, most: float, types: Operands) -> Rule:
+    """Bound the flops per byte. A value that is not positive leaves that end as it is."""
+    if least <= 0 and most <= 0:
+        return rule
+    ends = zip((least, most), rule.intensity, strict=True)
+    return rule._replace(
+        intensity=tuple(float(new) if new > 0 else old for new, old in ends),
+        element_bytes=tuple(float(x.bytes) for x in (types.a, types.b, types.out)),
+    )
+
+
+# The predicates that limit several dimensions together.
+_LIMITS: dict[str, Callable[[Rule, Any, Operands], Rule]] = {
+    "WorkgroupNumberCheck": _with_grid_limit,
+    "SynchronizerSizeCheck": _with_synchroniser_limit,
+    "AIGreaterThanEqual": lambda rule, x, types: _with_intensity(rule, x, 0, types),
+    "AILessThanEqual": lambda rule, x, types: _with_intensity(rule, 0, x, types),
+}
+
+SIZE_PREDICATES = frozenset({*_BOUNDS, *_LIMITS})
 
 
 @lru_cache(maxsize=4096)
-def _shared_rule(predicates: str, types: Operands) -> Rule:
-    """Thousands of solutions have the same predicates, which come as JSON so that they hash."""
-    return _rule(json.loads(predicates), types)
+def _cached_rule(tests: str, types: Operands) -> Rule:
+    """Build a rule once for thousands of solutions. The tests come as JSON, so that they hash."""
+    rule = ANY_SIZE
+    for name, value in json.loads(tests):
+        if name in _LIMITS:
+            rule = _LIMITS[name](rule, value, types)
+        elif name == "WorkspaceCheck" and value > 1:  # Here the value is the split of K.
+            most = _positive(WORKSPACE_BYTES // (value * types.compute.bytes))
+            rule = rule._replace(max_outputs=most)
+        elif name in _BOUNDS and not (name in BY_INDEX and value[1] == -1):
+            for bound in _BOUNDS[name](value, types):
+                rule = _with_bound(rule, *bound)
+    return rule
 
 
-def _checked_rule(predicates: Iterable[Predicate], types: Operands) -> Rule:
+def rule_of(tests: Iterable[SizeTest], types: Operands) -> Rule:
+    """Return the rule that accepts the sizes which pass all of these tests."""
     try:
-        return _shared_rule(json.dumps(list(predicates)), types)
+        return _cached_rule(json.dumps(list(tests)), types)
     except InputError:
         raise
     except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
         raise InputError(f"a size condition is malformed: {error}") from None
 
 
-def rule_from_parameters(parameters: Mapping[str, Any], types: Operands) -> Rule:
-    return _checked_rule(_derived_predicates(parameters, types), types)
-
-
-def _conjuncts(node: Any) -> Iterator[Predicate]:
-    if node["type"] == "And":
-        for child in node["value"]:
-            yield from _conjuncts(child)
-    elif node["type"] in (*_BY_INDEX, "SizeInRange"):
-        yield node["type"], (node["index"], node["value"])
-    elif node["type"] == "SynchronizerSizeCheck" and len(node["value"]) == 5:
-        # ROCm 6.4 counts threads, not waves, and has no split: it applies as for a split of 2.
-        *counts, threads = node["value"]
-        yield node["type"], [*counts, math.ceil(threads / _WAVE), 2]
-    elif node["type"] != "WorkspaceCheck":  # its stored size may or may not include the split
-        yield node["type"], node.get("value")
+def size_tests(terms: Iterable[Predicate]) -> Iterator[SizeTest]:
+    """Yield those of a built library's predicates that depend on the size."""
+    for term in terms:
+        if term["type"] in (*BY_INDEX, "SizeInRange"):
+            yield term["type"], (term["index"], term["value"])
+        elif term["type"] in SIZE_PREDICATES:
+            yield term["type"], term.get("value")
 
 
 def rule_from_runtime(solution: Mapping[str, Any], types: Operands) -> Rule:
-    def predicates() -> Iterator[Predicate]:
-        yield from _conjuncts(solution.get("problemPredicate", {"type": "TruePred"}))
+    """Return the sizes that a solution of a built library accepts."""
+
+    def tests() -> Iterator[SizeTest]:
+        yield from size_tests(problem_terms(solution))
+        # The size in a stored WorkspaceCheck may or may not include the split, so it is not used.
         yield "WorkspaceCheck", solution.get("sizeMapping", {}).get("globalSplitU", 1)
 
-    return _checked_rule(predicates(), types)
+    return rule_of(tests(), types)

@@ -15,7 +15,7 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel, Source
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.shape import shape_of
-from mlp_select.tensile.rules import is_stream_k, rule_from_parameters
+from mlp_select.tensile.parameters import is_stream_k, rule_from_parameters
 from mlp_select.tensile.types import built_problem, name_prefix, operands, problem_of_prefix
 
 # Keys that say where a solution stands, what it is called or what code generation found. Cards

@@ -23,7 +23,7 @@ _SCHEDULES = {
 _DEVICE_NAMES = {"gfx950": ("Device 75a0",)}
 _ANY_DEVICE = ("Device 0049", "Device 0050")
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
-_ARCHITECTURE = re.compile(r"gfx[0-9a-f]{3,4}")
+_ARCHITECTURE = re.compile(r"gfx[0-9a-f]{3,4}(?:-strict)?")
 
 
 def _agreed(values: Iterable[T], unknown: T) -> T:

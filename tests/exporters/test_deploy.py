@@ -10,17 +10,22 @@ import samples
 import stock
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM, best
+from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM
 
 import mlp_select as ms
 from mlp_select.data.library import with_library
-from mlp_select.exporters.deploy.planning import Wishes
+from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
+from mlp_select.exporters.deploy.probe import probe_copy
 from mlp_select.exporters.deploy.trust import trusted_boxes
 from mlp_select.tensile.stock import open_library
-from mlp_select.workflows.deploy import deploy_selectors
+from mlp_select.tensile.stock.naming import find_kernels
 
 SIZES = stock.measured_sizes()
 CONFIG = samples.TINY.replace(steps=400)
+
+
+def best(size):
+    return stock.best(size, 76 * MIB)
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +146,9 @@ def test_the_folder(cli, selector, tmp_path, newer):
     assert f"export HIPBLASLT_TENSILE_LIBPATH='{new}'" in result.out
     assert "times the speed of the stock picks" in result.out
     assert contents(source) == before
-    own = {x.name.partition(".")[0] for x in new.iterdir() if not x.is_symlink()}
+    assert not any(x.is_symlink() for x in new.iterdir())
+    changed = (x for x, (content, _) in contents(new).items() if content != before.get(x, [0])[0])
+    own = {name.partition(".")[0] for name in changed}
     assert own == {EXACT, GRID, "mlp-select-deployment"}
     assert {x.name for x in new.iterdir()} > set(before)
     rows = stock.read(new / f"{GRID}.dat")["library"]["rows"]
@@ -259,7 +266,7 @@ def test_an_install_before_rocm_7_is_skipped(selector, tmp_path, sign):
         (root / ".info/version").write_text("6.4.2-120\n")
     (entry,) = ms.deploy(selector, tmp_path / "new", library=root).entries
     assert "needs ROCm 7.0" in entry.reason
-    assert (tmp_path / f"new/{GRID}.dat").is_symlink()
+    assert stock.read(tmp_path / f"new/{GRID}.dat")["library"] == stock.shards()[GRID]["library"]
 
 
 def test_a_selector_that_is_no_better_than_stock_is_skipped(cli, install, tmp_path):
@@ -272,7 +279,7 @@ def test_a_selector_that_is_no_better_than_stock_is_skipped(cli, install, tmp_pa
     result = cli(*arguments)
     assert "no better than the stock picks" in result.out
     assert "export" not in result.out
-    assert (tmp_path / f"new/{GRID}.dat").is_symlink()
+    assert stock.read(tmp_path / f"new/{GRID}.dat")["library"] == stock.shards()[GRID]["library"]
     assert cli(*arguments, "--no-check", "--json").json["entries"][0]["deployed"]
 
 
@@ -298,7 +305,7 @@ def test_a_kernel_whose_workspace_has_no_bound_is_left_out(selector, tmp_path):
 
     def unbounded(documents):
         mappings = {x["index"]: x["sizeMapping"] for x in documents[GRID]["solutions"]}
-        mappings[first].update(streamK=3, workspaceSizePerElemC=128)
+        mappings[first].update(globalSplitU=-1)
         mappings[second].update(globalSplitU=-1)
 
     library = stock.install(tmp_path / "library", change=unbounded)
@@ -309,22 +316,115 @@ def test_a_kernel_whose_workspace_has_no_bound_is_left_out(selector, tmp_path):
     assert not {*changed} & {x["index"] for x in ours[0]["library"]["table"]}
 
 
-def test_sizes_and_networks_can_be_handed_back_to_stock(selector, tmp_path):
-    def origami(documents):
-        documents[GRID]["library"] = stock.shards()[stock.OTHER]["library"]
+def origami(documents):
+    documents[GRID]["library"] = stock.shards()[stock.OTHER]["library"]
 
-    for name, change in (("known", None), ("origami", origami)):
-        library = open_library(stock.install(tmp_path / name, change=change))
-        before, back = picker(library.root), [IN_EXACT, *SIZES[70:75]]
-        options = {"workspace": 32 * MIB, "check": False}
-        deploy_selectors(
-            [("s", selector)], tmp_path / "new", library, wishes={0: Wishes(back)}, **options
-        )
-        assert list(map(picker(tmp_path / "new"), back)) == list(map(before, back))
-        assert picker(tmp_path / "new")(SIZES[0]) == best(SIZES[0])
-    wishes = {0: Wishes(exact_only=True)}
-    deploy_selectors([("s", selector)], tmp_path / "new", library, wishes=wishes, **options)
-    assert picker(tmp_path / "new")((600, 600, 1, 600)) is None
+
+@pytest.mark.parametrize("change", [None, origami])
+def test_hand_backs_and_chosen_kernels_survive_saving_and_deploying(selector, tmp_path, change):
+    library, new = stock.install(tmp_path / "library", change=change), tmp_path / "new"
+    before, back = picker(library), [IN_EXACT, *SIZES[70:75]]
+    chosen, foreign = (8000, 8, 1, 64), SIZES[3]
+    exact = {
+        chosen: ms.Kernel(ALL[104]["name"], index=104),
+        (16, 16, 1, 4096): ms.Kernel(ALL[107]["name"], index=107),
+        foreign: ms.Kernel("Cijk_of_no_library", index=999),
+        back[1]: ms.Kernel(ALL[100]["name"], index=100),
+    }
+    ms.save(with_overrides(selector, Overrides(back, exact=exact)), tmp_path / "s")
+    (entry,) = ms.deploy(tmp_path / "s", new, library=library, check=False).entries
+    stays = [*back, foreign, chosen]  # Solution 104 splits K in four, and needs K >= 128.
+    assert list(map(picker(new), stays)) == list(map(before, stays))
+    assert "at 2 sizes the kernel that tune chose cannot be used" in entry.notes[-1]
+    assert picker(new)((16, 16, 1, 4096)) == 107
+    assert picker(new)(SIZES[0]) == best(SIZES[0])
+
+    without_network = with_overrides(selector, Overrides(exact_only=True))
+    ms.deploy(without_network, new, library=library, check=False)
+    assert picker(new)((600, 600, 1, 600)) == before((600, 600, 1, 600))
+
+
+def test_a_hand_back_does_not_fall_through_to_another_selector(selector, tmp_path):
+    library = stock.install(tmp_path / "library", change=origami)
+    biased = selector.replace(problem=replace(selector.problem, epilogue="bias"))
+    plain = with_overrides(selector, Overrides(SIZES[70:75]))
+    ms.deploy([biased, plain], tmp_path / "new", library=library, check=False)
+    assert set(map(picker(tmp_path / "new"), SIZES[70:75])) == {None}
+
+
+def test_our_entries_answer_under_the_prediction_library(deployed, install, monkeypatch):
+    shard = stock.read(deployed.libpath / f"{GRID}.dat")
+    for size in (x for x in SIZES if best(x) >= 100):
+        assert stock.added_rows_answer(shard, size, 1, 76 * MIB, prediction=True) == [best(size)]
+    monkeypatch.setenv("TENSILE_PREDICTION_LIB", "1")
+    assert picker(install)(IN_EXACT) == 101
+
+
+def test_by_default_entries_use_pytorchs_workspace_and_the_network_is_safe_with_less(
+    selector, install, tmp_path
+):
+    size = (1536, 2048, 1, 4096)
+    assert 32 * MIB < stock.workspace(ALL[108], size) < 76 * MIB
+    chosen = Overrides(exact={size: ms.Kernel(ALL[108]["name"], index=108)})
+    ms.deploy(with_overrides(selector, chosen), tmp_path, library=install)
+    shard = stock.read(tmp_path / f"{GRID}.dat")
+    assert stock.added_rows_answer(shard, size, 1, 76 * MIB) == [108]
+    for other in (size, *stock.measured_sizes(40, seed=4)):
+        stock.added_rows_answer(shard, other, 1000, 32 * MIB)
+
+
+@pytest.mark.parametrize("mapping", [{"streamK": 3}, {"tileProcessingStrategy": "StreamK"}])
+def test_stream_k_runs_with_any_workspace(selector, tmp_path, mapping):
+    def stream_k(documents):
+        for item in documents[GRID]["solutions"]:
+            if item["sizeMapping"]["globalSplitU"] == 1:
+                item["sizeMapping"].update(mapping)
+
+    library = stock.install(tmp_path / "library", change=stream_k)
+    ms.deploy(selector, tmp_path / "new", library=library, workspace=0, check=False)
+    picks = list(map(picker(tmp_path / "new", workspace=0), SIZES))
+    assert picks == [stock.best(size, 0) for size in SIZES]
+    lookup = open_library(library).lookup(PROBLEM, workspace=32 * MIB)
+    assert [lookup.is_starved(x, (512, 512, 1, 512)) for x in (102, 103, 108)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_newer_predicates_do_not_stop_a_timed_kernel(selector, deployed, tmp_path, is_known):
+    terms = [
+        {"type": "UseGateResidual", "value": False},
+        {"type": "GateResidualDataTypeWhiteList", "value": []},
+        {"type": "FusedGemmA2A" if is_known else "UseNextYearsEpilogue", "value": False},
+    ]
+
+    def newer(documents):
+        for item in (*documents[EXACT]["solutions"], *documents[GRID]["solutions"]):
+            item["problemPredicate"]["value"] += terms
+
+    library = stock.install(tmp_path / "library", change=newer)
+    (entry,) = ms.deploy(selector, tmp_path / "new", library=library).entries
+    assert entry.exact_entries == len(SIZES)
+    assert entry.network_rows
+    assert ("UseNextYearsEpilogue" in str(entry.notes)) != is_known
+    assert entry.notes[-1] == deployed.entries[0].notes[-1]
+    assert picker(library)(IN_EXACT) == (2 if is_known else None)
+
+
+def test_an_index_does_not_tell_namesakes_apart_in_another_build(selector, tmp_path):
+    def reordered(documents):
+        """101 and 107 share a name, and change places. So do two others, which shows it."""
+        moves = {101: 107, 107: 101, 104: 105, 105: 104}
+        for item in documents[GRID]["solutions"]:
+            item["index"] = moves.get(item["index"], item["index"])
+
+    lookup = open_library(stock.install(tmp_path / "a", change=reordered)).lookup(PROBLEM)
+    kernels = [ms.Kernel(f"{ALL[i]['name']}#{i}", index=i) for i in (101, 104, 100)]
+    assert find_kernels(kernels, lookup, trust_indices=True).indices == [None, 105, 100]
+
+
+def test_a_probe_overrides_any_shard(install, tmp_path):
+    library, entries = open_library(install), {IN_EXACT: 103, (64, 64, 1, 64): 1}
+    probe_copy(library, library.lookup(PROBLEM), entries, tmp_path)
+    assert list(map(picker(tmp_path), entries)) == [103, 1]
 
 
 def test_a_gap_between_clusters_is_not_trusted():

@@ -1,4 +1,4 @@
-"""What a plan is expected to change, against the stock picks, from the selector's own timings."""
+"""Estimate what a plan gains over the stock picks, from the selector's own timings."""
 
 from typing import NamedTuple
 
@@ -15,25 +15,29 @@ from mlp_select.tensile.matching import NO_SOLUTION
 
 
 class Gain(NamedTuple):
-    """None is unknown. With winner-only data, efficiency is agreement with the winner."""
+    """The expected change against stock. Only sizes at which the stock pick was timed count.
 
-    measured_sizes: int = 0  # at which the stock pick was timed
-    measured_speedup: float | None = None  # their total time with it, over that with our entries
-    held_out_sizes: int = 0  # at which the stock pick was timed
+    None means unknown. With data that has only winners, efficiency is agreement with the winner.
+    """
+
+    measured_sizes: int = 0
+    measured_speedup: float | None = None  # Their total time with stock, over that with our picks.
+    held_out_sizes: int = 0
     held_out_efficiency: float | None = None
-    stock_efficiency: float | None = None  # at the same sizes
+    stock_efficiency: float | None = None  # This is at the same held-out sizes.
 
     @property
     def is_no_better(self) -> bool:
+        """Whether the network is known not to beat stock at the held-out sizes."""
         ours, stock = self.held_out_efficiency, self.stock_efficiency
         return ours is not None and stock is not None and ours <= stock
 
 
 def _stock_speed(placement: Placement, benchmarks: Benchmarks) -> np.ndarray:
-    """Where the pick cannot be worked out or was not timed, a log of the stock picks may tell."""
+    """Return the stock pick's speed at each size, from the timings or a log of stock picks."""
     speed = placement.speed_of(placement.stock_picks)
     speed[[pick == NO_SOLUTION for pick in placement.stock_picks]] = CANNOT_RUN
-    if benchmarks.kind == "winners":  # any other pick did not win
+    if benchmarks.kind == "winners":  # Any pick but the winner is known to have lost.
         known = np.array([pick is not None for pick in placement.stock_picks])
         return np.where(known & np.isnan(speed), SKIPPED, speed)
     if benchmarks.baseline is not None:
@@ -44,7 +48,7 @@ def _stock_speed(placement: Placement, benchmarks: Benchmarks) -> np.ndarray:
 def _held_out(
     plan: Plan, benchmarks: Benchmarks, scored: np.ndarray, stock: np.ndarray
 ) -> np.ndarray:
-    """The held-out efficiency, except where the rows cannot give the network's own pick."""
+    """Return the held-out efficiency, lowered where the rows cannot give the network's pick."""
     placement = plan.placement
     picks = tier_picks(placement, plan.order, plan.tiers, benchmarks.sizes)
     own = numpy_pick.pick(placement.selector, benchmarks.sizes).tolist()
@@ -58,7 +62,7 @@ def _held_out(
 
 
 def _from_scores(placement: Placement) -> Gain:
-    """A selector without timings may still have been scored beside a log of the stock picks."""
+    """Return the gain that a selector without timings has from being scored beside stock."""
     match placement.selector.provenance.scores.get("held_out"):
         case {
             "sizes": int(sizes),
@@ -72,6 +76,7 @@ def _from_scores(placement: Placement) -> Gain:
 
 
 def expected_gain(plan: Plan) -> Gain:
+    """Return what the plan is expected to gain, at measured and at held-out sizes."""
     if plan.placement.timings is None:
         return _from_scores(plan.placement)
     benchmarks, scored = plan.placement.timings

@@ -7,12 +7,15 @@ from pathlib import Path
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
 from mlp_select.exporters.deploy.gain import expected_gain
+from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
 from mlp_select.exporters.deploy.patch import Plan, patched_shards
 from mlp_select.exporters.deploy.placement import Placement, place
-from mlp_select.exporters.deploy.planning import Wishes, plan_all, rival_of
+from mlp_select.exporters.deploy.planning import plan_all, rival_of
 from mlp_select.exporters.deploy.result import Deployment, SelectorResult
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.workspace import LEAST_WORKSPACE, PYTORCH_WORKSPACE
+from mlp_select.inference.picker import require_gemm
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile.stock import StockLibrary
 from mlp_select.tensile.stock.call import parse_problem
@@ -22,15 +25,18 @@ from mlp_select.tensile.stock.version import too_old
 from mlp_select.tensile.validation import LIBRARY_TYPE
 
 
-def _place(selector: Selector, install: StockLibrary, gpu: Problem, workspace: int) -> Placement:
+def _place(
+    selector: Selector, install: StockLibrary, gpu: Problem, workspace: int, for_network: int
+) -> Placement:
+    require_gemm(selector, "deploying")
     if not gpu.agrees_with(selector.problem):
         raise InputError(f"it is for the GPU '{selector.problem.gpu_label}'")
     problem = completed(selector.problem | gpu, install)
-    return place(selector, install.lookup(problem, workspace=workspace))
+    return place(selector, install.lookup(problem, workspace=workspace), for_network)
 
 
 def _obstacle(placement: Placement, earlier: Mapping[str, Placement]) -> str | None:
-    """Why a selector that is for this library still cannot go into it."""
+    """Return why a selector that is for this library still cannot go into it, or None."""
     shard = placement.lookup.shard(placement.shard)
     if sign := too_old(shard):
         return (
@@ -50,7 +56,7 @@ def _obstacle(placement: Placement, earlier: Mapping[str, Placement]) -> str | N
     return None
 
 
-def _entry(name: str, plan: Plan, check: bool) -> SelectorResult:
+def _result(name: str, plan: Plan, check: bool) -> SelectorResult:
     placement, gain = plan.placement, expected_gain(plan)
     problem, notes = placement.selector.problem, (*placement.notes, *plan.notes)
     if check and gain.is_no_better:
@@ -61,6 +67,8 @@ def _entry(name: str, plan: Plan, check: bool) -> SelectorResult:
         return SelectorResult(name, problem, reason, gain=gain, notes=notes)
     if not (plan.tiers or plan.exact):
         reason = f"none of its kernels is sure to run within {option('workspace')}"
+        if placement.overrides.exact_only:
+            reason = "tune handed all of its sizes back to stock"
         return SelectorResult(name, problem, reason, gain=gain, notes=notes)
     if plan.tiers and not gain.held_out_sizes:
         notes += ("no held-out size has a timing of the stock pick, so the network is unproven",)
@@ -74,13 +82,22 @@ def deploy_selectors(
     output: PathLike,
     install: StockLibrary,
     *,
-    workspace: int,
+    workspace: int | None = None,
     gpu: str | None = None,
     check: bool = True,
     force: bool = False,
-    wishes: Mapping[int, Wishes] | None = None,
+    link: bool = False,
+    wishes: Mapping[int, Overrides] | None = None,
 ) -> Deployment:
-    """`deploy`, for selectors that are loaded and named. `wishes` go by a selector's position."""
+    """Do the work of `deploy`, for selectors that are loaded and named."""
+    selectors = [
+        (name, with_overrides(x, wishes[i]) if wishes and i in wishes else x)
+        for i, (name, x) in enumerate(selectors)
+    ]
+    # The runtime passes over an exact entry that needs more than its caller gives, so entries may
+    # count on PyTorch's workspace. It never checks a network's pick, so the network may not.
+    for_network = LEAST_WORKSPACE if workspace is None else workspace
+    workspace = PYTORCH_WORKSPACE if workspace is None else workspace
     replaces = replaceable_files(Path(output), install, force=force)
     device = parse_problem(None, gpu)
     entries: dict[int, SelectorResult] = {}
@@ -88,7 +105,7 @@ def deploy_selectors(
     refused = []
     for i, (name, selector) in enumerate(selectors):
         try:
-            placement = _place(selector, install, device, workspace)
+            placement = _place(selector, install, device, workspace, for_network)
         except InputError as error:
             entries[i] = SelectorResult(name, selector.problem, str(error))
             refused.append(f"{name}: {error}")
@@ -103,23 +120,24 @@ def deploy_selectors(
     lookup = next(iter(placed.values()), last).lookup
 
     plans: dict[int, Plan] = {}
-    while plans.keys() != placed.keys():  # the selectors of one shard are planned together
-        plans = plan_all(placed, wishes or {})
-        entries |= {i: _entry(selectors[i][0], plan, check) for i, plan in plans.items()}
+    while plans.keys() != placed.keys():  # Skipping one selector changes the others' plans.
+        plans = plan_all(placed)
+        entries |= {i: _result(selectors[i][0], plan, check) for i, plan in plans.items()}
         placed = {i: placement for i, placement in placed.items() if entries[i].deployed}
 
     architecture = lookup.call.device.architecture
     deployment = Deployment(
-        Path(os.path.abspath(output)),  # noqa: PTH100 (a link in it is the user's own name for it)
+        Path(os.path.abspath(output)),  # noqa: PTH100 (A link in it is the user's name for it.)
         install.folders[architecture],
         workspace,
         tuple(entries[i] for i in sorted(entries)),
     )
     write_deployment(
         Path(output),
-        deployment.library,
-        {shard.path.name: x for shard, x in patched_shards(list(plans.values())).items()},
-        read={path.name for path in install.loaded if path.parent == deployment.library},
+        install,
+        architecture,
+        patched_shards(plans.values()),
+        link=link,
         replaces=replaces,
         details={key: deployment.to_dict()[key] for key in ("workspace", "entries")},
     )

@@ -1,4 +1,4 @@
-"""Our rows as Tensile's nodes, put before the stock rows of their shards."""
+"""Encode our rows as Tensile's nodes, and put them before the stock rows of their shards."""
 
 import json
 from collections import defaultdict
@@ -14,13 +14,16 @@ from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Box
 from mlp_select.network.weights import Layer
 from mlp_select.tensile.library import encode_node
-from mlp_select.tensile.stock.call import Predicate, narrowing
-from mlp_select.tensile.stock.conditions import for_call, terms
-from mlp_select.tensile.stock.lookup import is_exact
+from mlp_select.tensile.predicates import ALWAYS, Predicate, problem_terms
+from mlp_select.tensile.stock.call import narrowing
+from mlp_select.tensile.stock.conditions import for_call
+from mlp_select.tensile.stock.lookup import Lookup, is_exact
 from mlp_select.tensile.stock.shard import Node, Shard, reading
 from mlp_select.tensile.validation import PROBLEM_FEATURES
 
-_NEVER_PICKED = -1e6  # the logit of a kernel that only another network of the shard has
+_NEVER_PICKED = -1e6  # This is the logit of a kernel that only another network of the shard has.
+
+ExactEntries = Mapping[Size, tuple[int, float]]  # Each size has a solution index and its speed.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,20 +31,21 @@ class Plan:
     """What one selector adds to a library."""
 
     placement: Placement
-    order: Sequence[int]  # the solutions of all the networks in its shard, by logit
+    order: Sequence[int]  # The solutions of all the networks in its shard, by logit.
     tiers: Sequence[Tier]
-    exact: Mapping[Size, tuple[int, float]]  # a solution and its speed
-    left_out: Collection[Size]  # sizes that must get the stock pick, but cannot by an exact entry
-    guards: Sequence[Predicate]  # turn away the calls that another selector is for
+    exact: ExactEntries
+    left_out: Collection[Size]  # Sizes that the network's rows turn away, so that stock picks.
+    guards: Sequence[Predicate]  # Predicates that turn away the calls of other selectors.
     notes: tuple[str, ...]
 
     @property
     def most_kernels(self) -> int:
+        """The number of kernels in the longest tier."""
         return max((tier.kernels for tier in self.tiers), default=0)
 
 
 def guards_against(placement: Placement, others: Iterable[Placement]) -> list[Predicate]:
-    """A row answers every call that reaches its shard, unless these tell the calls apart."""
+    """Return the predicates that pass this selector's calls and fail those of the `others`."""
     calls = [other.lookup.call for other in others]
     predicates = narrowing(placement.lookup.call)
     return [x for x in predicates if any(for_call(x, call) is False for call in calls)]
@@ -75,8 +79,7 @@ def _network_row(plan: Plan, tier: Tier) -> Node:
     solutions = tuple(plan.order[: tier.kernels])
     predicates = [*_within(tier.box), *plan.guards]
     for index in solutions:
-        own = plan.placement.lookup.solution(index).get("problemPredicate", {"type": "TruePred"})
-        predicates += terms(own)
+        predicates += problem_terms(plan.placement.lookup.solution(index))
     predicates += [
         {"type": "Not", "value": _all_of(_within(Box(size, size)))}
         for size in plan.left_out
@@ -88,13 +91,15 @@ def _network_row(plan: Plan, tier: Tier) -> Node:
     }
 
 
-def _exact_row(entries: Mapping[Size, tuple[int, float]], guards: Sequence[Predicate]) -> Node:
+def _exact_row(entries: ExactEntries, guards: Sequence[Predicate]) -> Node:
     table = [
         {"key": list(size), "index": index, "speed": speed}
         for size, (index, speed) in sorted(entries.items())
     ]
+    # The stock tables' predicate, EqualityMatching, is not used. Under TENSILE_PREDICTION_LIB or
+    # dynamic Stream-K the runtime skips such rows, and the network would answer in their place.
     return {
-        "predicate": _all_of(guards) if guards else {"type": "EqualityMatching"},
+        "predicate": _all_of(guards) if guards else ALWAYS,
         "library": {
             "type": "Matching",
             "properties": [{"type": name, "index": 0} for name in PROBLEM_FEATURES],
@@ -116,35 +121,54 @@ def _without_entries(node: Node, sizes: Collection[Size]) -> Node:
 def _with_rows(library: Node, rows: Sequence[Node]) -> Node:
     if library["type"] == "Problem":
         return {**library, "rows": [*rows, *library["rows"]]}
-    stock = {"predicate": {"type": "TruePred"}, "library": library}
+    stock = {"predicate": ALWAYS, "library": library}
     return {"type": "Problem", "rows": [*rows, stock]}
 
 
-def patched_shards(plans: Sequence[Plan]) -> dict[Shard, bytes]:
-    """The new content of each shard that changes."""
-    rows: dict[Shard, list[Node]] = defaultdict(list)
-    overridden: dict[Shard, set[Size]] = defaultdict(set)
-    logits: dict[Shard, dict[int, int]] = defaultdict(dict)
-    # A kernel for calls with more features also serves those with fewer, so those go first.
-    for plan in sorted(plans, key=lambda x: -len(x.guards)):
-        lookup = plan.placement.lookup
+class Patch:
+    """The changes to a library's shards. Rows are tried in the order in which they are added."""
+
+    def __init__(self) -> None:
+        self._rows: dict[Shard, list[Node]] = defaultdict(list)
+        self._removed: dict[Shard, set[Size]] = defaultdict(set)
+        self._logits: dict[Shard, dict[int, int]] = defaultdict(dict)
+
+    def add_exact(self, lookup: Lookup, exact: ExactEntries, guards: Sequence[Predicate]) -> None:
+        """Add each entry to its solution's shard, and remove its size from the earlier shards."""
         entries: dict[str | None, dict[Size, tuple[int, float]]] = defaultdict(dict)
-        for size, entry in plan.exact.items():
+        for size, entry in exact.items():
             name = lookup.shard_of(entry[0])
             entries[name][size] = entry
             for earlier in lookup.shard_names[: lookup.shard_names.index(name)]:
-                overridden[lookup.shard(earlier)].add(size)
+                self._removed[lookup.shard(earlier)].add(size)
         for name in (name for name in lookup.shard_names if name in entries):
-            rows[lookup.shard(name)].append(_exact_row(entries[name], plan.guards))
+            self._rows[lookup.shard(name)].append(_exact_row(entries[name], guards))
+
+    def add_plan(self, plan: Plan) -> None:
+        """Add a selector's exact entries, and then the rows of its network."""
+        lookup = plan.placement.lookup
+        self.add_exact(lookup, plan.exact, plan.guards)
         if plan.tiers:
             shard = lookup.shard(plan.placement.shard)
-            rows[shard] += [_network_row(plan, tier) for tier in plan.tiers]
-            logits[shard] = {index: logit for logit, index in enumerate(plan.order)}
+            self._rows[shard] += [_network_row(plan, tier) for tier in plan.tiers]
+            self._logits[shard] = {index: logit for logit, index in enumerate(plan.order)}
 
-    contents = {}
-    for shard in dict.fromkeys([*rows, *overridden]):
-        with reading(shard.path):
-            library = _without_entries(shard.library, overridden[shard])
-            if rows[shard] or library != shard.library:
-                contents[shard] = shard.patched(_with_rows(library, rows[shard]), logits[shard])
-    return contents
+    def contents(self) -> dict[str, bytes]:
+        """Return the new content of each shard that changes, by file name."""
+        contents = {}
+        for shard in dict.fromkeys([*self._rows, *self._removed]):
+            with reading(shard.path):
+                library = _without_entries(shard.library, self._removed[shard])
+                if self._rows[shard] or library != shard.library:
+                    library = _with_rows(library, self._rows[shard])
+                    contents[shard.path.name] = shard.patched(library, self._logits[shard])
+        return contents
+
+
+def patched_shards(plans: Iterable[Plan]) -> dict[str, bytes]:
+    """Return the new content of each shard that these plans change, by file name."""
+    patch = Patch()
+    # Rows for calls with more features would also answer those with fewer, so the latter go first.
+    for plan in sorted(plans, key=lambda x: -len(x.guards)):
+        patch.add_plan(plan)
+    return patch.contents()

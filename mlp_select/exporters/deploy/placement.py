@@ -1,12 +1,14 @@
-"""Where a selector goes in a library: its shard, and the solutions that its kernels are."""
+"""Find where a selector goes in a library: its shard, and the solutions that its kernels are."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from mlp_select.data.fastest import fastest_runnable
 from mlp_select.data.packing import Timings, unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.exporters.deploy.overrides import Overrides, overrides_of
 from mlp_select.gemm.sizes import Size
 from mlp_select.inference import numpy_pick
 from mlp_select.inference.selector import Selector
@@ -14,77 +16,110 @@ from mlp_select.tensile.matching import Pick
 from mlp_select.tensile.stock import Lookup
 from mlp_select.tensile.stock.naming import find_kernels
 
-# The share of its picks that a network may lose to kernels that are not found. A few names are
-# never certain, since solutions can share one; many are the sign of an unrelated build.
+# A network may lose this share of its picks to kernels that are not found. A few are expected,
+# since solutions can share a name. Many are the sign of an unrelated build.
 _MOST_PICKS_LOST = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """A selector, with its kernels found in a library."""
+
     selector: Selector
     lookup: Lookup
-    shard: str  # a network can pick only within one
-    logit_of: dict[int, int]  # the selector's logit for each solution of that shard that it has
+    shard: str  # The network's shard. It cannot pick a solution of another.
+    logit_of: dict[int, int]  # The selector's logit for each solution of that shard that it has.
     timings: Timings | None
-    index_of: list[int | None]  # the solution that each timed kernel is
+    index_of: list[int | None]  # The solution that each timed kernel is.
+    overrides: Overrides
+    chosen: dict[Size, int | None]  # The solution that each kernel of `overrides.exact` is.
+    network_workspace: int  # The network's rows hold only where their kernels need no more.
     notes: tuple[str, ...]
 
     @cached_property
     def measured(self) -> np.ndarray:
+        """The sizes that were timed, `[rows, 4]`."""
         timings = self.timings
         return self.selector.provenance.sizes if timings is None else timings.benchmarks.sizes
 
     @cached_property
     def stock_picks(self) -> list[Pick]:
-        """At each of `measured`."""
+        """The stock pick at each measured size."""
         return [self.lookup.pick(size) for size in self.measured.tolist()]
 
+    @cached_property
+    def _row_of(self) -> dict[Size, int]:
+        return {tuple(size): row for row, size in enumerate(self.measured.tolist())}
+
+    @cached_property
+    def _column_of(self) -> dict[Pick, int]:
+        return {index: column for column, index in enumerate(self.index_of) if index is not None}
+
     def speed_of(self, picks: list[Pick]) -> np.ndarray:
-        """The measured speed of a pick at each of `measured`, or NaN."""
-        column_of = {index: column for column, index in enumerate(self.index_of)}
+        """Return the speed of one pick at each measured size, or NaN where it was not timed."""
         speed = np.full(len(picks), np.nan)
         for row, pick in enumerate(picks):
-            if self.timings is not None and pick is not None and pick in column_of:
-                speed[row] = self.timings.benchmarks.speed[row, column_of[pick]]
+            if self.timings is not None and pick in self._column_of:
+                speed[row] = self.timings.benchmarks.speed[row, self._column_of[pick]]
         return speed
 
+    def speed_at(self, size: Size, index: int) -> float:
+        """Return the speed of a solution at a size, or 0 if it was not timed there."""
+        if self.timings is None or size not in self._row_of or index not in self._column_of:
+            return 0.0
+        speed = self.timings.benchmarks.speed[self._row_of[size], self._column_of[index]]
+        return float(np.fmax(speed, 0))
+
     def best_solutions(self, shards: tuple[str, ...]) -> dict[Size, tuple[int, float]]:
-        """For each measured size the fastest solution of `shards` that may run, and its speed."""
+        """Return for each timed size the fastest solution of `shards` that runs, and its speed."""
         if self.timings is None:
             return {}
-        benchmarks, best = self.timings.benchmarks, {}
-        usable = [x is not None and self.lookup.shard_of(x) in shards for x in self.index_of]
-        for size, speed in zip(benchmarks.sizes.tolist(), benchmarks.speed, strict=True):
-            columns = np.flatnonzero((speed > 0) & usable)
-            for column in columns[np.argsort(-speed[columns], kind="stable")].tolist():
-                index = self.index_of[column]
-                if index is not None and self.lookup.can_run(index, size):
-                    best[tuple(size)] = index, float(speed[column])
-                    break
+        usable = {
+            column: index
+            for column, index in enumerate(self.index_of)
+            if index is not None and self.lookup.shard_of(index) in shards
+        }
+
+        def may_run(size: Size, column: int) -> bool:
+            return column in usable and self.lookup.can_run_timed(usable[column], size)
+
+        best = {}
+        for size, row in self._row_of.items():
+            speed = self.timings.benchmarks.speed[row]
+            if (column := fastest_runnable(speed, partial(may_run, size))) is not None:
+                best[size] = usable[column], float(speed[column])
         return best
 
 
 def _demand(selector: Selector) -> np.ndarray:
-    """The share of the measured sizes at which each logit is the highest."""
+    """Return the share of the measured sizes at which each logit is the highest."""
     top = numpy_pick.logits(selector, selector.provenance.sizes).argmax(axis=1)
     return np.bincount(top, minlength=len(selector.solutions)) / len(top)
 
 
-def place(selector: Selector, lookup: Lookup) -> Placement:
-    """Raises `InputError` if the selector is not for this library."""
+def place(selector: Selector, lookup: Lookup, network_workspace: int) -> Placement:
+    """Find a selector's kernels in a library, and choose the shard for its network.
+
+    Raises:
+        InputError: The selector is not for this library.
+    """
     if not len(selector.provenance.sizes):
         raise InputError(
             "it records no measured sizes, so nothing says where its network can be trusted; "
             "deploy the folder that `train` wrote"
         )
     kernels, demand = selector.solutions, _demand(selector)
-    found = find_kernels(kernels, lookup, trust_indices=False)
-    missing = [i for i, x in enumerate(found.indices) if x is None and not kernels[i].launch]
+    timings, overrides = unpack_timings(selector.provenance.packed_timings), overrides_of(selector)
+    timed = timings.benchmarks.solutions if timings else ()
+    # All are looked up together, since any one of them can show that they are from another build.
+    found = find_kernels([*kernels, *timed, *overrides.exact.values()], lookup, trust_indices=False)
+    indices, rest = found.indices[: len(kernels)], found.indices[len(kernels) :]
+    missing = [i for i, x in enumerate(indices) if x is None and not kernels[i].launch]
     shards = [
         None
         if index is None or kernel.name in selector.provenance.masked
         else lookup.shard_of(index)
-        for kernel, index in zip(kernels, found.indices, strict=True)
+        for kernel, index in zip(kernels, indices, strict=True)
     ]
     shares = {
         x: demand[[own == x for own in shards]].sum() for x in lookup.open_shards if x in shards
@@ -103,22 +138,27 @@ def place(selector: Selector, lookup: Lookup) -> Placement:
             f"train with {option('library')}"
         )
     shard = max(shares, key=shares.__getitem__)
-    logit_of = {x: i for i, x in enumerate(found.indices) if x is not None and shards[i] == shard}
+    logit_of = {x: i for i, x in enumerate(indices) if x is not None and shards[i] == shard}
 
     notes = []
     if found.renumbered:
-        notes.append(
-            f"it is from another build: {found.renumbered} kernels have another index here, "
-            "and were matched by their names"
-        )
+        notes.append("it is from another build, so its kernels were matched by their names")
     if shares[shard] < 1 - 1e-9:
         notes.append(
             f"{1 - shares[shard]:.0%} of the network's picks are kernels that its shard cannot "
             f"launch, so it does without them; train with {option('library')} to avoid that"
         )
-    timings = unpack_timings(selector.provenance.packed_timings)
     if timings is None:
         notes.append("it carries no timings, so there are no exact entries; train it again")
-    timed = timings.benchmarks.solutions if timings else ()
-    index_of = find_kernels(timed, lookup, trust_indices=False).indices
-    return Placement(selector, lookup, shard, logit_of, timings, index_of, tuple(notes))
+    return Placement(
+        selector,
+        lookup,
+        shard,
+        logit_of,
+        timings,
+        index_of=rest[: len(timed)],
+        overrides=overrides,
+        chosen=dict(zip(overrides.exact, rest[len(timed) :], strict=True)),
+        network_workspace=network_workspace,
+        notes=tuple(notes),
+    )

@@ -1,17 +1,19 @@
-"""From placements to plans. Selectors that meet in a shard must be planned together."""
+"""Turn placements into plans. Selectors that meet in a shard are planned together."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
-from mlp_select.errors import option
-from mlp_select.exporters.deploy.overrides import Overrides, overrides_of
-from mlp_select.exporters.deploy.patch import Plan, guards_against
+import numpy as np
+
+from mlp_select.errors import first_few, option
+from mlp_select.exporters.deploy.overrides import Overrides
+from mlp_select.exporters.deploy.patch import ExactEntries, Plan, guards_against
 from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.exporters.deploy.tiers import choose_tiers, order_solutions
 from mlp_select.gemm.sizes import Size
 from mlp_select.limits import MIB
-from mlp_select.tensile.matching import NO_SOLUTION
-from mlp_select.tensile.stock.naming import find_kernels
 
 Wishes = Overrides
 
@@ -21,67 +23,102 @@ def _meet(first: Placement, second: Placement) -> bool:
 
 
 def rival_of(placement: Placement, other: Placement) -> bool:
-    """Whether the two would answer the very same calls."""
+    """Return whether two selectors would answer the very same calls."""
     apart = guards_against(placement, [other]) or guards_against(other, [placement])
     return _meet(placement, other) and not apart
 
 
-def _notes(placement: Placement, exact: Mapping[Size, tuple[int, float]]) -> tuple[str, ...]:
-    lookup, notes = placement.lookup, []
-    limit = f"{option('workspace')}, {lookup.workspace / MIB:g} MiB"
-    if unsure := sum(lookup.workspace_of(x).fixed > lookup.workspace for x in placement.logit_of):
-        notes.append(f"{unsure} of its kernels may need more than {limit}, so they are left out")
-    if placement.timings is not None:
-        benchmarks = placement.timings.benchmarks
-        speeds = (exact.get(tuple(size), (0, 0))[1] for size in benchmarks.sizes.tolist())
-        if slower := sum(
-            x < best for x, best in zip(speeds, benchmarks.best.tolist(), strict=True)
-        ):
-            notes.append(
-                f"at {slower} measured sizes the best kernel needs more than {limit}, or is not "
-                "one that the library can be made to launch; the next best is used"
-            )
-    return tuple(notes)
+def _why_not_the_best(placement: Placement, column: int, size: Size) -> str:
+    """Return why the best measured kernel at a size got no exact entry."""
+    lookup, index = placement.lookup, placement.index_of[column]
+    if index is None:
+        return "is not one that the library can be made to launch"
+    if lookup.fits(index, size) is None:
+        return "needs a workspace of unknown size"
+    if not lookup.fits(index, size):
+        return f"needs more than {option('workspace')}, {lookup.workspace / MIB:g} MiB"
+    if lookup.can_run(index, size) is False:
+        return "is one that the library refuses for that size"
+    return "is in a shard that the size does not reach"
 
 
-def _plan(placement: Placement, order: list[int], others: list[Placement], wishes: Wishes) -> Plan:
-    lookup = placement.lookup
-    tiers = [] if wishes.exact_only else choose_tiers(placement, order)
+def _notes(placement: Placement, exact: ExactEntries) -> Iterator[str]:
+    lookup, kernels = placement.lookup, placement.logit_of
+    if unbounded := sum(not lookup.workspace_of(index).is_bounded for index in kernels):
+        yield f"{unbounded} of its kernels may need more workspace than any given, and are left out"
+    if unknown := sorted({name for index in kernels for name in lookup.unknown_predicates(index)}):
+        yield (
+            f"this release does not know the predicates {first_few(unknown)}. A kernel is taken to "
+            "pass them where it was timed, and the library itself checks them at every call"
+        )
+    if placement.timings is None:
+        return
+    benchmarks, causes = placement.timings.benchmarks, Counter[str]()
+    for size, speed in zip(map(tuple, benchmarks.sizes.tolist()), benchmarks.speed, strict=True):
+        best = int(np.nan_to_num(speed).argmax())
+        if speed[best] > exact.get(size, (0, 0))[1]:
+            causes[_why_not_the_best(placement, best, size)] += 1
+    for cause, count in causes.items():
+        yield f"at {count} measured sizes the best kernel {cause}; the next best is used"
+
+
+def _handed_back(plan: Plan, sizes: Collection[Size], *, by_entry: bool) -> Plan:
+    """Return the plan with none of our picks at these sizes.
+
+    With `by_entry`, a size whose stock pick is known and in the network's shard gets an exact entry
+    for it. That is far smaller than turning the size away in each of the network's rows.
+    """
+    lookup, exact, left_out = plan.placement.lookup, dict(plan.exact), set(plan.left_out)
+    own_solutions = lookup.shard(plan.placement.shard).solutions
+    for size in sizes:
+        pick = lookup.pick(size) if by_entry else None
+        if pick is not None and pick in own_solutions:
+            exact[size] = pick, 0.0
+        else:
+            exact.pop(size, None)
+            left_out.add(size)
+    return replace(plan, exact=exact, left_out=sorted(left_out))
+
+
+def _plan(placement: Placement, order: list[int], others: list[Placement]) -> Plan:
+    lookup, overrides = placement.lookup, placement.overrides
+    tiers = [] if overrides.exact_only else choose_tiers(placement, order)
     shards = lookup.open_shards
-    if tiers:  # the network would answer before the entries of any later shard
+    if tiers:  # The network would answer before the entries of any later shard.
         shards = shards[: shards.index(placement.shard) + 1]
     exact = placement.best_solutions(shards)
-    notes, left_out = _notes(placement, exact), []
-    keep_stock = set(wishes.keep_stock)
-    chosen = find_kernels(list(wishes.exact.values()), lookup, trust_indices=False).indices
-    for size, index in zip(wishes.exact, chosen, strict=True):
-        if index is not None and lookup.shard_of(index) in shards and lookup.can_run(index, size):
-            exact[size] = index, 0.0
-        else:
+    notes, keep_stock = list(_notes(placement, exact)), set(overrides.keep_stock)
+    for size, index in placement.chosen.items():
+        is_reached = index is not None and lookup.shard_of(index) in shards
+        if index is None or not is_reached or lookup.can_run(index, size) is False:
             keep_stock.add(size)
-    for size in sorted(keep_stock):
-        exact.pop(size, None)
-        pick = lookup.pick(size)
-        holder = None if pick in (None, NO_SOLUTION) else lookup.shard_of(pick or 0)
-        if pick is not None and holder == placement.shard:
-            exact[size] = pick, 0.0
-        elif holder not in shards:
-            left_out.append(size)
-    return Plan(placement, order, tiers, exact, left_out, guards_against(placement, others), notes)
+        else:
+            exact[size] = index, placement.speed_at(size, index)
+    if lost := len(keep_stock) - len(set(overrides.keep_stock)):
+        notes.append(f"at {lost} sizes the kernel that tune chose cannot be used, so stock picks")
+    plan = Plan(placement, order, tiers, exact, (), guards_against(placement, others), tuple(notes))
+    return _handed_back(plan, keep_stock, by_entry=True)
 
 
-def plan_all(placements: Mapping[int, Placement], wishes: Mapping[int, Wishes]) -> dict[int, Plan]:
+def plan_all(placements: Mapping[int, Placement]) -> dict[int, Plan]:
+    """Return a plan for each placement, under the same key."""
+
     @cache
     def order(shard: str) -> list[int]:
         return order_solutions([x for x in placements.values() if x.shard == shard])
 
-    plans = {}
-    for i, placement in placements.items():
-        others = [x for x in placements.values() if x is not placement and _meet(placement, x)]
-        plans[i] = _plan(
-            placement,
-            order(placement.shard),
-            others,
-            wishes.get(i) or overrides_of(placement.selector),
+    def others(placement: Placement) -> list[Placement]:
+        return [x for x in placements.values() if x is not placement and _meet(placement, x)]
+
+    def with_others_hand_backs(plan: Plan) -> Plan:
+        """Keep the sizes that other selectors turn away from falling through to this one."""
+        own = plan.placement
+        passed_on = (
+            x.left_out
+            for x in plans.values()
+            if x.placement in others(own) and not guards_against(own, [x.placement])
         )
-    return plans
+        return _handed_back(plan, {size for x in passed_on for size in x}, by_entry=False)
+
+    plans = {i: _plan(x, order(x.shard), others(x)) for i, x in placements.items()}
+    return {i: with_others_hand_backs(plan) for i, plan in plans.items()}

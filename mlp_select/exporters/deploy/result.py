@@ -1,34 +1,47 @@
 """The result of `deploy`."""
 
-import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlp_select.exporters.deploy.gain import Gain
 from mlp_select.gemm.problem import Problem
-from mlp_select.tensile.stock.folder import LIBPATH
+from mlp_select.tensile.stock.folder import export_line
 
 
 @dataclass(frozen=True)
 class SelectorResult:
-    """What became of one selector."""
+    """What `deploy` did with one selector.
+
+    Attributes:
+        selector: The selector's folder, or its position among those given.
+        problem: Its problem type and GPU.
+        reason: Why it was skipped, or None if it was deployed.
+        shard: The shard that holds its network.
+        exact_entries: How many sizes got a fixed kernel.
+        kernels: How many kernels its network picks among.
+        network_rows: How many rows of the shard hold the network.
+        gain: The expected change against the stock picks.
+        notes: What the user should know, such as kernels that were left out.
+    """
 
     selector: str
     problem: Problem
-    reason: str | None = None  # why it was skipped
+    reason: str | None = None
     shard: str | None = None
     exact_entries: int = 0
-    kernels: int = 0  # of its network
+    kernels: int = 0
     network_rows: int = 0
     gain: Gain = field(default_factory=Gain)
     notes: tuple[str, ...] = ()
 
     @property
     def deployed(self) -> bool:
+        """Whether the selector is in the folder."""
         return self.reason is None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data, for JSON."""
         return {
             "selector": self.selector,
             "problem_type": self.problem.type_label,
@@ -46,22 +59,27 @@ class SelectorResult:
 
 @dataclass(frozen=True)
 class Deployment:
-    """The result of `deploy`: the folder, the `line` that switches it on, and its `entries`.
+    """The result of `deploy`.
 
-    There is an entry for each selector. It says whether that was `deployed`, or else the `reason`;
-    `to_dict()` adds the expected change against the stock picks.
+    Attributes:
+        libpath: The folder that was written.
+        library: The folder of the install that it was made from.
+        workspace: The bytes of workspace that the exact entries were chosen for.
+        entries: For each selector, whether it was `deployed`, or else the `reason`, and its `gain`.
     """
 
     libpath: Path
-    library: Path  # the install that it was made from
+    library: Path
     workspace: int
     entries: tuple[SelectorResult, ...]
 
     @property
     def line(self) -> str:
-        return f"export {LIBPATH}={shlex.quote(str(self.libpath))}"
+        """The shell command that makes hipBLASLt load the folder."""
+        return export_line(self.libpath)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data, for JSON."""
         return {
             "libpath": str(self.libpath),
             "line": self.line,

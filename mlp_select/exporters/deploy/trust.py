@@ -1,4 +1,4 @@
-"""The sizes that a network is trusted with: a few boxes around those that were measured."""
+"""Bound the sizes that a network is trusted with, by a few boxes around the measured ones."""
 
 import numpy as np
 
@@ -6,17 +6,17 @@ from mlp_select.gemm.sizes import INT32_MAX, as_int32
 from mlp_select.network.ranges import Box
 
 # These are judgements, not fitted values. The margin is about how far training's samples stray
-# from the measured sizes; it keeps the next power of two out. Batches get none.
+# from the measured sizes, and it keeps the next power of two out. The batch gets no margin.
 _MARGIN = np.array([1.5, 1.5, 1, 1.5])
-_FAR_OCTAVES = 2  # from every measured size, in some dimension
-_MOST_FAR_SHARE = 0.1  # of a box; past it, the box is split
-_LEAST_SAVING = 0.2  # of a box's volume, for a split to be worth its rows
+_FAR_OCTAVES = 2  # A size is far if it differs from every measured one by this in some dimension.
+_MOST_FAR_SHARE = 0.1  # A box with a larger share of far sizes is split.
+_LEAST_SAVING = 0.2  # A split must save this share of the box's volume to be worth its rows.
 _MOST_BOXES = 6
-_PROBES = 256
+_PROBES = 256  # The share of far sizes is estimated from this many random ones.
 
 
 def _volumes(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """In octaves, each dimension counting at least one."""
+    """Return the volumes of boxes in octaves, where each dimension counts at least one."""
     return np.prod(high - low + 1, axis=-1)
 
 
@@ -31,7 +31,7 @@ def _prefix_volumes(logs: np.ndarray) -> np.ndarray:
 
 
 def _best_split(sizes: np.ndarray) -> tuple[float, list[np.ndarray]]:
-    """The volume that the best cut saves, and its two sides. It is 0 for a box that may stay."""
+    """Return the volume that the best cut saves and its two sides, or 0 if the box may stay."""
     logs = np.log2(sizes)
     whole = _volumes(logs.min(axis=0), logs.max(axis=0))
     best: tuple[float, list[np.ndarray]] = 0, []
@@ -54,7 +54,7 @@ def _around(sizes: np.ndarray) -> Box:
 
 
 def trusted_boxes(measured: np.ndarray) -> list[Box]:
-    """One box around all sizes, split for as long as much of it is far from all of them."""
+    """Return a box around all sizes, split for as long as much of it is far from all of them."""
     groups = [as_int32(measured)]
     splits = [_best_split(groups[0])]
     while len(groups) < _MOST_BOXES:
@@ -64,16 +64,3 @@ def trusted_boxes(measured: np.ndarray) -> list[Box]:
         groups[worst : worst + 1] = sides
         splits[worst : worst + 1] = map(_best_split, sides)
     return list(map(_around, groups))
-
-
-def likely_sizes(measured: np.ndarray, count: int) -> np.ndarray:
-    """Stand-ins for the calls to come: measured sizes, each moved by up to an octave.
-
-    Most keep their alignment, as a model's weights do. The others are any whole number.
-    """
-    rng, shape = np.random.default_rng(0), (count, 4)
-    sizes = rng.choice(as_int32(measured).astype(np.int64), count)
-    step = np.where(rng.random(shape) < 0.9, np.minimum(sizes & -sizes, 64), 1)
-    moved = np.maximum(np.round(sizes * 2 ** rng.uniform(-1, 1, shape) / step), 1) * step
-    moves = rng.random(shape) < np.array([[0.6, 0.6, 0, 0.6]])
-    return np.where(moves, moved, sizes).clip(max=INT32_MAX).astype(np.int64)

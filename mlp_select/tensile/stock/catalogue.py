@@ -1,4 +1,4 @@
-"""What a library holds, from the top of its tree and the first bytes of each shard."""
+"""List what a library holds, from the top of its tree and the first bytes of each shard."""
 
 import zlib
 from collections.abc import Iterator
@@ -13,18 +13,19 @@ from mlp_select.files.packed import ZLIB
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type, type_label
 from mlp_select.gemm.epilogue import label
-from mlp_select.gemm.problem import Problem, listing
-from mlp_select.tensile.stock.call import Predicate, features_of
-from mlp_select.tensile.stock.conditions import terms
+from mlp_select.gemm.problem import MOST_LISTED, Problem, listing
+from mlp_select.tensile.predicates import Predicate, terms
+from mlp_select.tensile.stock.call import features_of
 from mlp_select.tensile.stock.folder import StockLibrary
 from mlp_select.tensile.stock.shard import Node, Shard, reading
 
 _HEAD_BYTES = 4096
-_LISTED = 10
 
 
-class Entry(NamedTuple):
-    problem: Problem  # its epilogue is what the shard is built with; it serves calls with less
+class ShardEntry(NamedTuple):
+    """A shard, and the problem type that leads to it."""
+
+    problem: Problem  # Its epilogue is what the shard is built with. Calls may use less of it.
     shard: str
 
 
@@ -37,7 +38,7 @@ def _values(predicate: Predicate) -> dict[str, Any]:
 
 
 def _placeholders(node: Node, values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each shard's name, with the values of the predicates on the way to it."""
+    """Yield each shard's name, with the values of the predicates on the way to it."""
     if node["type"] == "Placeholder":
         yield str(node["value"]), values
     for operation, child in node.get("map", {}).items():
@@ -60,15 +61,16 @@ def _problem(architecture: str, values: dict[str, Any]) -> Problem:
     return Problem(transposes, type_label(a, b, out), epilogue=epilogue, device=device)
 
 
-def entries(library: StockLibrary, architecture: str) -> list[Entry]:
+def entries(library: StockLibrary, architecture: str) -> list[ShardEntry]:
+    """Return the shards that the library has for an architecture, without loading them."""
     top = library.top(architecture)
     with reading(top.path):
         found = _placeholders(top.library, {})
-        return list(dict.fromkeys(Entry(_problem(architecture, x), name) for name, x in found))
+        return list(dict.fromkeys(ShardEntry(_problem(architecture, x), name) for name, x in found))
 
 
 def count_solutions(path: Path) -> int:
-    """A list's length stands at its start, so a shard of the usual layout need not be loaded."""
+    """Count a shard's solutions. In the usual layout the first bytes of the file tell."""
     with suppress(OSError, ValueError, zlib.error, msgpack.OutOfData), path.open("rb") as stream:
         head = stream.read(_HEAD_BYTES)
         unpacker = msgpack.Unpacker()
@@ -79,7 +81,7 @@ def count_solutions(path: Path) -> int:
 
 
 def completed(problem: Problem, library: StockLibrary) -> Problem:
-    """With the transposes and the types that it lacks, if the library leaves no choice."""
+    """Fill in the problem's transposes and types, if the library leaves only one choice."""
     if problem.transposes and problem.types:
         return problem
     architecture = library.architecture(problem.gpu)
@@ -90,7 +92,7 @@ def completed(problem: Problem, library: StockLibrary) -> Problem:
         if wanted.agrees_with(x)
     }
     if len(offered) != 1:
-        choices = f":\n{listing(sorted(offered)[:_LISTED])}" if offered else ""
+        choices = f":\n{listing(sorted(offered)[:MOST_LISTED])}" if offered else ""
         raise InputError(
             f"{library.root} has {len(offered)} such problem types. Name the transposes and the "
             f"types with {option('problem_type')}; `inspect` lists them all{choices}"

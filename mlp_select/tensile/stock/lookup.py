@@ -1,7 +1,8 @@
-"""Walking the selection tree for one kind of call, as the runtime does."""
+"""Walk the selection tree for one type of call, as the runtime does."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,26 +15,29 @@ from mlp_select.inference import numpy_pick
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile import matching
 from mlp_select.tensile.library import decode_network, logit_order
-from mlp_select.tensile.matching import NO_SOLUTION, Pick, Picker, Verdict
-from mlp_select.tensile.stock.call import Call
-from mlp_select.tensile.stock.conditions import condition, for_call, serves
+from mlp_select.tensile.matching import NO_SOLUTION, Pick, PickFunction, Verdict
+from mlp_select.tensile.predicates import ALWAYS, Predicate
+from mlp_select.tensile.stock.call import CallType
+from mlp_select.tensile.stock.conditions import all_hold, call_verdicts, condition, for_call
 from mlp_select.tensile.stock.shard import Node, Shard, reading, workspace_in
 from mlp_select.tensile.validation import LIBRARY_TYPE, PROBLEM_FEATURES, node_faults
 
-_ALWAYS = {"type": "TruePred"}
+_MOST_CUS = 304  # No GPU that hipBLASLt serves has more compute units.
+_SKIPPED_FOR_PREDICTION = ("EqualityMatching", "RangeMatching")
 
 
-def _children(node: Node, call: Call) -> Iterator[tuple[Node, Node]]:
-    """The rows that this call may meet, each as its predicate and its library."""
+def _children(node: Node, call: CallType) -> Iterator[tuple[Predicate, Node]]:
+    """Yield the rows that this call may meet, each as its predicate and its library."""
     if node["type"] == "ProblemMap" and call.operation in node["map"]:
-        yield _ALWAYS, node["map"][call.operation]
+        yield ALWAYS, node["map"][call.operation]
     for row in node.get("rows", ()):
-        if for_call(row["predicate"], call) is not False:
+        is_skipped = call.prediction_only and row["predicate"]["type"] in _SKIPPED_FOR_PREDICTION
+        if not is_skipped and for_call(row["predicate"], call) is not False:
             yield row["predicate"], row["library"]
 
 
-def leaves(node: Node, call: Call) -> Iterator[Node]:
-    """The tables, networks and placeholders that this call may meet, in order."""
+def leaves(node: Node, call: CallType) -> Iterator[Node]:
+    """Yield the tables, networks and placeholders that this call may meet, in order."""
     if node["type"] == "ProblemMap" or "rows" in node:
         for _, child in _children(node, call):
             yield from leaves(child, call)
@@ -42,6 +46,7 @@ def leaves(node: Node, call: Call) -> Iterator[Node]:
 
 
 def is_exact(leaf: Node) -> bool:
+    """Return whether a leaf is a table that answers only for the sizes that it lists."""
     return leaf["type"] == "Matching" and leaf["distance"] == "Equality"
 
 
@@ -49,32 +54,43 @@ def _passes_sizes_on(leaf: Node) -> bool:
     return leaf["type"] == "Matching" and leaf["distance"] in ("Equality", "Range")
 
 
-def _lazily(build: Callable[[], Picker]) -> Picker:
+def _lazily(build: Callable[[], PickFunction]) -> PickFunction:
     built = cache(build)
     return lambda size: built()(size)
 
 
+class _Needs(NamedTuple):
+    """What a solution asks of a call, apart from its size."""
+
+    serves: Verdict
+    unknown_predicates: frozenset[str]
+    workspace: Workspace
+
+
 class Lookup:
-    """A library, for one problem type on one device. Shards are loaded as they are reached."""
+    """A library as one problem type on one device meets it. Shards are loaded on demand."""
 
     def __init__(
-        self, call: Call, top: Shard, shard: Callable[[str], Shard], workspace: int
+        self, call: CallType, top: Shard, shard: Callable[[str], Shard], workspace: int
     ) -> None:
-        self.call, self.shard, self.workspace = call, shard, workspace
+        self.call, self._top, self.shard, self.workspace = call, top, shard, workspace
         with reading(top.path):
             found = (x for x in leaves(top.library, call) if x["type"] == "Placeholder")
             self.shard_names = tuple(dict.fromkeys(str(leaf["value"]) for leaf in found))
             self._pick = self._picker(top.library, top)
-        self._terms: dict[int, tuple[Verdict, Workspace]] = {}
+        self._needs: dict[int, _Needs] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Lookup, (self.call, self._top, self.shard, self.workspace)
 
     def pick(self, size: Sequence[int]) -> Pick:
-        """The solution index; -1 if there is none; None if a row cannot be evaluated."""
+        """Return the solution index, -1 if there is none, or None if a row cannot be evaluated."""
         m, n, batch, k = as_int32(np.asarray(size)).tolist()
         return self._pick((m, n, batch, k))
 
     @cached_property
     def open_shards(self) -> tuple[str, ...]:
-        """The shards that a size can reach: up to the first that answers for any size."""
+        """The shards that a size can reach: those up to the first that answers for any size."""
         for count, name in enumerate(self.shard_names, start=1):
             shard = self.shard(name)
             with reading(shard.path):
@@ -83,7 +99,7 @@ class Lookup:
         return self.shard_names
 
     def shard_of(self, index: int) -> str | None:
-        """The name of the shard that holds a solution."""
+        """Return the name of the shard that holds a solution, or None."""
         return next((x for x in self.shard_names if index in self.shard(x).solutions), None)
 
     def _holder(self, index: int) -> Shard:
@@ -92,9 +108,11 @@ class Lookup:
         return self.shard(name)
 
     def solution(self, index: int) -> Node:
+        """Return a solution as its shard stores it."""
         return self._holder(index).solutions[index]
 
     def kernel(self, index: int) -> Kernel:
+        """Return a solution as a kernel, under a name that other solutions may share."""
         return self._holder(index).kernel(index)
 
     @cached_property
@@ -110,38 +128,71 @@ class Lookup:
 
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
+        """The kernels of all shards that serve this call."""
         return tuple(kernel for kernels in self.shards.values() for kernel in kernels)
 
     @cached_property
     def by_index(self) -> dict[int, Kernel]:
+        """The same kernels as `kernels`, by solution index."""
         return {kernel.index: kernel for kernel in self.kernels if kernel.index is not None}
 
-    def _terms_of(self, index: int) -> tuple[Verdict, Workspace]:
-        if index not in self._terms:
+    def _needs_of(self, index: int) -> _Needs:
+        if index not in self._needs:
             solution = self.solution(index)
-            predicates = [solution.get(f"{x}Predicate", _ALWAYS) for x in ("problem", "hardware")]
+            predicates = [solution.get(f"{x}Predicate", ALWAYS) for x in ("problem", "hardware")]
             with reading(self._holder(index).path):
-                verdict = serves({"type": "And", "value": predicates}, self.call)
-                self._terms[index] = verdict, workspace_in(solution, self.call.device.cu_count)
-        return self._terms[index]
+                verdicts = call_verdicts({"type": "And", "value": predicates}, self.call)
+                self._needs[index] = _Needs(
+                    all_hold(verdict for _, verdict in verdicts),
+                    frozenset(name for name, verdict in verdicts if verdict is None),
+                    workspace_in(solution),
+                )
+        return self._needs[index]
 
     def serves(self, index: int) -> Verdict:
-        """Whether a solution is for this kind of call, whatever the size."""
-        return self._terms_of(index)[0]
+        """Return whether a solution is for this type of call, whatever the size."""
+        return self._needs_of(index).serves
+
+    def unknown_predicates(self, index: int) -> frozenset[str]:
+        """Return the names of a solution's predicates that cannot be evaluated here."""
+        return self._needs_of(index).unknown_predicates
 
     def workspace_of(self, index: int) -> Workspace:
-        return self._terms_of(index)[1]
+        """Return the workspace that a solution needs."""
+        return self._needs_of(index).workspace
+
+    def fits(self, index: int, size: Sequence[int]) -> Verdict:
+        """Return whether the workspace is enough for a solution, or None if that is not known."""
+        workspace = self.workspace_of(index)
+        return bool(workspace.needed(size) <= self.workspace) if workspace.is_bounded else None
+
+    def is_starved(self, index: int, size: Sequence[int]) -> bool:
+        """Return whether a Stream-K solution may be slowed by having too little workspace."""
+        shape, mapping = self.kernel(index).shape, self.solution(index).get("sizeMapping", {})
+        if not (shape.stream_k and shape.tile_m and shape.tile_n):
+            return False
+        # Each workgroup that can be resident keeps one partial tile.
+        workgroups = (self.call.device.cu_count or _MOST_CUS) * max(
+            mapping.get("CUOccupancy", 1), 1
+        )
+        tile_bytes = shape.tile_m * shape.tile_n * mapping.get("workspaceSizePerElemC", 4)
+        return tile_bytes * workgroups > self.workspace and self.can_run(index, size) is not False
 
     def can_run(self, index: int, size: Sequence[int]) -> Verdict:
-        """Whether a solution accepts the size within the workspace; None if that is not known."""
-        verdict, workspace = self._terms_of(index)
-        if verdict is False or not can_run(self.kernel(index).rule, size):
+        """Return whether a solution runs a size within the workspace, or None if not known."""
+        if (serves := self.serves(index)) is False or not can_run(self.kernel(index).rule, size):
             return False
-        if workspace.needed(size) <= self.workspace:
-            return verdict
-        return None if workspace.fixed else False  # `fixed` is a bound, not the need itself
+        return all_hold((serves, self.fits(index, size)))
 
-    def _picker(self, node: Node, shard: Shard) -> Picker:
+    def can_run_timed(self, index: int, size: Sequence[int]) -> bool:
+        """Return whether a solution runs a size at which it was timed, within the workspace.
+
+        The timing shows that it passes any predicate that is unknown here. It shows nothing about
+        the workspace, since the benchmark may have had more.
+        """
+        return self.can_run(index, size) is not False and bool(self.fits(index, size))
+
+    def _picker(self, node: Node, shard: Shard) -> PickFunction:
         if node["type"] == "ProblemMap" or "rows" in node:
             rows = [self._row(*row, shard) for row in _children(node, self.call)]
             return matching.first_answer(rows)
@@ -156,11 +207,11 @@ class Lookup:
             return _lazily(lambda: self._network(node, shard))
         return matching.cannot_evaluate
 
-    def _shard_picker(self, shard: Shard) -> Picker:
+    def _shard_picker(self, shard: Shard) -> PickFunction:
         with reading(shard.path):
             return self._picker(shard.library, shard)
 
-    def _row(self, predicate: Node, node: Node, shard: Shard) -> Picker:
+    def _row(self, predicate: Predicate, node: Node, shard: Shard) -> PickFunction:
         holds, inner = condition(predicate, self.call), self._picker(node, shard)
 
         def pick(size: Size) -> Pick:
@@ -175,14 +226,14 @@ class Lookup:
         if foreign := set(indices) - shard.solutions.keys():
             raise KeyError(f"solution {min(foreign)}")
 
-    def _table(self, node: Node, shard: Shard) -> Picker:
+    def _table(self, node: Node, shard: Shard) -> PickFunction:
         if tuple(x["type"] for x in node["properties"]) != PROBLEM_FEATURES:
             return matching.cannot_evaluate
         keys, indices = ([entry[key] for entry in node["table"]] for key in ("key", "index"))
         self._require_own(indices, shard)
         return matching.table_picker(node["distance"], keys, indices, self.can_run)
 
-    def _network(self, node: Node, shard: Shard) -> Picker:
+    def _network(self, node: Node, shard: Shard) -> PickFunction:
         with reading(shard.path):
             raise_faults(node_faults(node, known=shard.solutions, built=True))
             order = logit_order(

@@ -1,4 +1,4 @@
-"""A shard: the solutions of one problem type, and the rows that pick among them."""
+"""A shard is a file with the solutions of one problem type, and the rows that pick among them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,12 +15,13 @@ from mlp_select.tensile.runtime import operands_of
 
 Node = dict[str, Any]
 
-_BLOB, _BLOB_INDEX = "solutions_blob", "solutions_index"  # the layout with `format_version: 2`
+# A file with `format_version: 2` has these keys in place of `solutions`.
+_BLOB, _BLOB_INDEX = "solutions_blob", "solutions_index"
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """A library has no schema to check it by, so whatever does not fit shows as it is walked."""
+    """Turn the errors of walking a malformed file into an `InputError`. There is no schema."""
     with within(path):
         try:
             yield
@@ -46,28 +47,30 @@ def _solutions(document: Node) -> dict[int, Node]:
 
 
 def shape_in(solution: Node) -> KernelShape:
+    """Return how a built solution divides a GEMM."""
     mapping = solution.get("sizeMapping", {})
     tile_m, tile_n, *_ = mapping.get("macroTile", (None, None))
-    return shape_of({**mapping, "MacroTile0": tile_m, "MacroTile1": tile_n})
+    shape = shape_of({**mapping, "MacroTile0": tile_m, "MacroTile1": tile_n})
+    if (strategy := mapping.get("tileProcessingStrategy")) is not None:  # It replaced `streamK`.
+        return shape._replace(stream_k=int(strategy not in ("None", 0)))
+    return shape
 
 
-def workspace_in(solution: Node, cu_count: int | None) -> Workspace:
-    """A bias gradient, an `amaxD` and a split that is chosen at run time have no known bound."""
+def workspace_in(solution: Node) -> Workspace:
+    """Return the workspace that a built solution needs.
+
+    No bound is known for a bias gradient, an `amaxD`, or a split that is chosen at run time.
+    """
     mapping, problem = solution.get("sizeMapping", {}), solution.get("problemType", {})
     if problem.get("outputAmaxD") or (problem.get("useGradient") and problem.get("useBias")):
         return UNBOUNDED
-    shape = shape_in(solution)
-    if mapping.get("globalSplitU", 1) == 0 and not shape.stream_k:
+    if mapping.get("globalSplitU", 1) == 0:
         return Workspace()
-    return workspace_of(
-        shape,
-        element_bytes=mapping.get("workspaceSizePerElemC", 4),
-        workgroups=cu_count and cu_count * max(mapping.get("CUOccupancy", 1), 1),
-    )
+    return workspace_of(shape_in(solution), element_bytes=mapping.get("workspaceSizePerElemC", 4))
 
 
 class Shard:
-    """A solution becomes a `Kernel` when it is first asked for: a shard can hold 10,000."""
+    """A loaded shard. It can hold 10,000 solutions, so each becomes a `Kernel` only on demand."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,10 +81,11 @@ class Shard:
         self._kernels: dict[int, Kernel] = {}
 
     def name_of(self, index: int) -> str:
+        """Return a solution's name."""
         return str(self.solutions[index].get("name") or f"solution {index}")
 
     def kernel(self, index: int) -> Kernel:
-        """Its name is the library's, which other solutions may share."""
+        """Return a solution as a kernel, under a name that other solutions may share."""
         if index not in self._kernels:
             solution = self.solutions[index]
             with reading(self.path), within(f"solution {index}"):
@@ -91,7 +95,7 @@ class Shard:
         return self._kernels[index]
 
     def patched(self, library: Node, logits: Mapping[int, int]) -> bytes:
-        """The file in its own layout, with other rows and with these solutions' logits set."""
+        """Return the file in its own layout, with a new tree and with these solutions' logits."""
         solutions = [
             {**solution, "libraryLogicIndex": logits[index]} if index in logits else solution
             for index, solution in self.solutions.items()

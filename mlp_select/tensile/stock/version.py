@@ -1,14 +1,14 @@
-"""Whether an install can load a network. That came with ROCm 7.0."""
+"""Find out whether an install can load a network, which ROCm can from version 7.0."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlp_select.tensile.stock.conditions import terms
+from mlp_select.tensile.predicates import problem_terms
 from mlp_select.tensile.stock.shard import Shard, reading
 
 _FIRST_ROCM = 7
-_LEVELS = 4  # from library/<gfx> up to the root of the install
+_LEVELS = 4  # The root of an install is at most this far above library/<gfx>.
 
 
 def _in_install(folder: Path) -> Iterator[str]:
@@ -25,12 +25,12 @@ def _in_shard(shard: Shard) -> Iterator[str]:
     for solution in shard.solutions.values():
         if "libraryLogicIndex" not in solution:
             yield "its solutions have no libraryLogicIndex"
-        for term in terms(solution.get("problemPredicate", {"type": "TruePred"})):
+        for term in problem_terms(solution):
             if term["type"] == "SynchronizerSizeCheck" and len(term["value"]) == 5:
                 yield "its predicates are those of ROCm 6"
 
 
 def too_old(shard: Shard) -> str | None:
-    """The sign, if there is one, that this shard's install cannot load a network."""
+    """Return the sign that this shard's install cannot load a network, or None if there is none."""
     with reading(shard.path):
         return next(_in_install(shard.path.parent), None) or next(_in_shard(shard), None)

@@ -1,0 +1,24 @@
+"""Predicate trees, as built library files hold them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Predicate = Mapping[str, Any]  # It has the key `type`, and may have `index` and `value`.
+
+ALWAYS: Predicate = {"type": "TruePred"}
+
+
+def terms(predicate: Predicate) -> Iterator[Predicate]:
+    """Flatten a tree into the predicates that must all hold."""
+    if predicate["type"] == "And":
+        for child in predicate["value"]:
+            yield from terms(child)
+    elif predicate["type"] == "AMDGPU":
+        yield from terms(predicate["value"])
+    else:
+        yield predicate
+
+
+def problem_terms(solution: Mapping[str, Any]) -> Iterator[Predicate]:
+    """Yield the predicates that a call must pass for this solution to run it."""
+    return terms(solution.get("problemPredicate", ALWAYS))
