@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlp_select.errors import InputError, option, quote
-from mlp_select.gemm.workspace import LEAST_WORKSPACE
 from mlp_select.space.space import GEMM, Space
 from mlp_select.tuning.backends.gpus import parse_devices
 
@@ -21,7 +20,7 @@ class BackendOptions:
 
     bench: Path | None = None
     library: Path | None = None
-    workspace: int = LEAST_WORKSPACE  # In bytes.
+    workspace: int | None = None  # In bytes.
     command: str | None = None
     kernels: Path | None = None
     space: Space = GEMM

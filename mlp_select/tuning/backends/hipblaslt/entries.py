@@ -8,13 +8,12 @@ import yaml
 
 from mlp_select.data.timings.timing import Pair, Stage
 from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.workspace import PYTORCH_WORKSPACE
+from mlp_select.hipblaslt.bench_entry import Entry, bench_entry
 from mlp_select.tuning.backends.backend import Logged
-from mlp_select.tuning.backends.hipblaslt.bench_yaml import call_entry, layout_entry
-
-BenchEntry = dict[str, Any]
 
 # Any GPU can be asked for this call, which makes the bench print its banner.
-SMALL_GEMM: BenchEntry = {"function": "matmul", "transA": "N", "transB": "N"}
+SMALL_GEMM: Entry = {"function": "matmul", "transA": "N", "transB": "N"}
 SMALL_GEMM |= dict.fromkeys(("a_type", "b_type", "c_type", "d_type"), "f16_r")
 SMALL_GEMM |= {"scale_type": "f32_r", "compute_type": "c_f32_r", "M": 128, "N": 128, "K": 128}
 
@@ -30,7 +29,7 @@ _FIRST_BLOCK_SCALE = 3  # Scale modes from this one on have a scale for each blo
 class BenchSettings(NamedTuple):
     """How the bench takes each timing."""
 
-    workspace: int  # In bytes.
+    workspace: int = PYTORCH_WORKSPACE  # In bytes.
     rotating: int = ROTATING_MIB
     iterations: int | None = None  # None suits them to the size.
     initialization: str = INITIALIZATION
@@ -45,11 +44,11 @@ class BenchSettings(NamedTuple):
         }
 
 
-def is_block_scaled(entry: BenchEntry) -> bool:
+def is_block_scaled(entry: Entry) -> bool:
     return max(entry.get("scaleA", 0), entry.get("scaleB", 0)) >= _FIRST_BLOCK_SCALE
 
 
-def layout_of(entry: BenchEntry) -> dict[str, int]:
+def layout_of(entry: Entry) -> dict[str, int]:
     """Return an entry's leading dimensions and strides. Those that it does not give are packed."""
     m, n, k = entry["M"], entry["N"], entry["K"]
     a = (m, k) if entry["transA"] == "N" else (k, m)
@@ -68,12 +67,12 @@ class Entries:
     def __init__(self, problem: Problem, logged: Logged, settings: BenchSettings) -> None:
         self._settings = settings
         # A size that was not logged is called like the heaviest one, but with packed operands.
-        self._usual = call_entry(problem, next(iter(logged.values()), {}))
-        self._logged: Mapping[tuple[int, ...], BenchEntry] = {
-            size: call_entry(problem, x) | layout_entry(x) for size, x in logged.items() if x
+        self._usual = bench_entry(problem, next(iter(logged.values()), {}), layout=False)
+        self._logged: Mapping[tuple[int, ...], Entry] = {
+            size: bench_entry(problem, x, layout=True) for size, x in logged.items() if x
         }
 
-    def call(self, size: tuple[int, ...]) -> BenchEntry:
+    def call(self, size: tuple[int, ...]) -> Entry:
         """Return the keys that say what is computed at a size."""
         m, n, batch, k = size
         entry = {
@@ -86,7 +85,7 @@ class Entries:
         # Under --any_stride the bench no longer fills in the strides of a batch.
         return entry | layout_of(entry) if batch > 1 or size in self._logged else entry
 
-    def timing(self, pair: Pair, stage: Stage) -> BenchEntry:
+    def timing(self, pair: Pair, stage: Stage) -> Entry:
         """Return the whole entry. A pair without a kernel asks for the library's own pick."""
         entry, settings = self.call(pair.size), self._settings
         if pair.kernel is None:
@@ -108,7 +107,7 @@ class Entries:
         return entry
 
 
-def as_yaml(entries: Sequence[BenchEntry]) -> str:
+def as_yaml(entries: Sequence[Entry]) -> str:
     """Return the list with one entry on each line, as in hipBLASLt's own profiles."""
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
     return yaml.dump(

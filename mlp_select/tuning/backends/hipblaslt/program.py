@@ -12,9 +12,10 @@ from pathlib import Path
 from mlp_select.errors import InputError, option
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.device import Device
-from mlp_select.hipblaslt.bench_output import parse_bench
+from mlp_select.hipblaslt.banner import banner_device
+from mlp_select.hipblaslt.bench_entry import Entry
 from mlp_select.tensile.stock.folder import LIBPATH
-from mlp_select.tuning.backends.hipblaslt.entries import SMALL_GEMM, BenchEntry, as_yaml
+from mlp_select.tuning.backends.hipblaslt.entries import SMALL_GEMM, as_yaml
 from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.process import Fault, Process, Watchdog
 
@@ -27,7 +28,6 @@ _GENERATOR, _TEMPLATE = "hipblaslt_gentest.py", "hipblaslt_template.yaml"
 # pick, or write our calls into the user's log.
 _UNWANTED = ("HIPBLASLT_TUNING_", "HIPBLASLT_LOG_")
 _PLAIN_PATH = re.compile(r"[\w/.+-]+", re.ASCII)
-_ANY_ROW = ("transA,transB,m,n,k,us", "N,N,1,1,1,1")
 
 
 def find_bench(given: PathLike | None) -> Path:
@@ -87,7 +87,7 @@ class Bench:
     @contextmanager
     def running(
         self,
-        entries: Sequence[BenchEntry],
+        entries: Sequence[Entry],
         libpath: Path,
         environment: Mapping[str, str],
         watchdog: Watchdog,
@@ -118,8 +118,7 @@ class Bench:
             words = f"Its output ended with:{process.last_words or ' nothing'}"
         except Fault as fault:
             words = str(fault)
-        *_, row = parse_bench([*lines, *_ANY_ROW])  # The parser tells the device with each row.
-        return row.problem.device, words
+        return banner_device(lines), words
 
     def device(self, libpath: Path, environment: Mapping[str, str], timeout: float) -> Device:
         """Return the GPU and the build. If the bench cannot run its script, run that for it."""

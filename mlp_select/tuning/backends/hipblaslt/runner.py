@@ -1,0 +1,162 @@
+"""Time one problem type on one GPU, by solution index or through a library's own pick."""
+
+import itertools
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlp_select.data.timings.timing import Pair, Stage, Timing
+from mlp_select.errors import InputError
+from mlp_select.exporters.deploy.probe import probe_copy
+from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
+from mlp_select.tensile.stock import Lookup, StockLibrary
+from mlp_select.tuning.backends.gpus import Gpus
+from mlp_select.tuning.backends.hipblaslt.entries import Entries
+from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench
+from mlp_select.tuning.backends.isolation import Controls, Isolating, Request
+from mlp_select.tuning.backends.process import Watchdog
+from mlp_select.tuning.timings_file import Changed
+
+# Once the bench has shown its pace, a result may take this many times the longest wait so far.
+_PATIENCE, _LEAST_TIMEOUT = 4, 5.0
+# Each limit grows by one call's work at this speed: five calls at 1% of a GPU's peak.
+_SLOW_FLOPS = 1e12
+# These stages load more of the library, or compute on the CPU, so the pace says little of them.
+_SLOW_STAGES = ("stock", "verify", "before", "after")
+
+Size = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One problem type in one install, and what the runners of all GPUs share for it."""
+
+    bench: Bench
+    gpus: Gpus
+    install: StockLibrary
+    lookup: Lookup
+    entries: Entries
+    controls: Controls
+    tuned: Callable[[], Path]  # Returns the library that the stage "after" goes through.
+    timeout: float | None = None  # None adapts to the bench's pace.
+
+    @property
+    def stock(self) -> Path:
+        return self.install.folders[self.lookup.call.device.architecture]
+
+    @contextmanager
+    def pinning(self, solutions: Mapping[Size, int]) -> Iterator[Path]:
+        """Make a temporary copy of the library that picks these solutions at these sizes."""
+        with tempfile.TemporaryDirectory(prefix="mlp-select-") as folder:
+            probe_copy(self.install, self.lookup, solutions, Path(folder, "library"))
+            yield Path(folder, "library")
+
+
+class BenchRunner:
+    """The `Runner` of one GPU."""
+
+    def __init__(self, subject: Subject, gpu: str) -> None:
+        self._subject, self._gpu = subject, gpu
+        self._longest_wait = 0.0
+        self.rows: dict[Size, BenchRow] = {}  # The latest row of each size's stock pick.
+
+    def _timeout(self, requests: Sequence[Request]) -> float:
+        """Return the limit for one result. A lone pair is about to be blamed, so it gets longer."""
+        if self._subject.timeout is not None:
+            return self._subject.timeout
+        work = max(2 * math.prod(x.pair.size) for x in requests) / _SLOW_FLOPS
+        if not self._longest_wait or any(x.stage in _SLOW_STAGES for x in requests):
+            return TIMEOUT + work
+        usual = max(_PATIENCE * self._longest_wait, _LEAST_TIMEOUT)
+        return usual * (2 if len(requests) == 1 else 1) + work
+
+    def _timing(self, row: BenchRow, request: Request) -> Timing:
+        program, stage = self._subject.bench.program, request.stage
+        self._subject.gpus.identify(self._gpu, row.problem.device)
+        if row.kernel.index is None:
+            raise InputError(f"{program} prints no solution index; use one of ROCm 6.4 or later")
+        kernel = self._subject.lookup.by_index.get(row.kernel.index, row.kernel)
+        if row.kernel.name.startswith("Cij") and row.kernel.plain_name != kernel.plain_name:
+            raise Changed(
+                f"solution {kernel.index} has another name in {program} than in "
+                f"{self._subject.stock}, so they are of two builds"
+            )
+        kernel = request.pair.kernel or kernel
+        if stage == "stock":
+            self.rows[row.size] = row
+        if row.failed:
+            return Timing(row.size, kernel, stage, "wrong")
+        if not 0 < row.microseconds < math.inf:
+            return Timing(row.size, kernel, stage, "cannot_run")
+        return Timing(row.size, kernel, stage, "ok", row.microseconds / 1e6)
+
+    def _attempt(
+        self, requests: Sequence[Request], libpath: Path, pinned: Mapping[Size, int]
+    ) -> Generator[tuple[Request, Timing], None, str]:
+        """Run one process. An unsupported pair leaves no row, so rows go by size and index."""
+        subject = self._subject
+        waiting = {(x.pair.size, x.pair.kernel and x.pair.kernel.index): x for x in requests}
+        entries = [
+            subject.entries.timing(Pair(size) if pinned.get(size, -1) == index else x.pair, x.stage)
+            for (size, index), x in waiting.items()
+        ]
+        watchdog, environment = (
+            Watchdog(self._timeout(requests)),
+            subject.gpus.environment(self._gpu),
+        )
+        with subject.bench.running(entries, libpath, environment, watchdog) as process:
+            for row in parse_bench(process):
+                keys = ((row.size, row.kernel.index), (row.size, None))
+                if row.kernel.index is None:  # Let `_timing` say what is wrong with this bench.
+                    self._timing(row, requests[0])
+                if not row.skipped and (key := next((x for x in keys if x in waiting), None)):
+                    request = waiting.pop(key)
+                    yield request, self._timing(row, request)
+                    self._longest_wait = max(self._longest_wait, watchdog.restart())
+        ending = process.last_words or " nothing"
+        return f"{subject.bench.program} found no solution. Its output ended with:{ending}"
+
+    def through(
+        self, libpath: Path, pairs: Sequence[Pair], stage: Stage, pinned: Mapping[Size, int] = {}
+    ) -> Generator[Timing, None, None]:
+        """Time pairs with the library in `libpath`, which picks the `pinned` solutions itself."""
+
+        def attempt(requests: Sequence[Request]) -> Generator[tuple[Request, Timing], None, str]:
+            # A control alone asks whether the bench works, whatever is wrong with that library.
+            if requests[0].stage != stage or requests[0].pair not in asked:
+                return self._attempt(requests, self._subject.stock, {})
+            return self._attempt(requests, libpath, pinned)
+
+        asked = set(pairs)
+        return Isolating(attempt, self._subject.controls)(pairs, stage)
+
+    def __call__(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+        """Time `pairs`. What the library's predicates or the workspace rule out is not launched.
+
+        By index, the bench drops a Stream-K kernel that would use more workspace than it has, or
+        gives it more. A library runs that kernel without Stream-K, so it is timed through one.
+        """
+        subject, plain = self._subject, []
+        starved: dict[Size, list[Pair]] = defaultdict(list)
+        for pair in dict.fromkeys(pairs):
+            index = pair.kernel.index if pair.kernel else None
+            if index is None:
+                plain.append(pair)
+            elif subject.lookup.can_run(index, pair.size) is False:
+                yield Timing(*pair, stage, "cannot_run")
+            elif subject.lookup.is_starved(index, pair.size):
+                starved[pair.size].append(pair)
+            else:
+                plain.append(pair)
+        yield from self.through(
+            subject.tuned() if stage == "after" else subject.stock, plain, stage
+        )
+        for turn in itertools.zip_longest(*starved.values()):  # A library has one pick at a size.
+            own = [pair for pair in turn if pair]
+            pinned = {pair.size: pair.kernel.index for pair in own}
+            with subject.pinning(pinned) as libpath:
+                yield from self.through(libpath, own, stage, pinned)
