@@ -1,14 +1,16 @@
-"""Flags that several commands share."""
+"""The flags that several commands share."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import fields
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
 if TYPE_CHECKING:
-    from mlp_select.workflows.reading import ReadOptions
+    from mlp_select.data.options import ReadOptions
 
 TARGET = ("architecture", "cu_count", "device_names", "tensile_version")
 
@@ -40,6 +42,20 @@ TritonKey = Annotated[
     str | None,
     Option(help="The fields of the key in Triton's cache, such as M,N,K; _ passes over one."),
 ]
+Dims = Annotated[
+    str | None,
+    Option(
+        help="For other kernels than GEMMs: the columns that describe a problem, such as "
+        "batch,seq_len,dtype. The other columns identify the kernel."
+    ),
+]
+Pool = Annotated[
+    list[str] | None,
+    Option(
+        help="Columns whose rows count as repeats, even if they change the winner. `precision` "
+        "lets kernels of different precisions compete."
+    ),
+]
 Library = Annotated[
     Path | None,
     Option(help="An installed library, for the shapes and size conditions of a log's kernels."),
@@ -65,14 +81,47 @@ TensileVersion = Annotated[str | None, Option(help="As x.y.z, if the solutions g
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
+# These flags fill `ReadOptions`. A command that takes a workload declares that flag itself.
+_READ_FLAGS = {
+    "dims": Dims,
+    "unit": Unit,
+    "problem_type": ProblemType,
+    "gpu": Gpu,
+    "exclude": Exclude,
+    "solutions": Solutions,
+    "library": Library,
+    "kernel_columns": KernelColumns,
+    "triton_key": TritonKey,
+    "pool": Pool,
+}
+
+
+def with_read_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of reading. It gets their values from `read_options(context)`."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        command(**{name: x for name, x in arguments.items() if name not in _READ_FLAGS})
+
+    # Typer takes the flags from the signature and their types from the annotations.
+    own = inspect.signature(command, eval_str=True)
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = (
+        inspect.Parameter(x, keyword, default=None, annotation=y) for x, y in _READ_FLAGS.items()
+    )
+    run.__signature__ = own.replace(parameters=[*own.parameters.values(), *added])  # type: ignore[attr-defined]
+    run.__annotations__ = command.__annotations__ | _READ_FLAGS
+    return run
+
 
 def given(context: Context, names: Iterable[str]) -> dict[str, Any]:
-    """Those of the command's flags that have one of these names, and were given."""
+    """Return the values of the flags that have one of these names and were given."""
     values = {name: context.params.get(name) for name in names}
     return {name: value for name, value in values.items() if value not in (None, (), [])}
 
 
 def read_options(context: Context) -> "ReadOptions":
-    from mlp_select.workflows.reading import ReadOptions
+    """Return what the command's flags say about reading."""
+    from mlp_select.data.options import ReadOptions
 
     return ReadOptions(**given(context, (field.name for field in fields(ReadOptions))))

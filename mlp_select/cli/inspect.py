@@ -1,11 +1,11 @@
-"""`mlp-select inspect`."""
+"""The command `mlp-select inspect`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context
+from typer import Argument, Context, Exit
 
 from mlp_select.cli import flags, output
 from mlp_select.cli.inspect_library import print_library
@@ -21,6 +21,11 @@ _MEANINGS = {
 }
 
 
+def _dimensions(summary: Summary) -> str:
+    named = summary["dimensions"].items()
+    return ", ".join(f"{name} ({' | '.join(own)})" if own else name for name, own in named)
+
+
 def _print_selector(summary: Summary) -> None:
     blocks = ", ".join(f"{hidden}x{out}" for hidden, out in summary["blocks"]) or "none"
     print(
@@ -29,6 +34,8 @@ def _print_selector(summary: Summary) -> None:
         f"Blocks: {blocks}; {summary['macs']:,} multiply-adds.\n"
         f"Measured sizes on record: {summary['sizes']:,}."
     )
+    if summary["dimensions"]:
+        print(f"Dimensions: {_dimensions(summary)}.")
     match summary["scores"]:
         case {"held_out": {"scores": {"selector": {"mean": float(mean), "p10": float(p10)}}}}:
             print(f"Held-out efficiency: mean {mean:.3f}, P10 {p10:.3f}.")
@@ -57,10 +64,13 @@ def _print_benchmarks(summary: Summary) -> None:
         cells = ", ".join(
             f"{count:,} {name.replace('_', ' ')}" for name, count in x["cells"].items()
         )
+        problems = f"sizes, {x['past_clamp']:.0%} of them past Tensile's clamp"
+        if x["dimensions"]:
+            problems = f"problems with the dimensions {_dimensions(x)}"
         print(
             f"\nProblem type '{x['problem_type']}' on GPU '{x['gpu']}': "
             f"{'simulated ' * x['simulated']}{_MEANINGS[x['data']]}\n"
-            f"  {x['sizes']:,} sizes, {x['past_clamp']:.0%} of them past Tensile's clamp\n"
+            f"  {x['sizes']:,} {problems}\n"
             f"  {x['kernels']:,} kernels: {x['measured_kernels']:,} measured, "
             f"{x['kernels_with_parameters']:,} with parameters, {x['general_kernels']:,} general\n"
             f"  cells: {cells}"
@@ -75,6 +85,7 @@ def _print_workload(summary: Summary) -> None:
 
 
 def print_results(results: Sequence[TypeResult]) -> None:
+    """Print a row for each problem type of `train --all`."""
     from mlp_select.report.index import HEADER, cells, tally
 
     output.print_table(HEADER, map(cells, results), left=(0, 1, 2))
@@ -89,27 +100,9 @@ def _print_selectors(summary: Summary) -> None:
     print_results([TypeResult(**result) for result in summary["results"]])
 
 
-def inspect(
-    context: Context,
-    files: Annotated[list[str], Argument(help=f"A selector or a workload. Or: {flags.DATA_HELP}")],
-    unit: flags.Unit = None,
-    problem_type: flags.ProblemType = None,
-    gpu: flags.Gpu = None,
-    exclude: flags.Exclude = None,
-    solutions: flags.Solutions = None,
-    library: flags.Library = None,
-    kernel_columns: flags.KernelColumns = None,
-    triton_key: flags.TritonKey = None,
-    json: flags.Json = False,
-) -> None:
-    """Validate and describe a selector or benchmark files."""
+def _print_summary(summary: Summary) -> None:
     from mlp_select.data.notes import Note
-    from mlp_select.workflows.inspect import summarise
 
-    summary = summarise(files, flags.read_options(context))
-    if json:
-        output.print_json(summary)
-        return
     printers = {
         "selector": _print_selector,
         "selectors": _print_selectors,
@@ -120,3 +113,21 @@ def inspect(
     printers[summary["kind"]](summary)
     if notes := summary.get("notes"):
         print("\nDropped or doubtful:", *(f"  {Note(**note)}" for note in notes), sep="\n")
+
+
+@flags.with_read_flags
+def inspect(
+    context: Context,
+    files: Annotated[list[str], Argument(help=f"A selector or a workload. Or: {flags.DATA_HELP}")],
+    json: flags.Json = False,
+) -> None:
+    """Validate and describe a selector, a library, a workload or benchmark files.
+
+    The exit status is 1 for a deployed library that is stale.
+    """
+    from mlp_select.workflows.inspect import summarise
+
+    summary = summarise(files, flags.read_options(context))
+    (output.print_json if json else _print_summary)(summary)
+    if summary.get("stale"):
+        raise Exit(1)

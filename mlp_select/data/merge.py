@@ -16,23 +16,18 @@ from mlp_select.data.raw_table import UNNAMED, RawTable
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import find_rows
-from mlp_select.space.space import GEMM, Space
 
 _Sizes = set[tuple[int, ...]]
 
 
 def _table(
-    raw_tables: Sequence[RawTable],
-    problem: Problem,
-    kind: Kind,
-    known: Iterable[Kernel],
-    space: Space,
+    raw_tables: Sequence[RawTable], problem: Problem, kind: Kind, known: Iterable[Kernel]
 ) -> Benchmarks:
     cells = [Cells(x.sizes, x.speed, x.kernels, x.problem.device.revision) for x in raw_tables]
     combined = combine(cells, known)
     sizes, speed, kernels = combined.sizes, combined.speed, combined.kernels
     problem = problem.on(revision=combined.revision)
-    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=kind, space=space)
+    table = Benchmarks(sizes, speed, kernels, problem=problem, kind=kind, space=raw_tables[0].space)
     table = with_notes_of(table, combined)
     told_apart = [x for x in kernels if not x.launch and (x.identity or x.index is not None)]
     namesakes = len(told_apart) - len({kernel.plain_name for kernel in told_apart})
@@ -75,7 +70,7 @@ def _as_winners(raw: RawTable) -> RawTable:
 
 
 def _with_baseline(table: Benchmarks, baselines: Sequence[RawTable]) -> Benchmarks:
-    logged = _table(baselines, table.problem, "baseline", (), table.space)
+    logged = _table(baselines, table.problem, "baseline", ())
     speed = np.append(logged.best, 0)[find_rows(table.sizes, logged.sizes)]
     table = replace(table, baseline=np.where(speed > 0, speed, np.nan))
     named = [kernel for kernel in logged.solutions if kernel.name != UNNAMED]
@@ -126,12 +121,11 @@ def _promoted_winners(
     return _at(timed, rivalled), untimed + _at(timed, sizes - rivalled)
 
 
-def merge(
-    raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel], space: Space = GEMM
-) -> Benchmarks:
+def merge(raw_tables: Sequence[RawTable], problem: Problem, known: Sequence[Kernel]) -> Benchmarks:
     """Return the best evidence that the tables hold: timings, else winners, else a baseline.
 
-    `known` are kernels with parameters, which lend them to kernels of the same name.
+    The tables share a space. `known` are kernels with parameters, which lend them to kernels of the
+    same name.
     """
     timings = _of_kind(raw_tables, "timings")
     promoted, baselines = _promoted_baselines(_of_kind(raw_tables, "baseline"), timings)
@@ -139,12 +133,14 @@ def merge(
     promoted, winners = _promoted_winners(_of_kind(raw_tables, "winners"), timings)
     timings += promoted
     if timings:
-        table = _table(timings, problem, "timings", known, space)
+        table = _table(timings, problem, "timings", known)
         table = with_note(table, "winners_unused", _rows(winners))
         table = _with_baseline(table, baselines) if baselines else table
     elif winners:
-        table = _table(list(map(_as_winners, winners)), problem, "winners", known, space)
+        table = _table(list(map(_as_winners, winners)), problem, "winners", known)
+        strided = tuple(dict.fromkeys(x for raw in winners for x in raw.strided_winners))
+        table = replace(table, strided_winners=strided)
         table = with_note(table, "only_winners", len(_sizes(x for x in winners if x.timed)))
     else:
-        return _table(baselines, problem, "baseline", known, space)
+        return _table(baselines, problem, "baseline", known)
     return with_note(table, "baseline", _rows(baselines))

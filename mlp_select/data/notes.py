@@ -9,11 +9,11 @@ from typing import NamedTuple, SupportsInt
 
 from mlp_select.errors import option
 from mlp_select.gemm.sizes import INT64_MAX
+from mlp_select.hipblaslt.columns import MOST_ERROR
 
 log = logging.getLogger(__name__)
 
 SUSPECT_LEAD = 5  # A timing this many times as fast as its size's other good ones is suspect.
-MOST_ERROR = 0.05  # a share of wrong elements or a relative error; aiter's tuner has this default
 
 # Each text follows a count. `{}` is a detail, and a word in backticks is an argument.
 NOTES = {
@@ -32,6 +32,8 @@ NOTES = {
         "`kernel_columns`, and those that describe the problem in `dims`"
     ),
     "changes_winner": "columns are not used but change the winner, so training is refused: {}",
+    "other_kernels": "functions or operators have other dimensions, so are left out: {}",
+    "predicted": "entries are predictions of an earlier export, not measurements, so are left out",
     "not_times": "columns hold indices, counts or ratios, so they are not kernels: {}",
     "other_precision": (
         "kernels compute at a lower precision than the others, so they are a problem type of their "

@@ -1,4 +1,4 @@
-"""What is taken out of a merged table, or pointed out in it, before anything learns from it."""
+"""Removing excluded kernels and impossible timings from a table, before anything learns."""
 
 import fnmatch
 import os
@@ -12,20 +12,22 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
 from mlp_select.data.discovery import Paths, as_list
 from mlp_select.data.notes import SUSPECT_LEAD
+from mlp_select.data.timings.faults import IMPOSSIBLE_GFLOPS
 from mlp_select.errors import InputError, first_few, quote, within
 from mlp_select.files.text import read_text
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
 
-_IMPOSSIBLE_LEAD = 10  # times the speed of the other good kernels at any size
+# A timing is impossible if it is this many times as fast as the good kernels get at any size, in a
+# table of at least this many sizes.
+_IMPOSSIBLE_LEAD = 10
 _SIZES_TO_JUDGE_BY = 10
-_IMPOSSIBLE_GFLOPS = 1e8  # several times what any GPU reaches in any type
-_MANY_KERNELS = 8  # among so many, two that are too fast must not vouch for each other
-_CHUNK = 4096
+_MANY_KERNELS = 8  # Among so many kernels, two that are too fast must not vouch for each other.
+_CHUNK = 4096  # This many rows are sorted at once, to bound the memory.
 
 
 def _matches(kernels: Sequence[Kernel], pattern: str) -> np.ndarray:
-    """By name, or with `*` and `?` as wildcards."""
+    """Return which kernels a name matches. `*` and `?` are wildcards."""
     if "*" not in pattern and "?" not in pattern:
         return np.array([pattern in (x.name, x.plain_name) for x in kernels], bool)
     fits = re.compile(fnmatch.translate(pattern.replace("[", "[[]"))).match
@@ -33,10 +35,12 @@ def _matches(kernels: Sequence[Kernel], pattern: str) -> np.ndarray:
 
 
 def is_excluded(kernels: Sequence[Kernel], patterns: Sequence[str]) -> np.ndarray:
+    """Return for each kernel whether any of the patterns matches it."""
     return np.any([np.zeros(len(kernels), bool), *(_matches(kernels, x) for x in patterns)], axis=0)
 
 
 def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
+    """Return the table without the kernels that the patterns match."""
     if not patterns:
         return benchmarks
     hits = np.array([_matches(benchmarks.solutions, pattern) for pattern in patterns])
@@ -51,7 +55,7 @@ def exclude(benchmarks: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
 
 
 def _peer_speed(speed: np.ndarray) -> np.ndarray:
-    """Each size's second-best timing or, among many, its third-best; NaN if there is none."""
+    """Return each size's second-best speed, or among many kernels its third-best, or NaN."""
     timed = np.pad(np.where(speed > 0, speed, 0), ((0, 0), (2, 0)))
     top = np.sort(np.partition(timed, -3, axis=1)[:, -3:], axis=1)
     peer = np.where(np.count_nonzero(timed, axis=1) >= _MANY_KERNELS, top[:, 0], top[:, 1])
@@ -59,7 +63,13 @@ def _peer_speed(speed: np.ndarray) -> np.ndarray:
 
 
 def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
-    """Drop timings that the rest of the table rules out, and point out those it makes unlikely."""
+    """Drop timings that the rest of the table rules out, and point out those it makes unlikely.
+
+    Only GEMMs are judged. Other problems have no known work, and their algorithms can really be a
+    hundred times apart.
+    """
+    if not benchmarks.space.is_gemm:
+        return benchmarks
     speed = benchmarks.speed
     peer = np.concatenate(
         [_peer_speed(speed[i : i + _CHUNK]) for i in range(0, len(speed), _CHUNK)]
@@ -67,7 +77,7 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
     rows, columns = np.nonzero(speed > SUSPECT_LEAD * peer[:, None])
     judged = np.count_nonzero(peer > 0) >= _SIZES_TO_JUDGE_BY
     impossible = speed[rows, columns] > (_IMPOSSIBLE_LEAD * np.nanmax(peer) if judged else np.inf)
-    dropped = np.isin(columns, columns[impossible])  # a kernel that does it once is not believed
+    dropped = np.isin(columns, columns[impossible])  # Such a kernel is not believed elsewhere.
     if dropped.any():
         speed = speed.copy()
         speed[rows[dropped], columns[dropped]] = np.nan
@@ -75,17 +85,18 @@ def screen_too_fast(benchmarks: Benchmarks) -> Benchmarks:
     for kind, mask in (("impossibly_fast", dropped), ("suspiciously_fast", ~dropped)):
         names = first_few(benchmarks.kernels[i] for i in np.unique(columns[mask]))
         benchmarks = with_note(benchmarks, kind, mask.sum(), names)
-    beyond = np.count_nonzero(benchmarks.best > _IMPOSSIBLE_GFLOPS)
+    beyond = np.count_nonzero(benchmarks.best > IMPOSSIBLE_GFLOPS)
     return with_note(benchmarks, "faster_than_any_gpu", beyond)
 
 
 def set_aside_unrun_sizes(benchmarks: Benchmarks) -> Benchmarks:
+    """Move the sizes that have no timing to `failed`, with a note."""
     unrun = np.count_nonzero(benchmarks.best <= 0)
     return with_note(with_failed_apart(benchmarks), "no_kernel_ran", unrun)
 
 
 def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
-    """Lift the synchroniser limit from kernels that were timed past it: it varies by version."""
+    """Lift Tensile's limit on split-K tiles from kernels timed past it, as it varies by version."""
     kernels, lifted = list(benchmarks.solutions), 0
     for i, kernel in enumerate(kernels):
         if most := kernel.rule.max_synchronised_tiles:
@@ -97,7 +108,7 @@ def trust_measurements(benchmarks: Benchmarks) -> Benchmarks:
 
 
 def exclusion_patterns(exclude: str | Paths) -> list[str]:
-    """Each item is a kernel name or pattern, or a file with one on each line."""
+    """Return the patterns. Each item is a name, a pattern, or a file with one on each line."""
     patterns = []
     for item in as_list(exclude):
         if os.path.isfile(item):  # noqa: PTH113 (Path.is_file raises on a name that is too long)

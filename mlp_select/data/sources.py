@@ -1,46 +1,42 @@
-"""Each file or table in memory, read by itself."""
+"""Reading each file or table in memory by itself."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from mlp_select.data.discovery import Frame, Paths, as_list, find_files
+from mlp_select.data.discovery import Frame, Paths, as_list, find_files, source_name
 from mlp_select.data.notes import Note, ReadLog, note
-from mlp_select.data.raw_table import NotBenchmarks
-from mlp_select.data.readers.formats import (
-    FileContents,
-    Hints,
-    read_file,
-    read_frame,
-    solutions_file_of,
-)
-from mlp_select.errors import InputError, within
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.readers import tune_timings
+from mlp_select.data.readers.formats import TUNE_TIMINGS, format_of, read_frame
+from mlp_select.data.readers.probe import Contents, Probe
+from mlp_select.data.readers.refusals import NotBenchmarks, UnusableBenchmarks, refused_as
+from mlp_select.data.readers.tensile_files import solutions_file_of
+from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import sha256
 from mlp_select.gemm.kernels import Kernel, with_distinct_names
 from mlp_select.tensile.solutions import problems_of
-from mlp_select.workloads.workload import source_name
 
 
-@dataclass(frozen=True)
-class File:
-    path: Path | None  # None for a table in memory
-    contents: FileContents
+class File(NamedTuple):
+    """A file or a table in memory that has been read."""
+
+    path: Path | None
+    contents: Contents
     notes: list[Note]
-
-    @cached_property
-    def digests(self) -> dict[str, str]:
-        """The SHA-256 of the file, and of the solutions file beside it."""
-        if self.path is None:
-            return {}
-        digests = {str(self.path): self.contents.digest or sha256(self.path)}
-        if sibling := solutions_file_of(self.path):
-            digests[str(sibling)] = sha256(sibling)
-        return digests
+    digests: Future[dict[str, str]] | None = None  # The SHA-256 of each file that went into it.
 
 
-def _shared(contents: FileContents, seen: dict[Hashable, Kernel]) -> FileContents:
-    """The files of a campaign repeat their solutions, so keep one copy of each."""
+def _digests(paths: Sequence[Path]) -> dict[str, str]:
+    return {str(x): sha256(x) for path in paths for x in (path, solutions_file_of(path)) if x}
+
+
+def _with_shared_solutions(contents: Contents, seen: dict[Hashable, Kernel]) -> Contents:
+    """Keep one copy of each solution, since the files of one tuning run repeat them."""
     if not contents.solutions:
         return contents
     pairs = zip(contents.solutions, problems_of(contents.solutions), strict=True)
@@ -50,42 +46,78 @@ def _shared(contents: FileContents, seen: dict[Hashable, Kernel]) -> FileContent
         replace(raw, kernels=tuple(copy_of.get(x, x) for x in raw.kernels))
         for raw in contents.raw_tables
     ]
-    return replace(contents, raw_tables=raw_tables, solutions=copies)
+    return Contents(raw_tables, copies, contents.format)
 
 
-def read_files(paths: Paths, hints: Hints) -> list[File]:
-    """Every file, read. One that a folder holds but that is of no use gets a note, not an error."""
+def _with_dimensions(contents: Contents, dims: Sequence[str]) -> Contents:
+    """Keep the tables that have the dimensions which the user named, if they named any."""
+    wanted = sorted(map(str.casefold, dims))
+    named = (raw for raw in contents.raw_tables if not raw.space.is_gemm)
+    fitting = [raw for raw in named if sorted(map(str.casefold, raw.space.names)) == wanted]
+    if not (dims and contents.raw_tables):
+        return contents
+    if not fitting:
+        raise UnusableBenchmarks(
+            f"its problems have the dimensions {contents.raw_tables[0].space}, not "
+            f"({', '.join(dims)}); this format needs no {option('dims')}"
+        )
+    return contents._replace(raw_tables=fitting)
+
+
+def read_files(paths: Paths, options: ReadOptions) -> list[File]:
+    """Read every file. One that a folder holds, but that is of no use, is skipped with a note."""
     named = find_files(paths)
     siblings = {sibling for path in named if (sibling := solutions_file_of(path))}
     files: list[File] = []
     seen: dict[Hashable, Kernel] = {}
-    for path in (path for path in named if path not in siblings):
-        log = ReadLog()
-        with within(path):
-            try:
-                contents = _shared(read_file(path, hints, log), seen)
-                files.append(File(path, contents, log.notes(str(path))))
-            except NotBenchmarks as error:
-                if named[path]:
-                    raise
-                skipped = note("skipped_file", 1, file=str(path), detail=str(error))
-                files.append(File(path, FileContents("skipped"), [skipped]))
+    timings: dict[Path, list[Path]] = defaultdict(list)
+    hasher = ThreadPoolExecutor(1)  # Hashing takes no interpreter lock, so it runs beside parsing.
+
+    def add(own: Sequence[Path], name: str, read: Callable[[ReadLog], Contents]) -> None:
+        log, digests = ReadLog(), hasher.submit(_digests, own)
+        contents = _with_dimensions(read(log), options.dimensions)
+        contents = _with_shared_solutions(contents._replace(format=contents.format or name), seen)
+        path = own[0] if len(own) == 1 else own[0].parent
+        files.append(File(path, contents, log.notes(str(path)), digests))
+
+    try:
+        for path in (path for path in named if path not in siblings):
+            with within(path):
+                try:
+                    with refused_as(NotBenchmarks):
+                        found = format_of(probe := Probe(path, options))
+                    if found is TUNE_TIMINGS:
+                        timings[path.parent].append(path)
+                    else:
+                        add([path], found.name, partial(found.read, probe))
+                except NotBenchmarks as error:
+                    if named[path]:
+                        raise
+                    skipped = note("skipped_file", 1, file=str(path), detail=str(error))
+                    files.append(File(path, Contents(format="skipped"), [skipped]))
+        # A time that one process confirmed replaces another's, so a folder's timings are one table.
+        for own in timings.values():
+            add(own, TUNE_TIMINGS.name, lambda log: Contents(tune_timings.read_files(own, log)))  # noqa: B023
+    finally:
+        hasher.shutdown(wait=False)
     return files
 
 
-def read_frames(frames: Sequence[Frame], hints: Hints) -> list[File]:
+def read_frames(frames: Sequence[Frame], options: ReadOptions) -> list[File]:
+    """Read each table in memory."""
     files = []
     for position, frame in enumerate(frames):
         log, name = ReadLog(), source_name(frame) + f" at {position}" * (len(frames) > 1)
         with within(name):
-            files.append(File(None, read_frame(frame, hints, log), log.notes(name)))
+            contents = _with_dimensions(read_frame(frame, options, log), options.dimensions)
+        files.append(File(None, contents, log.notes(name)))
     return files
 
 
 def read_solutions(paths: Paths) -> tuple[Kernel, ...]:
-    """The kernels with parameters in these files. A solutions file's CSV gives them its names."""
+    """Return the kernels with parameters in these files, named as in the CSVs beside them."""
     csvs = (path.with_suffix(".csv") for path in find_files(paths))
-    files = read_files([*as_list(paths), *(csv for csv in csvs if csv.is_file())], Hints())
+    files = read_files([*as_list(paths), *(csv for csv in csvs if csv.is_file())], ReadOptions())
     kernels = list({x: x for file in files for x in file.contents.solutions})
     if not kernels:
         raise InputError(f"{', '.join(map(str, as_list(paths)))}: no solutions found")

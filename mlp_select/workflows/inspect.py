@@ -1,6 +1,5 @@
-"""What a selector, a workload or a set of benchmark files holds, as plain data."""
+"""Summarising what a selector, a workload or a set of benchmark files holds, as plain data."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -11,44 +10,50 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
-from mlp_select.data.raw_table import UNNAMED, NotBenchmarks, OnlyCalls, UnusableBenchmarks
-from mlp_select.data.readers.formats import YAML_ENDINGS
+from mlp_select.data.notes import Note
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.raw_table import UNNAMED
+from mlp_select.data.readers.formats import NETWORK_YAML, RUNTIME_FILE
+from mlp_select.data.readers.probe import Probe
+from mlp_select.data.readers.refusals import NotBenchmarks, OnlyCalls, UnusableBenchmarks
 from mlp_select.data.sources import File
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
-from mlp_select.files.packed import is_packed
-from mlp_select.files.text import ending, read_text
 from mlp_select.inference.selector import Selector
+from mlp_select.space.space import Space
 from mlp_select.store.folder import is_selector_folder, load_folder
 from mlp_select.store.loading import load, selector_folders
 from mlp_select.store.summary import KIND, is_summarised, stored_result
 from mlp_select.tensile.logic_writer import export_errors
 from mlp_select.tensile.stock.folder import is_library_folder, open_library
 from mlp_select.workflows.inspect_library import summarise_library
-from mlp_select.workflows.reading import Dataset, ReadOptions
+from mlp_select.workflows.reading import Dataset
+from mlp_select.workloads.sources import is_model_or_trace
 from mlp_select.workloads.workload import Workload, read_workload
 
 Summary = dict[str, Any]
 
-_TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
-_LOGIC_KEY = re.compile(r"^(LibraryType|Solutions):", re.MULTILINE)
-_NETWORK = re.compile(r"MLPClassification|\bmlp:")
-_START_CHARACTERS = 1 << 16
+
+def _dimensions(space: Space) -> Summary:
+    """Return the categories of each named dimension. A whole number has none."""
+    return {} if space.is_gemm else {x.name: list(x.categories) for x in space.dimensions}
 
 
 def summarise_selector(selector: Selector) -> Summary:
+    """Describe a selector's problem, kernels, network and scores."""
     general = [kernel.rule.is_general for kernel in selector.solutions]
     return {
         "kind": "selector",
         "problem_type": selector.problem.type_label,
         "gpu": selector.problem.gpu_label,
+        "dimensions": _dimensions(selector.space),
         "kernels": len(selector.kernels),
         "kernel_names": list(selector.kernels),
         "kernels_with_size_conditions": general.count(False),
         "blocks": [list(widths) for widths in selector.network.widths],
         "macs": selector.network.macs,
         "sizes": len(selector.provenance.sizes),
-        "can_export_logic": not export_errors(selector),
+        "can_export_logic": selector.space.is_gemm and not export_errors(selector),
         "scores": dict(selector.provenance.scores),
         "metadata": selector.metadata.to_dict(),
     }
@@ -56,7 +61,7 @@ def summarise_selector(selector: Selector) -> Summary:
 
 def _summarise_selectors(folders: Sequence[Path]) -> Summary:
     for folder in folders:
-        load_folder(folder, parameters=False)  # which validates it
+        load_folder(folder, parameters=False)  # Loading is what validates it.
     return {"kind": KIND, "results": [asdict(stored_result(x, "trained")) for x in folders]}
 
 
@@ -80,13 +85,14 @@ def _summarise_table(table: Benchmarks) -> Summary:
         "gpu": table.problem.gpu_label,
         "data": table.kind,
         "simulated": table.simulated,
+        "dimensions": _dimensions(table.space),
         "sizes": rows,
         "kernels": int(named.sum()),
         "measured_kernels": int((named & (table.speed > 0).any(axis=0)).sum()),
         "kernels_with_parameters": sum(x.parameters is not None for x in table.solutions),
         "general_kernels": int((named & table.general).sum()) if rows else 0,
         "cells": _cells([table.speed]),
-        "past_clamp": share_past_clamp(table.sizes) if rows else 0.0,
+        "past_clamp": share_past_clamp(table.sizes) if rows and table.space.is_gemm else 0.0,
     }
 
 
@@ -102,9 +108,11 @@ def _summarise_file(file: File) -> Summary:
     }
 
 
-def summarise_tables(tables: Sequence[Benchmarks], files: Sequence[File] = ()) -> Summary:
-    """`sizes` adds up over problem types. With no table, `kernels` counts the solutions."""
-    notes = [x for file in files for x in file.notes] + [x for y in tables for x in y.notes]
+def summarise_tables(
+    tables: Sequence[Benchmarks], files: Sequence[File] = (), notes: Sequence[Note] = ()
+) -> Summary:
+    """Describe benchmarks. `sizes` adds up over tables. With none, `kernels` counts solutions."""
+    notes = [*notes, *(x for table in tables for x in table.notes)]
     names = {name for table in tables for name in table.kernels} - {UNNAMED}
     return {
         "kind": "benchmarks",
@@ -128,20 +136,15 @@ def _summarise_workload(workload: Workload) -> Summary:
 
 
 def holds_selector(path: Path) -> bool:
-    """A YAML file with a network is a mapping. So is a logic file of the newer layout."""
+    """Return whether a path is a selector folder, or a file with a network."""
     if not path.is_file():
         return is_selector_folder(path)
     with within(path):
-        if ending(path) not in YAML_ENDINGS:
-            return is_packed(path)
-        if not _TOP_LEVEL_KEY.search(read_text(path, first=_START_CHARACTERS)):
-            return False
-        text = read_text(path)
-    return not _LOGIC_KEY.search(text) or bool(_NETWORK.search(text))
+        return any(x.sniff(Probe(path)) for x in (RUNTIME_FILE, NETWORK_YAML))
 
 
 def _as_workload(paths: Sequence[str], options: ReadOptions, refusal: NotBenchmarks) -> Summary:
-    """A fault in what is surely a workload is reported. Of any other file, `refusal` says more."""
+    """Summarise a file as a workload. If that fails, raise `refusal` unless it surely is one."""
     if len(paths) != 1 or not Path(paths[0]).is_file():
         raise refusal
     try:
@@ -153,10 +156,13 @@ def _as_workload(paths: Sequence[str], options: ReadOptions, refusal: NotBenchma
 
 
 def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summary:
-    """What `mlp-select inspect` does."""
+    """Describe whatever the paths hold, as `mlp-select inspect` does."""
     options = options or ReadOptions()
     if len(paths) == 1 and is_library_folder(Path(paths[0])):
-        return summarise_library(open_library(paths[0]), options.problem_type, options.gpu)
+        library = open_library(paths[0])
+        return summarise_library(library, options.problem_type, options.gpu, options.library)
+    if len(paths) == 1 and is_model_or_trace(Path(paths[0])):
+        return _summarise_workload(read_workload(paths[0], problem_type=options.problem_type))
     if len(paths) == 1 and holds_selector(Path(paths[0])):
         selector = load(paths[0], problem_type=options.problem_type, gpu=options.gpu)
         return summarise_selector(selector)
@@ -170,4 +176,6 @@ def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summa
         return _as_workload(paths, options, refusal)
     if not (tables := list(map(dataset.table, dataset.problems()))) and not dataset.files:
         raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
-    return summarise_tables(tables, dataset.files)
+    if not tables and not any(file.contents.solutions for file in dataset.files):
+        raise dataset.no_measurements()
+    return summarise_tables(tables, dataset.files, dataset.notes)

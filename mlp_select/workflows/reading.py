@@ -1,69 +1,42 @@
-"""Files, folders, globs and DataFrames to `Benchmarks`."""
+"""Reading files, folders, globs and DataFrames as `Benchmarks`."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from mlp_select.data import screening
 from mlp_select.data.benchmarks import Benchmarks, with_note
-from mlp_select.data.discovery import Data, Frame, Paths, paths_and_frames
-from mlp_select.data.grouping import group
+from mlp_select.data.discovery import Data, Frame, Paths, paths_and_frames, source_name
+from mlp_select.data.grouping import group, in_one_space
 from mlp_select.data.library import with_library
 from mlp_select.data.merge import merge
-from mlp_select.data.notes import Note
+from mlp_select.data.notes import Note, note
+from mlp_select.data.options import Names, ReadOptions, names_in, names_option
+from mlp_select.data.precision import split_by_precision
 from mlp_select.data.raw_table import RawTable
-from mlp_select.data.readers.formats import Hints
-from mlp_select.data.readers.tables.units import UNITS
 from mlp_select.data.simulation import simulated_table
 from mlp_select.data.sources import File, read_files, read_frames, read_solutions
-from mlp_select.errors import InputError, command, option
+from mlp_select.errors import InputError, command, first_few, quote
+from mlp_select.files.fields import key
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import MOST_LISTED, Problem, choose, listing
+from mlp_select.space.space import Space
 from mlp_select.tensile.solutions import problems_of
 from mlp_select.tensile.stock import StockLibrary, open_library
 from mlp_select.tensile.stock.call import parse_problem
-from mlp_select.workloads.workload import read_workload, source_name, weighted_by
+from mlp_select.workloads.workload import read_workload, weighted_by
 
 _NOTES_IN_ERROR = 10
-_SHORT_NAME = 200  # Tensile's names of every parameter are longer than this
-
-
-def _names(given: str | Sequence[str]) -> list[str]:
-    """From a list, from text with commas, or from both."""
-    items = [given] if isinstance(given, str) else given
-    return [name.strip() for item in items for name in str(item).split(",") if name.strip()]
-
-
-@dataclass(frozen=True, eq=False)
-class ReadOptions:
-    """How benchmark data is read. `read_benchmarks` explains each."""
-
-    unit: str | None = None
-    problem_type: str | None = None
-    gpu: str | None = None
-    exclude: str | Paths = ()
-    solutions: Paths = ()
-    workload: PathLike | Frame | None = None
-    library: PathLike | None = None
-    kernel_columns: str | Sequence[str] = ()
-    triton_key: str | Sequence[str] = ()
-
-    @property
-    def hints(self) -> Hints:
-        unit = self.unit and self.unit.lower()
-        if unit is not None and unit not in UNITS:
-            raise InputError(f"{option('unit')} must be one of {', '.join(UNITS)}, found {unit!r}")
-        return Hints(unit, _names(self.kernel_columns), _names(self.triton_key))
+_SHORT_NAME = 200  # A Tensile name that lists every parameter has more characters than this.
 
 
 def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
-    """Say where tables were joined on less than proof."""
+    """Note where tables were joined without proof that they belong together."""
     gpu = table.problem.gpu
     vague = sum(bool(gpu) and not raw.problem.gpu for raw in raw_tables)
     table = with_note(table, "gpu_assumed", vague, gpu)
@@ -84,7 +57,7 @@ class Dataset:
 
     def __init__(self, data: Data, options: ReadOptions) -> None:
         paths, frames = paths_and_frames(data)
-        self.options, hints = options, options.hints
+        self.options = options
         self.name = ", ".join(map(source_name, (*paths, *frames)))
         self.library: StockLibrary | None = None
         if options.library is not None:
@@ -94,9 +67,20 @@ class Dataset:
         self._simulated = simulated_table(str(paths[0])) if is_one_name else None
         self.files: list[File] = []
         if self._simulated is None:
-            self.files = read_files(paths, hints) + read_frames(frames, hints)
+            self.files = read_files(paths, options) + read_frames(frames, options)
         raw_tables = (raw for file in self.files for raw in file.contents.raw_tables)
-        self._groups = group([raw for raw in raw_tables if len(raw.sizes)])
+        self._groups: dict[Problem, list[RawTable]] = {}
+        self._lower_precision: list[str] = []
+        self._deciding: dict[Problem, list[str]] = {}
+        exempt = list(map(key, names_in(options.kernel_columns)))
+        for problem, own in group([raw for raw in raw_tables if len(raw.sizes)]).items():
+            parts = {problem: own}
+            if not options.pools("precision"):
+                parts = split_by_precision(problem, own, exempt)
+            for part, raws in parts.items():
+                self._groups[part] = in_one_space([*self._groups.get(part, ()), *raws])
+            lower = (x for raws in list(parts.values())[1:] for raw in raws for x in raw.kernels)
+            self._lower_precision += dict.fromkeys(kernel.name for kernel in lower)
         self._further = read_solutions(options.solutions) if options.solutions else ()
 
     @property
@@ -105,8 +89,11 @@ class Dataset:
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        """Those on the files. Each table has its own besides."""
-        return tuple(itertools.chain.from_iterable(file.notes for file in self.files))
+        """The notes on the files. Each table has its own besides."""
+        notes = [x for file in self.files for x in file.notes]
+        if lower := self._lower_precision:
+            notes.append(note("other_precision", len(lower), detail=first_few(lower)))
+        return tuple(notes)
 
     @cached_property
     def _solutions(self) -> dict[Problem, list[Kernel]]:
@@ -119,7 +106,7 @@ class Dataset:
 
     @cached_property
     def _stated(self) -> tuple[str | None, str | None]:
-        """With a library, the type and the GPU that are given say what no file does."""
+        """The type and the GPU in the options, where there is a library and no file states them."""
         if self.library is None:
             return None, None
         lacks_type = not any(problem.transposes and problem.types for problem in self._groups)
@@ -128,13 +115,13 @@ class Dataset:
         return options.problem_type if lacks_type else None, options.gpu if lacks_gpu else None
 
     def rows(self, problem: Problem) -> int:
-        """How many distinct sizes it has, without making its table."""
+        """Count the distinct sizes of a problem type, without making its table."""
         if self._simulated is not None:
             return len(self._simulated.sizes)
         return len(np.unique(np.concatenate([x.sizes for x in self._groups[problem]]), axis=0))
 
     def problems(self) -> list[Problem]:
-        """Those that the options choose."""
+        """Return the problem types that the options choose."""
         if self._simulated is not None:
             return [self._simulated.problem]
         if not self._groups:
@@ -145,16 +132,45 @@ class Dataset:
         return choose(self._groups, problem_type, None if stated_gpu else self.options.gpu, members)
 
     def files_of(self, problem: Problem) -> list[File]:
+        """Return the files that have measurements of a problem type."""
         members = {raw.problem for raw in self._groups.get(problem, ())}
         return [x for x in self.files if any(y.problem in members for y in x.contents.raw_tables)]
 
+    def _deciding_columns(self, problem: Problem) -> list[str]:
+        """Return the columns that are pooled although they change the winner."""
+        raw_tables = self._groups.get(problem, ())
+        if problem not in self._deciding and any(raw.source for raw in raw_tables):
+            from mlp_select.data.pooling import deciding_columns
+
+            self._deciding[problem] = deciding_columns(raw_tables)
+        return self._deciding.get(problem, [])
+
+    def refuse_pooling(self, problem: Problem) -> None:
+        """Raise an `InputError` if rows would be pooled whose winners differ."""
+        if not (columns := self._deciding_columns(problem)):
+            return
+        size = next(raw.source.size_columns for raw in self._groups[problem] if raw.source)
+        options = self.options
+        ways = {
+            "If it describes the problem": ("dims", options.dimensions or size),
+            "If it tells kernels apart": ("kernel_columns", names_in(options.kernel_columns)),
+            "To pool its rows on purpose": ("pool", names_in(options.pool)),
+        }
+        raise InputError(
+            f"{self.name}: the column {' and '.join(map(quote, columns))} varies for one size and "
+            "kernel, and changes the winner by more than the noise, so its rows are not repeats."
+            + "".join(f"\n  {x}: {names_option(y, [*z, *columns])}" for x, (y, z) in ways.items())
+        )
+
     def table(self, problem: Problem) -> Benchmarks:
-        """It may have no sizes, if none has a timing."""
+        """Make the table of one problem type. It has no sizes if none has a timing."""
         if self._simulated is not None:
             return _screened(self._simulated, self._patterns)
         raw_tables = self._groups[problem]
         fitting = (own for x, own in self._solutions.items() if x.agrees_with(problem))
         table = merge(raw_tables, problem, list(itertools.chain.from_iterable(fitting)))
+        columns = self._deciding_columns(problem)
+        table = with_note(table, "changes_winner", len(columns), first_few(map(quote, columns)))
         table = _screened(_with_pooling_notes(table, raw_tables), self._patterns)
         if self.library is None or not len(table.sizes):
             return table
@@ -162,12 +178,14 @@ class Dataset:
         return with_library(table, self.library)
 
     def table_with_digests(self, problem: Problem) -> Benchmarks:
-        with ThreadPoolExecutor(1) as pool:  # hashing needs no interpreter lock, so it is free here
-            digests = pool.map(lambda file: file.digests, self.files_of(problem))
-            table = self.table(problem)
+        """Make the table to train or to score on, with the SHA-256 of each of its files."""
+        self.refuse_pooling(problem)
+        table = self.table(problem)
+        digests = (file.digests.result() for file in self.files_of(problem) if file.digests)
         return replace(table, files={name: x for own in digests for name, x in own.items()})
 
     def no_measurements(self, notes: Sequence[Note] = ()) -> InputError:
+        """Return the error for data that gave nothing, with the notes that say why."""
         reasons = "".join(f"\n  {note}" for note in (*self.notes, *notes)[:_NOTES_IN_ERROR])
         return InputError(f"{self.name or 'no data was given'}: no measurements found{reasons}")
 
@@ -175,16 +193,18 @@ class Dataset:
 def _too_many(dataset: Dataset, problems: Sequence[Problem]) -> InputError:
     largest = sorted(problems, key=dataset.rows, reverse=True)[:MOST_LISTED]
     lines = (f"{listing([x])}  # {dataset.rows(x):,} sizes" for x in largest)
+    hint = f"To let them compete, pass {names_option('pool', ['precision'])}"
+    precision = (f"{x}. {hint}" for x in dataset.notes if x.kind == "other_precision")
     which = "one" if len(largest) == len(problems) else f"one; the {len(largest)} largest are"
     return InputError(
         f"the data mixes {len(problems)} problem types or GPUs, whose kernels do not compete. "
         f"Train a selector for each with {command('train --all', 'train_all')}, or choose "
-        f"{which}:\n" + "\n".join(lines)
+        f"{which}:\n" + "\n".join((*lines, *precision))
     )
 
 
 def read_table(data: Data, options: ReadOptions) -> Benchmarks:
-    """`read_benchmarks`, with its options as one value."""
+    """Do what `read_benchmarks` does, with its options as one value."""
     dataset = Dataset(data, options)
     problems = dataset.problems()
     if not problems:
@@ -197,6 +217,10 @@ def read_table(data: Data, options: ReadOptions) -> Benchmarks:
     table = replace(table, notes=(*dataset.notes, *table.notes))
     if options.workload is None:
         return table
+    if not table.space.is_gemm:
+        raise InputError(
+            f"a workload has GEMM sizes, so it cannot weight problems of {table.space}"
+        )
     return weighted_by(table, read_workload(options.workload), source_name(options.workload))
 
 
@@ -210,26 +234,41 @@ def read_benchmarks(
     solutions: Paths = (),
     workload: PathLike | Frame | None = None,
     library: PathLike | None = None,
-    kernel_columns: str | Sequence[str] = (),
-    triton_key: str | Sequence[str] = (),
+    kernel_columns: Names = (),
+    triton_key: Names = (),
+    dims: Names | Space | None = None,
+    pool: Names = (),
 ) -> Benchmarks:
     """Read benchmark data into one table. Its `notes` say what was dropped, and why.
 
-    `paths` has files, folders, globs, pandas DataFrames or Arrow tables.
+    Args:
+        paths: Files, folders, globs, pandas DataFrames or Arrow tables, alone or in a list.
+        unit: The unit of a table whose header states none, such as "us" or "tflops".
+        problem_type: Words that choose one problem type if there are several, such as "TN bf16".
+        gpu: Words that choose one GPU if there are several, such as "gfx942".
+        exclude: Kernels to leave out, as names, patterns with `*`, or files of those.
+        solutions: Further files with the kernels' Tensile parameters.
+        workload: A log or a list of GEMM calls, whose counts weight the sizes.
+        library: An installed library that holds the kernels.
+        kernel_columns: Further columns of a table that tell kernels apart.
+        triton_key: The names of the fields in the key of Triton's autotuner.
+        dims: For other kernels than GEMMs, the columns that describe a problem, or a selector's
+            `space`. Each holds whole numbers or categories. The other columns identify the kernel.
+        pool: Columns whose rows are to be taken as repeats, even if they change the winner.
+            "precision" lets kernels compete that compute at different precisions.
 
-    `unit` is that of a table whose header has none, and `kernel_columns` are its columns that tell
-    kernels apart. `triton_key` names the fields of the key in Triton's autotune cache.
-    `problem_type` and `gpu` choose where the data mixes several. `exclude` has kernel names,
-    patterns or files of them. `solutions` are further files with the kernels' parameters, and
-    `library` is an installed library that holds the kernels. The calls in `workload` weight the
-    sizes.
+    Returns:
+        The measurements of one problem type on one device.
+
+    Raises:
+        InputError: A file is faulty, nothing was measured, the data mixes problem types or GPUs, or
+            a column that is not understood changes the winner.
 
     >>> import pandas as pd
-    >>> timings = pd.DataFrame({"m": 64, "n": 64, "k": 64, "unroll": [2, 4], "time_us": [8, 5]})
-    >>> read_benchmarks(timings, kernel_columns=["unroll"]).kernels
-    ('unroll=2', 'unroll=4')
+    >>> timings = pd.DataFrame({"length": 512, "dtype": "bf16", "unroll": [2, 4], "us": [8, 5]})
+    >>> table = read_benchmarks(timings, dims=["length", "dtype"])
+    >>> table.space.names, table.kernels
+    (('length', 'dtype'), ('unroll=2', 'unroll=4'))
     """
-    options = ReadOptions(
-        unit, problem_type, gpu, exclude, solutions, workload, library, kernel_columns, triton_key
-    )
-    return read_table(paths, options)
+    options = {name: value for name, value in locals().items() if name != "paths"}
+    return read_table(paths, ReadOptions(**options))

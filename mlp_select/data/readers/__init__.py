@@ -1,1 +1,1 @@
-"""One module for each format that holds timings, winners or calls."""
+"""The readers of files that hold timings, winners or calls. `formats` lists them all."""

@@ -1,9 +1,9 @@
-"""A file of `hipblaslt-bench` output, or hipBLASLt's tuning file, to raw tables."""
+"""Reading the output of `hipblaslt-bench`, and hipBLASLt's tuning file, as measurements."""
 
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +13,7 @@ from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, tables_of_cells
 from mlp_select.data.readers.csv_text import CsvFile
+from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.errors import first_few
 from mlp_select.files.text import read_lines
 from mlp_select.gemm.device import Device
@@ -20,14 +21,9 @@ from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 from mlp_select.hipblaslt.arguments import PROBLEM_ARGUMENTS
-from mlp_select.hipblaslt.bench_output import (
-    HEADER,
-    INDEX_COLUMNS,
-    LAUNCH_ARGUMENTS,
-    BenchRow,
-    parse_bench,
-)
-from mlp_select.hipblaslt.call_log import Call
+from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
+from mlp_select.hipblaslt.call import Call
+from mlp_select.hipblaslt.columns import HEADER, INDEX_COLUMNS, LAUNCH_ARGUMENTS
 
 _USED = frozenset({*PROBLEM_ARGUMENTS, *INDEX_COLUMNS, *LAUNCH_ARGUMENTS, *"mnk", "batch_count"})
 _RESULT = re.compile(
@@ -66,7 +62,7 @@ class _Variation:
 
 @lru_cache(maxsize=64)
 def _unused(header: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """The arguments that tell nothing apart here: the others, and those that follow the size."""
+    """Return the arguments that we do not use: the others, and those that follow from the size."""
     names = [x for x in header if x not in _USED and not _RESULT.search(x)]
     by_size = [x for x in names if x.startswith(_FOLLOWS_SIZE)]
     return [x for x in names if x not in by_size], by_size
@@ -78,7 +74,7 @@ def _timed(problem: Problem) -> Problem:
 
 
 def _runs(rows: Iterator[BenchRow], winners: list[Cell], log: ReadLog) -> list[_Run]:
-    """The runs of benchmark output. The rows of a tuning file are added to `winners`."""
+    """Return the runs of the benchmark. The rows of a tuning file are added to `winners`."""
     runs: list[_Run] = []
     current: dict[tuple[Problem, Size], _Run] = {}
     variation = _Variation()
@@ -107,13 +103,14 @@ def _runs(rows: Iterator[BenchRow], winners: list[Cell], log: ReadLog) -> list[_
     return runs
 
 
-def _identity(kernel: Kernel) -> tuple[object, str]:
-    return kernel.name if kernel.index is None else kernel.index, kernel.launch
+def _identity(kernel: Kernel) -> Hashable:
+    """Return `Kernel.key` without the name if there is an index, as a skip line has only that."""
+    return kernel.key if kernel.index is None else (kernel.index, kernel.launch)
 
 
 def _name_skips(runs: Sequence[_Run], log: ReadLog) -> None:
-    """Runs that were offered the same few solutions tell each other which ones they skipped."""
-    seen: dict[object, dict[tuple[object, str], Kernel]] = defaultdict(dict)
+    """Name the solutions that a run skipped, from other runs that were offered the same ones."""
+    seen: dict[object, dict[Hashable, Kernel]] = defaultdict(dict)
     for run in runs:
         named = (cell.kernel for cell in run.cells if cell.kernel.name != UNNAMED)
         seen[run.problem, run.offered].update((_identity(x), x) for x in named)
@@ -128,9 +125,12 @@ def _name_skips(runs: Sequence[_Run], log: ReadLog) -> None:
 
 
 def read_bench_log(path: Path, log: ReadLog) -> list[RawTable]:
-    """A run of one solution is the library's own pick, unless others were run singly too."""
+    """Read a log. A run of one solution is the library's own pick, unless others ran singly too."""
     cells: dict[Kind, list[Cell]] = {"timings": [], "winners": [], "baseline": []}
-    runs = _runs(parse_bench(read_lines(path), log), cells["winners"], log)
+    rows = parse_bench(read_lines(path), log)
+    with refused_as(UnusableBenchmarks):  # Other programs print headers with transA and transB too.
+        first = list(itertools.islice(rows, 1))
+    runs = _runs(itertools.chain(first, rows), cells["winners"], log)
     _name_skips(runs, log)
     singly = defaultdict(set)
     for run in runs:
@@ -146,7 +146,7 @@ def read_bench_log(path: Path, log: ReadLog) -> list[RawTable]:
 
 
 def is_bench_output(csv_file: CsvFile) -> bool:
-    """As against a table that someone has made, though with the same columns."""
+    """Return whether the benchmark wrote this CSV itself, and not someone with the same columns."""
     *before, header = itertools.islice(read_lines(csv_file.path), csv_file.header_line)
     if not HEADER.search(header):
         return False
@@ -155,7 +155,7 @@ def is_bench_output(csv_file: CsvFile) -> bool:
 
 
 def bench_calls(path: Path, log: ReadLog) -> list[Call]:
-    """One call for each size of each problem type, however many solutions were timed."""
+    """Return one call for each size of each problem type, however many solutions were timed."""
     lines: dict[tuple[Problem, Size], int] = {}
     for row in parse_bench(read_lines(path), log):
         lines.setdefault((replace(row.problem, device=Device()), row.size), row.line)

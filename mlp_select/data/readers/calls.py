@@ -1,56 +1,138 @@
-"""The calls that the rows of a table stand for."""
+"""The rows of a table as calls or as problems, which is how a workload and `select` read one.
 
-import itertools
-from collections.abc import Iterator
+A CSV is read row by row here, since importing pyarrow would take longer than `select` does.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, groupby
 from pathlib import Path
+
+import numpy as np
 
 from mlp_select.data.discovery import PARQUET_ENDINGS, Frame
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.readers import bench_log, wide_csv
-from mlp_select.data.readers.csv_text import CsvFile, find_header, key
-from mlp_select.data.readers.tables.from_csv import tables_by_row
-from mlp_select.data.readers.tables.header import has_sizes
-from mlp_select.data.readers.tables.reading import table_calls as rows_calls
-from mlp_select.errors import within
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.readers import bench_log
+from mlp_select.data.readers.csv_text import CsvFile, NumberFormat, find_header
+from mlp_select.data.readers.probe import Probe
+from mlp_select.data.readers.tables.header import Role, column, role_of
+from mlp_select.data.readers.tables.layout import layout_of, named_column
+from mlp_select.data.readers.tables.problems import stated_problem
+from mlp_select.data.readers.tables.rows import whole_rows
+from mlp_select.data.readers.tables.tools import tool_of
+from mlp_select.errors import InputError, quote, within
+from mlp_select.files.fields import Row, key
 from mlp_select.files.text import ending
+from mlp_select.gemm.elements import is_known
 from mlp_select.gemm.problem import Problem
-from mlp_select.hipblaslt.call_log import Call
+from mlp_select.hipblaslt.call import COUNT_KEYS, Call
+from mlp_select.space.space import Space
 
 
-def _wide_csv_calls(csv_file: CsvFile, log: ReadLog) -> Iterator[Call]:
-    """The sizes of Tensile's CSV, whose thousands of other columns are not looked at."""
-    rows = csv_file.rows()
-    header = next(rows)
-    keys = [key(cell) for cell in header.cells]
-    with within(f"line {header.line}"):
-        columns = wide_csv.size_columns(keys)
-    for row in rows:
-        with within(f"line {row.line}"):
-            if wide_csv.header_within(row) is not None:
-                log.add("repeated_header", row.line)
-            elif len(row.cells) < len(keys):
-                log.add("cut_row", row.line)
-            else:
-                yield Call(Problem(), csv_file.numbers.size(row.cells, columns), line=row.line)
+@dataclass(frozen=True)
+class _Rows:
+    """The rows under one header."""
+
+    header: list[str]
+    rows: Iterable[Row]
+    place_of_header: str = "the header"
+    numbers: NumberFormat = NumberFormat()  # noqa: RUF009 (it is frozen)
 
 
-def _frame_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call]:
-    from mlp_select.data.readers.tables import arrow
+def _csv_rows(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[_Rows]:
+    for header, pairs in groupby(whole_rows(csv_file, dims, log), lambda pair: pair[0]):
+        yield _Rows(header.cells, (x for _, x in pairs), f"line {header.line}", csv_file.numbers)
 
-    log.line_word = "row"
-    table = arrow.parquet_or_frame(source)
-    return iter(()) if table is None else rows_calls(table, log)
+
+def _frame_rows(source: Path | Frame, log: ReadLog) -> Iterator[_Rows]:
+    from mlp_select.data.readers.tables.loading import frame_tables
+
+    return (_Rows(table.header, table.rows()) for table in frame_tables(source, log))
+
+
+def _parsed(parse: Callable[[str], int], cell: str, name: str) -> int:
+    try:
+        return parse(cell)
+    except InputError as error:
+        raise InputError(f"{error} (column {quote(name)})") from None
+
+
+def _calls(table: _Rows, log: ReadLog) -> Iterator[Call]:
+    """Yield a call for each row. Columns of kernels or of timings are ignored."""
+    with within(table.place_of_header):
+        tool = tool_of(table.header)
+        kept, inputs = tool.kept(table.header), tool.read_by_rewrite(table.header)
+        places, names = list(kept), list(kept.values())
+        first = next(rows := iter(table.rows))
+        layout = layout_of(names, ReadOptions(), lambda i: is_known(first.cells[places[i]]))
+        counts = column(list(map(key, names)), COUNT_KEYS)
+    whole, or_one = table.numbers.whole, table.numbers.batch
+    numbers = list(zip((whole, whole, or_one, whole, or_one), (*layout.size, counts), strict=True))
+    stating = [places[i] for i in layout.of(Role.PROBLEM)]
+
+    @cache
+    def problem(stated: tuple[str, ...], given: tuple[str, ...]) -> Problem:
+        made = tool.rewrite(dict(zip(inputs.values(), given, strict=True)))
+        own = [(kept[i], cell) for i, cell in zip(stating, stated, strict=True)]
+        return stated_problem(own + [x for x in made.items() if role_of(x[0]) is Role.PROBLEM])
+
+    for row in chain([first], rows):
+        log.add("swapped", count=tool.is_swapped)
+        cells = row.cells
+        with within(f"{log.line_word} {row.line}"):
+            m, n, batch, k, count = (
+                1
+                if i is None
+                else _parsed(parse, cells[places[i]].strip(), table.header[places[i]])
+                for parse, i in numbers
+            )
+            own = problem(*(tuple(cells[i].strip() for i in x) for x in (stating, inputs)))
+        yield Call(own, (m, n, batch, k), count, line=row.line)
 
 
 def table_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call] | None:
-    """Return a call for each row, or None if the file has no header with sizes."""
+    """Return a call for each row, or None if the file has no header with GEMM sizes."""
     if not isinstance(source, Path) or ending(source) in PARQUET_ENDINGS:
-        return _frame_calls(source, log)
-    csv_file = find_header(source, lambda keys: has_sizes(keys) or wide_csv.is_header(keys))
-    if csv_file is None:
+        tables = _frame_rows(source, log)
+    elif (csv_file := Probe(source).table) is None:
         return None
-    if bench_log.is_bench_output(csv_file):
+    elif bench_log.is_bench_output(csv_file):
         return iter(bench_log.bench_calls(source, log))
-    if wide_csv.is_header(csv_file.keys):
-        return _wide_csv_calls(csv_file, log)
-    return itertools.chain.from_iterable(rows_calls(x, log) for x in tables_by_row(csv_file, log))
+    else:
+        tables = _csv_rows(csv_file, (), log)
+    return chain.from_iterable(_calls(table, log) for table in tables)
+
+
+def _problems(table: _Rows, space: Space, log: ReadLog) -> Iterator[list[int]]:
+    with within(table.place_of_header):
+        try:
+            columns = [named_column(table.header, name) for name in space.names]
+        except InputError as error:
+            raise InputError(f"{error}; the dimensions are {', '.join(space.names)}") from None
+    encoded = cache(table.numbers.encoded)
+    for row in table.rows:
+        with within(f"{log.line_word} {row.line}"):
+            own = [encoded(x, row.cells[i]) for x, i in zip(space.dimensions, columns, strict=True)]
+        yield own
+
+
+def read_problems(path: Path, space: Space) -> np.ndarray:
+    """Return a table's rows in their order, encoded for a space with named dimensions."""
+    log, keys = ReadLog(), set(map(key, space.names))
+    with within(path):
+        if ending(path) in PARQUET_ENDINGS:
+            tables = _frame_rows(path, log)
+        else:  # A header with only some of the dimensions gets an error that names a missing one.
+            csv_file = Probe(path, ReadOptions(dims=space)).table
+            csv_file = csv_file or find_header(path, lambda found: not keys.isdisjoint(found))
+            if csv_file is None:
+                raise InputError(f"expected a header with the dimensions {', '.join(space.names)}")
+            tables = _csv_rows(csv_file, space.names, log)
+        rows = [row for table in tables for row in _problems(table, space, log)]
+        if "cut_row" in log.first:  # Dropping it would shift every later pick by a row.
+            raise InputError(f"line {log.first['cut_row'][0]}: the row lacks a dimension")
+        if not rows:
+            raise InputError("the table has no rows")
+    return np.array(rows, np.int64)

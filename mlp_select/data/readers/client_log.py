@@ -1,4 +1,4 @@
-"""The console output of a Tensile tuning run: a CSV line for each problem and solution."""
+"""The console output of a Tensile tuning run, with a CSV line for each problem and solution."""
 
 import re
 from collections.abc import Iterator
@@ -13,8 +13,9 @@ from mlp_select.data.raw_table import (
     named_kernel,
     tables_of_cells,
 )
-from mlp_select.data.readers.csv_text import log_number, split, whole
+from mlp_select.data.readers.refusals import UnusableBenchmarks
 from mlp_select.errors import InputError, quote, within
+from mlp_select.files.fields import log_number, split, whole
 from mlp_select.files.text import read_lines
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem
@@ -55,7 +56,7 @@ def _cells(path: Path, log: ReadLog) -> Iterator[Cell]:
                 header = line[line.index(HEADER) :].strip().split(",")
                 device, size_of, skipped = Problem(unit="per-device", device=Device(gpu)), {}, {}
                 if missing := [name for name in _NEEDED if name not in header]:
-                    raise InputError(f"the header has no column {missing[0]}")
+                    raise UnusableBenchmarks(f"the header has no column {missing[0]}")
             elif header and (found := _ROW.search(line)):
                 problem, cells = found[1], next(split(iter([line[found.start() :]]), ",")).cells
                 if found[2] and line.endswith("\n"):
@@ -78,4 +79,5 @@ def _cells(path: Path, log: ReadLog) -> Iterator[Cell]:
 
 
 def read_client_log(path: Path, log: ReadLog) -> list[RawTable]:
+    """Read a log as a baseline. Merging makes timings of the sizes that have several kernels."""
     return tables_of_cells(_cells(path, log), "baseline", log)

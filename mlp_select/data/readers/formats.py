@@ -1,202 +1,273 @@
-"""Telling a file's format from its content, and reading it into raw tables."""
+"""The table of file formats. Whatever has to tell what a file is asks `format_of`."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from mlp_select.data.cells import check_extent
-from mlp_select.data.discovery import PARQUET_ENDINGS, Frame
+from mlp_select.data.discovery import (
+    PARQUET_ENDINGS,
+    TABLE_ENDINGS,
+    TRITON_ENDING,
+    YAML_ENDINGS,
+    Frame,
+)
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import NotBenchmarks, OnlyCalls, RawTable, UnusableBenchmarks
-from mlp_select.data.readers import bench_log, client_log, tunableop, wide_csv
-from mlp_select.data.readers.csv_text import find_header
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.raw_table import RawTable
+from mlp_select.data.readers import (
+    bench_log,
+    client_log,
+    inductor,
+    tensile_files,
+    triton,
+    tunableop,
+    tune_timings,
+    wide_csv,
+)
+from mlp_select.data.readers.csv_text import CsvFile, find_header, header_cells
+from mlp_select.data.readers.probe import Contents, Probe
+from mlp_select.data.readers.refusals import (
+    NotBenchmarks,
+    OnlyCalls,
+    UnusableBenchmarks,
+    refused_as,
+)
 from mlp_select.data.readers.size_list import starts_as_size
-from mlp_select.data.readers.tables.from_csv import tables_in
-from mlp_select.data.readers.tables.header import has_sizes
-from mlp_select.data.readers.tables.reading import read_table
-from mlp_select.data.readers.tables.table import Table
-from mlp_select.data.readers.triton_cache import read_triton_cache
-from mlp_select.errors import InputError, within
+from mlp_select.data.readers.tables.layout import layout_of
+from mlp_select.data.readers.tables.units import is_measurement
+from mlp_select.data.timings.csv_format import columns_of, find_columns
+from mlp_select.errors import within
 from mlp_select.files.packed import is_packed
-from mlp_select.files.text import NotText, ending, plain_path, read_lines, read_text, sha256
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.hipblaslt import bench_output
+from mlp_select.files.text import plain_path, read_lines, read_text
 from mlp_select.hipblaslt.call_log import has_call
-from mlp_select.tensile import logic_reader, solutions
+from mlp_select.hipblaslt.columns import HEADER, TUNING_FILE
 
-YAML_ENDINGS = (".yaml", ".yml")
-_BINARY_ENDINGS = {
-    ".tar": "an archive; unpack it first",
-    ".tgz": "an archive; unpack it first",
-    ".zip": "an archive; unpack it first",
-    ".zst": "an archive; unpack it first",
-    ".xlsx": "a workbook; save it as CSV first",
-}
-_SIGNATURES = {
-    "Tensile client log": re.compile(re.escape(client_log.HEADER)),
-    "hipblaslt-bench output": re.compile(
-        f"{bench_output.HEADER.pattern}|{bench_output.TUNING_FILE.pattern}"
-    ),
-    "TunableOp CSV": tunableop.LINE,
-}
+if TYPE_CHECKING:
+    from mlp_select.data.readers.tables.table import Table
 
+Reader = Callable[[Probe, ReadLog], Contents]
 
-@dataclass(frozen=True)
-class Hints:
-    """What a user says about files that do not say it themselves."""
-
-    unit: str | None = None
-    kernel_columns: Sequence[str] = ()
-    triton_key: Sequence[str] = ()
+_START = 1 << 16  # This many characters tell what kind of YAML or JSON a file is.
+_TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
+_LOGIC_KEY = re.compile(r"^(LibraryType|Solutions):", re.MULTILINE)
+_NETWORK = re.compile(r"MLPClassification|\bmlp:")
+_MIOPEN_ENTRY = re.compile(r"-NC?D?HWC?-[\w-]+=\w+:")
+_PROFILER_HEADER = re.compile(
+    r"\b(TotalDurationNs|Total Time \(ns\)|Kernel_Name|KernelName.*BeginNs)"
+)
+_HOW_TO_MAKE_A_TABLE = "Save a CSV with a row for each problem and kernel, and the time of each"
+_UNKNOWN = (
+    "not a benchmark file: found no header with SizeI and SizeJ, or with m, n, k and kernel, and "
+    "no lines of a Tensile, hipblaslt-bench, TunableOp, Inductor or Triton run"
+)
 
 
-@dataclass(frozen=True)
-class FileContents:
-    format: str
-    raw_tables: list[RawTable] = field(default_factory=list)
-    solutions: tuple[Kernel, ...] = ()  # kernels with parameters
-    digest: str = ""  # the file's SHA-256, if it was taken along the way
+class Format(NamedTuple):
+    """A kind of file: how to recognise one, and how to read its measurements."""
+
+    name: str
+    sniff: Callable[[Probe], object]
+    read: Reader
 
 
-def solutions_file_of(path: Path) -> Path | None:
-    """The YAML beside a CSV that has its name."""
-    if ending(path) != ".csv":
-        return None
-    names = (plain_path(path).stem + end for end in (".yaml", ".yml", ".yaml.xz", ".yaml.gz"))
-    return next((sibling for name in names if (sibling := path.with_name(name)).is_file()), None)
+def _refusing(reason: str, refusal: type[NotBenchmarks] = NotBenchmarks) -> Reader:
+    def refuse(probe: Probe, log: ReadLog) -> Contents:
+        raise refusal(reason)
+
+    return refuse
 
 
-def winners_table(table: logic_reader.Logic, log: ReadLog) -> RawTable:
-    rows = [i for i, size in enumerate(table.sizes) if log.admits(size)]
-    check_extent(len(rows), len(table.kernels))
-    speed = np.full((len(rows), len(table.kernels)), np.nan, np.float32)
-    speed[np.arange(len(rows)), np.array(table.winners, np.int64)[rows]] = 1
-    sizes = np.array([table.sizes[i] for i in rows], np.int64).reshape(-1, 4)
-    return RawTable(table.problem, sizes, speed, table.kernels, "winners")
+def _log_reader(read: Callable[[Path, ReadLog], Sequence[RawTable]]) -> Reader:
+    return lambda probe, log: Contents(read(probe.path, log))
 
 
-def _read_yaml(path: Path, log: ReadLog) -> FileContents:
-    text = read_text(path)
-    if "function: matmul" in text[:1000]:
-        raise OnlyCalls
-    document = solutions.parse_list(text)
-    if logic_reader.is_mlp_logic(document):
-        return FileContents("MLP logic file", solutions=logic_reader.mlp_logic_kernels(document))
-    if logic_reader.is_logic(document):
-        table = logic_reader.read_logic(document)
-        log.add("ranges_unused", count=len(table.ranges))
-        raw_tables = [winners_table(table, log)] if table.sizes else []
-        return FileContents(f"{table.kind} logic file".strip(), raw_tables, table.kernels)
-    if solutions.is_solutions_file(document):
-        return FileContents("solutions file", solutions=solutions.solutions_file_kernels(document))
-    raise InputError("neither a solutions file nor a logic file")
+def _ends_in(*endings: str) -> Callable[[Probe], bool]:
+    return lambda probe: probe.ending in endings
 
 
-def _sibling_solutions(path: Path) -> tuple[Kernel, ...] | None:
-    """None if there is no such file, or it is YAML of another kind, such as a training config."""
-    if sibling := solutions_file_of(path):
-        with within(f"its solutions file {sibling.name}"):
-            document = solutions.parse_list(read_text(sibling))
-            if solutions.is_solutions_file(document):
-                return solutions.solutions_file_kernels(document)
-    return None
+def _has_line(pattern: re.Pattern[str], *clues: str) -> Callable[[Probe], bool]:
+    return lambda probe: probe.has_line(pattern.search, *clues)
 
 
-def _read_tables(tables: Iterable[Table], medium: str, hints: Hints, log: ReadLog) -> FileContents:
+def _read_tables(
+    tables: Iterable["Table"], medium: str, options: ReadOptions, log: ReadLog
+) -> Contents:
+    from mlp_select.data.readers.tables.reading import read_table
+
     kind, raw_tables = "long", []
     for table in tables:
-        kind, own = read_table(table, hints.unit, hints.kernel_columns, log)
+        if columns_of(table.header):
+            kind, own = "tune", tune_timings.read_frame(table, log)
+        else:
+            kind, own = read_table(table, options, log)
         raw_tables += own
-    return FileContents(f"{kind} {medium}", raw_tables)
+    return Contents(raw_tables, format=f"{kind} {medium}")
 
 
-def read_frame(source: Path | Frame, hints: Hints, log: ReadLog) -> FileContents:
-    """A table in memory, or a Parquet file."""
-    from mlp_select.data.readers.tables import arrow
+def read_frame(source: Path | Frame, options: ReadOptions, log: ReadLog) -> Contents:
+    """Read a table in memory, or a Parquet file."""
+    from mlp_select.data.readers.tables.loading import frame_tables
 
-    log.line_word = "row"
-    table = arrow.parquet_or_frame(source)
     medium = "Parquet file" if isinstance(source, Path) else "table"
-    return _read_tables([] if table is None else [table], medium, hints, log)
+    return _read_tables(frame_tables(source, log), medium, options, log)
 
 
-def _read_csv(path: Path, hints: Hints, log: ReadLog) -> FileContents | None:
-    table = find_header(path, lambda keys: wide_csv.is_header(keys) or has_sizes(keys))
-    if table is None or bench_log.is_bench_output(table):
-        return None
-    if not wide_csv.is_header(table.keys):
-        tables = tables_in(table, log)
-        with ThreadPoolExecutor(1) as pool:  # parsing took every core, but what follows takes one
-            digest = pool.submit(sha256, path)
-            return replace(_read_tables(tables, "CSV", hints, log), digest=digest.result())
-    try:
-        known = _sibling_solutions(path)
-    except InputError as error:
-        raise UnusableBenchmarks(str(error)) from None
-    raw_tables = wide_csv.read_wide(table, known, log)
-    kernels = tuple(x for raw in raw_tables for x in raw.kernels if x.parameters is not None)
-    return FileContents(
-        "wide CSV" if known is None else "wide CSV with solutions", raw_tables, kernels
+def _read_csv(probe: Probe, log: ReadLog) -> Contents:
+    from mlp_select.data.readers.tables.loading import csv_tables
+
+    assert probe.table is not None
+    tables = csv_tables(probe.table, probe.options.dimensions, log)
+    return _read_tables(tables, "CSV", probe.options, log)
+
+
+def _other_table(probe: Probe) -> CsvFile | None:
+    """Find the header of a table of times that lacks the dimensions which are expected."""
+
+    def is_header(keys: list[str]) -> bool:
+        timed = (x for x in keys if is_measurement(x) or re.search("(time|[mun]s|flops)$", x))
+        return sum(map(bool, keys)) > 2 and not any(map(str.isdigit, keys)) and any(timed)
+
+    is_table = probe.ending in TABLE_ENDINGS or probe.options.dimensions
+    return find_header(probe.path, is_header) if is_table else None
+
+
+def _refuse_other_table(probe: Probe, log: ReadLog) -> Contents:
+    csv_file = _other_table(probe)
+    assert csv_file is not None
+    with within(f"line {csv_file.header_line}"), refused_as(UnusableBenchmarks):
+        layout_of(header_cells(next(csv_file.rows())), probe.options, lambda _: False)
+    raise NotBenchmarks(_UNKNOWN)
+
+
+def _read_empty(probe: Probe, log: ReadLog) -> Contents:
+    log.add("empty_file")
+    return Contents()
+
+
+def _read_tunableop(probe: Probe, log: ReadLog) -> Contents:
+    if not (raw_tables := tunableop.tunableop_winners(probe.path, log)):
+        raise OnlyCalls
+    return Contents(raw_tables)
+
+
+def _is_network_yaml(probe: Probe) -> bool:
+    """Return whether a YAML file is a mapping, and either has a network or is no logic file."""
+    if probe.ending not in YAML_ENDINGS:
+        return False
+    if not _TOP_LEVEL_KEY.search(read_text(probe.path, first=_START)):
+        return False
+    return not _LOGIC_KEY.search(text := read_text(probe.path)) or bool(_NETWORK.search(text))
+
+
+def _is_profile(probe: Probe) -> bool:
+    return probe.ending in YAML_ENDINGS and "function: matmul" in read_text(probe.path, first=1000)
+
+
+def _is_triton_cache(probe: Probe) -> bool:
+    is_named = plain_path(probe.path).name.lower().endswith(TRITON_ENDING)
+    return is_named or (
+        probe.ending == ".json" and "configs_timings" in read_text(probe.path, first=_START)
     )
 
 
-def _log_format(lines: Iterable[str]) -> str | None:
-    """None for an empty file."""
-    kinds: Counter[str] = Counter()
-    for line in filter(str.strip, lines):
-        for name, signature in _SIGNATURES.items():
-            if signature.search(line):
-                return name
-        kinds["call" if has_call(line) else "size" if starts_as_size(line) else "other"] += 1
-    if not kinds:
-        return None
-    return "workload" if kinds["call"] or kinds["size"] > kinds["other"] else "unknown"
+def _is_size_list(probe: Probe) -> bool:
+    lines = Counter(map(starts_as_size, filter(str.strip, read_lines(probe.path))))
+    return lines[True] > lines[False]
 
 
-def _read_log(path: Path, log: ReadLog) -> FileContents:
-    match name := _log_format(read_lines(path)):
-        case None:
-            log.add("empty_file")
-            return FileContents("empty file")
-        case "Tensile client log":
-            return FileContents(name, client_log.read_client_log(path, log))
-        case "hipblaslt-bench output":
-            return FileContents(name, bench_log.read_bench_log(path, log))
-        case "TunableOp CSV":
-            if raw_tables := tunableop.tunableop_winners(path, log):
-                return FileContents(name, raw_tables)
-        case "unknown":
-            raise NotBenchmarks(
-                "not a benchmark file: found no header with SizeI and SizeJ, or with m, n, k and "
-                "kernel, and no lines of a Tensile, hipblaslt-bench or TunableOp run"
-            )
-    raise OnlyCalls
+_workload = _refusing("", OnlyCalls)
+
+RUNTIME_FILE = Format(
+    "runtime file",
+    lambda probe: is_packed(probe.path),
+    _refusing("a runtime file, which holds no measurements"),
+)
+NETWORK_YAML = Format("YAML", _is_network_yaml, tensile_files.read_yaml)
+TUNE_TIMINGS = Format(
+    "tune CSV",
+    lambda probe: find_columns(read_lines(probe.path)),
+    _log_reader(lambda path, log: tune_timings.read_files([path], log)),
+)
+TUNABLEOP = Format(
+    "TunableOp CSV", _has_line(tunableop.LINE, "TunableOp", "Validator"), _read_tunableop
+)
+CALL_LOG = Format("call log", lambda x: x.has_line(has_call, "hipblaslt", "matmul"), _workload)
+
+# The first format that recognises a file is its format. Those that are told by the file's name come
+# first, then those told by its first lines, and last those that take a search of the whole file.
+FORMATS = (
+    RUNTIME_FILE,
+    Format(
+        "archive",
+        _ends_in(".tar", ".tgz", ".zip", ".zst"),
+        _refusing("an archive; unpack it first"),
+    ),
+    Format(
+        "workbook", _ends_in(".xlsx", ".xls", ".ods"), _refusing("a workbook; save it as CSV first")
+    ),
+    Format("empty file", lambda x: x.path.is_file() and not x.path.stat().st_size, _read_empty),
+    Format(
+        "Parquet file",
+        _ends_in(*PARQUET_ENDINGS),
+        lambda x, log: read_frame(x.path, x.options, log),
+    ),
+    Format("Triton cache", _is_triton_cache, triton.read_cache),
+    Format(
+        "JSON",
+        _ends_in(".json"),
+        _refusing(
+            "holds no timings. Triton writes its own to *.autotune.json files if `triton.autotune` "
+            "is given cache_results=True; a trace or a model's config is a workload"
+        ),
+    ),
+    Format("profile", _is_profile, _workload),
+    NETWORK_YAML,
+    Format("YAML", _ends_in(*YAML_ENDINGS), tensile_files.read_yaml),
+    TUNE_TIMINGS,
+    Format(
+        "hipblaslt-bench output",
+        lambda probe: probe.table and bench_log.is_bench_output(probe.table),
+        _log_reader(bench_log.read_bench_log),
+    ),
+    Format(
+        "wide CSV",
+        lambda x: x.table and wide_csv.is_header(x.table.keys),
+        tensile_files.read_wide_csv,
+    ),
+    Format("CSV", lambda probe: probe.table, _read_csv),
+    Format(
+        "Tensile client log",
+        lambda probe: probe.has_line(bool, client_log.HEADER),
+        _log_reader(client_log.read_client_log),
+    ),
+    Format(
+        "hipblaslt-bench output",
+        _has_line(re.compile(f"{HEADER.pattern}|{TUNING_FILE.pattern}"), "transA", "Git Version"),
+        _log_reader(bench_log.read_bench_log),
+    ),
+    TUNABLEOP,
+    Format("Inductor log", _has_line(inductor.BLOCK, "AUTOTUNE"), inductor.read_log),
+    Format("Triton log", _has_line(triton.PRINTED, "Triton autotuning"), triton.read_printed),
+    CALL_LOG,
+    Format(
+        "MIOpen database",
+        _has_line(_MIOPEN_ENTRY, "HW"),
+        _refusing(f"a database of MIOpen. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
+    ),
+    Format(
+        "profiler statistics",
+        _has_line(_PROFILER_HEADER, "Name"),
+        _refusing(f"a profiler's times, with no sizes. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
+    ),
+    Format("other table", _other_table, _refuse_other_table),
+    Format("empty file", lambda probe: not probe.has_line(str.strip, ""), _read_empty),
+    Format("size list", _is_size_list, _workload),
+    Format("unknown", lambda probe: True, _refusing(_UNKNOWN)),
+)
 
 
-def read_file(path: Path, hints: Hints, log: ReadLog) -> FileContents:
-    if is_packed(path):
-        raise NotBenchmarks("a runtime file, which holds no measurements")
-    if reason := _BINARY_ENDINGS.get(ending(path)):
-        raise NotBenchmarks(reason)
-    if not path.is_file() or not path.stat().st_size:
-        return _read_log(path, log)
-    if ending(path) in PARQUET_ENDINGS:
-        return read_frame(path, hints, log)
-    if ending(path) == ".json":
-        return FileContents("Triton cache", read_triton_cache(path, hints.triton_key, log))
-    if ending(path) in YAML_ENDINGS:
-        try:
-            return _read_yaml(path, log)
-        except NotBenchmarks:
-            raise
-        except InputError as error:
-            raise NotBenchmarks(str(error)) from None
-    try:
-        return _read_csv(path, hints, log) or _read_log(path, log)
-    except NotText as error:  # a CSV is surely meant as data, but a build log or a note is not
-        raise (error if ending(path) == ".csv" else NotBenchmarks(str(error))) from None
+def format_of(probe: Probe) -> Format:
+    """Return the format of a file, from its name and its content."""
+    return next(candidate for candidate in FORMATS if candidate.sniff(probe))

@@ -9,7 +9,7 @@ from mlp_select.files.text import read_lines
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 from mlp_select.hipblaslt.arguments import call_size
-from mlp_select.hipblaslt.call_log import Call
+from mlp_select.hipblaslt.call import Call
 
 SIZE_FORMS = "M,N,K or M,N,batch,K"
 
@@ -32,7 +32,7 @@ def _by_name(pairs: Sequence[tuple[str, str]]) -> Size:
 
 
 def parse_size(text: str, order: Sequence[str] = ()) -> Size:
-    """`MxNxK`, or `MxNxBATCHxK` in Tensile's order; or by name, as `m=64,n=64,k=128`.
+    """Parse `MxNxK`, `MxNxBATCHxK` in Tensile's order, or names as in `m=64,n=64,k=128`.
 
     `order` names the numbers, where a heading has given another order.
     """
@@ -50,12 +50,12 @@ def parse_size(text: str, order: Sequence[str] = ()) -> Size:
 
 
 def _heading(line: str) -> list[str]:
-    words = re.findall(r"[a-wyz_0-9]+", line[:200].lower())  # x separates
+    words = re.findall(r"[a-wyz_0-9]+", line[:200].lower())  # An x separates words, as in MxNxK.
     return words if {*"mnk"} <= set(words) <= {*"mnk", *_BATCH_NAMES} else []
 
 
 def _entry(line: str) -> tuple[str, bool]:
-    """The line without its comment, and whether it is Tensile's `- Exact: [M, N, batch, K]`."""
+    """Return the line without its comment, and whether it is Tensile's `- Exact: [...]`."""
     text = line.partition("#")[0].strip()
     exact = _EXACT.match(text)
     return (",".join(exact[1].split(",")[:4]), True) if exact else (text, False)
@@ -66,12 +66,12 @@ def starts_as_size(line: str) -> bool:
 
 
 def _margin(text: str) -> int:
-    """The empty cells that start a row. Every row of a sheet with a margin has as many."""
+    """Count the empty cells that start a row. Every row of a sheet with a margin has as many."""
     return len(re.findall("[,;]", text[: len(text) - len(text.lstrip(',; "'))]))
 
 
 def listed_calls(path: Path) -> Iterator[Call]:
-    """A size on each line, below any title."""
+    """Yield a call for each line that holds a size, below any title."""
     order: list[str] = []
     margin = None
     for number, line in enumerate(read_lines(path), start=1):

@@ -1,4 +1,8 @@
-"""Tensile's wide CSV: a row for each size and a column for each kernel, in any of its layouts."""
+"""Tensile's wide CSV, which has a row for each size and a column for each kernel.
+
+A file can have 10,000 columns. Splitting its lines is several times faster than a general CSV
+parser is at that width, so this is the one table that pyarrow does not read.
+"""
 
 import re
 from collections import defaultdict
@@ -11,14 +15,16 @@ from mlp_select.data.cells import check_extent
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import (
     RawTable,
-    UnusableBenchmarks,
     kernel_name,
     looks_cut,
     numbered_kernels,
     usable,
 )
-from mlp_select.data.readers.csv_text import CsvFile, NotANumber, Row, fitted, header_cells, key
-from mlp_select.errors import InputError, quote, within
+from mlp_select.data.readers.csv_text import CsvFile, NotANumber, check_width, header_cells
+from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
+from mlp_select.data.readers.tables.units import is_no_time
+from mlp_select.errors import InputError, first_few, quote, within
+from mlp_select.files.fields import Row, key
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
@@ -30,18 +36,20 @@ _METADATA = re.compile(
 )
 _TILE = re.compile(r"_MT0*(\d{1,6})x0*(\d{1,6})x0*(\d{1,6})")
 _TILE_KEYS = ("MacroTile0", "MacroTile1", "DepthU")
+_LONGEST_METADATA = 40  # No column of metadata has a name of this many characters.
 
 
 def is_header(keys: Sequence[str]) -> bool:
     return "sizei" in keys and "sizej" in keys
 
 
-def is_metadata(key: str) -> bool:
-    return bool(_METADATA.fullmatch(key))
+def is_metadata(name: str) -> bool:
+    """Return whether a column describes the row, in any of the layouts that Tensile has had."""
+    return bool(_METADATA.fullmatch(key(name) or name))
 
 
 def size_columns(keys: Sequence[str]) -> list[int | None]:
-    """The columns of (M, N, batch, K). With three sizes, the problem is unbatched."""
+    """Return the columns of (M, N, batch, K). With three sizes, the problem has no batch."""
     indices = sorted(x for x in keys if re.fullmatch("size[i-z]", x))
     if indices not in (["sizei", "sizej", "sizek"], ["sizei", "sizej", "sizek", "sizel"]):
         raise InputError(
@@ -56,24 +64,25 @@ class _Run:
     """The rows under one header."""
 
     width: int
+    needed: int  # A row with this many fields has every size and every timing.
     size_columns: list[int | None]
-    columns: list[int]  # the kernels'
+    columns: list[int]  # These are the kernels' columns, and `names` has their names.
     names: list[str]
     unit: str
     sizes: list[Size] = field(default_factory=list)
     speeds: list[np.ndarray] = field(default_factory=list)
-    faults: dict[int, InputError] = field(
-        default_factory=dict
-    )  # each kernel's first cell that is text
+    faults: dict[int, InputError] = field(default_factory=dict)  # Each kernel's first bad cell.
 
 
 def _start_run(row: Row, log: ReadLog) -> _Run:
     cells = header_cells(row)
     # Only short cells can be metadata, and kernel names of 600 characters are slow to normalise.
-    keys = {i: key(cell) or cell for i, cell in enumerate(cells) if len(cell) < 40}
-    metadata = {i: x for i, x in keys.items() if is_metadata(x)}
+    short = {i: cell for i, cell in enumerate(cells) if len(cell) < _LONGEST_METADATA}
+    metadata = {i: key(cell) for i, cell in short.items() if is_metadata(cell)}
+    added = {i: quote(cell) for i, cell in short.items() if i not in metadata and is_no_time(cell)}
+    log.add("not_times", count=len(added), detail=first_few(added.values()))
     known = [metadata.get(i, "") for i in range(max(metadata, default=0) + 1)]
-    columns = [i for i in range(len(cells)) if i not in metadata]
+    columns = [i for i in range(len(cells)) if i not in metadata and i not in added]
     if not columns:
         raise InputError("the header has no kernel column")
     check_extent(1, len(columns))
@@ -81,13 +90,20 @@ def _start_run(row: Row, log: ReadLog) -> _Run:
     names = [
         cells[i] if cells[i].isascii() else kernel_name(cells[i], log, row.line) for i in columns
     ]
-    return _Run(len(cells), size_columns(known), columns, names, unit)
+    sizes = size_columns(known)
+    timed = [i for i in columns if cells[i].startswith(("Cij", "Custom_"))] or columns
+    needed = 1 + max(timed[-1], *(i or 0 for i in sizes))
+    return _Run(len(cells), needed, sizes, columns, names, unit)
 
 
 def _add_row(run: _Run, row: Row, csv_file: CsvFile, log: ReadLog) -> None:
-    if (cells := fitted(row, run.width)) is None:
+    check_width(row, run.width)
+    if len(row.cells) < (run.needed if row.ended else run.width):
         return log.add("cut_row", row.line)
-    size = csv_file.numbers.size(cells, run.size_columns)
+    log.add("short_row", row.line, len(row.cells) < run.width)
+    cells = row.cells + [""] * (run.width - len(row.cells))
+    with within(f"line {row.line}"):
+        size = csv_file.numbers.size(cells, run.size_columns)
     values, blank, faults = csv_file.numbers.row([cells[i] for i in run.columns])
     for i, fault in faults.items():
         place = f"line {row.line}: column {quote(run.names[i])}"
@@ -105,10 +121,10 @@ def _add_row(run: _Run, row: Row, csv_file: CsvFile, log: ReadLog) -> None:
 
 
 def header_within(row: Row) -> int | None:
-    """Where a header starts in a row. A run appended to a cut line starts in the middle of it."""
+    """Return the cell where a header starts. A run appended to a cut line starts within it."""
     if "sizei" not in "".join(row.cells).replace(" ", "").lower():
         return None
-    if not is_header([key(cell) for cell in row.cells if len(cell) < 40]):
+    if not is_header([key(cell) for cell in row.cells if len(cell) < _LONGEST_METADATA]):
         return None
     glued = (i for i, x in enumerate(row.cells) if re.fullmatch(r"\s*[-+.\de]*GFlops(PerCU)?", x))
     return next(glued, 0)
@@ -117,29 +133,29 @@ def header_within(row: Row) -> int | None:
 def _runs(csv_file: CsvFile, log: ReadLog) -> Iterator[_Run]:
     run = None
     for row in csv_file.rows():
-        with within(f"line {row.line}"):
-            start = 0 if run is None else header_within(row)
-            if run is not None and start is None:
-                _add_row(run, row, csv_file, log)
-                continue
-            if not row.ended:
+        start = 0 if run is None else header_within(row)
+        if run is not None and start is None:
+            _add_row(run, row, csv_file, log)
+            continue
+        if not row.ended:
+            log.add("cut_row", row.line)
+            break
+        cells = row.cells
+        if run is not None:
+            yield run
+            log.add("repeated_header", row.line)
+            if start and re.fullmatch(r"[-+.\de]+", cells[0].strip()):
                 log.add("cut_row", row.line)
-                break
-            cells = row.cells
-            if run is not None:
-                yield run
-                log.add("repeated_header", row.line)
-                if start and re.fullmatch(r"[-+.\de]+", cells[0].strip()):
-                    log.add("cut_row", row.line)
-                    cells = cells[start:]
-                cells = [re.sub(r"^[-+.\de\s]+(?=GFlops)", "", cells[0]), *cells[1:]]
+                cells = cells[start:]
+            cells = [re.sub(r"^[-+.\de\s]+(?=GFlops)", "", cells[0]), *cells[1:]]
+        with within(f"line {row.line}"), refused_as(UnusableBenchmarks):
             run = _start_run(row._replace(cells=cells), log)
     if run is not None:
         yield run
 
 
 def _without_remarks(run: _Run, log: ReadLog) -> _Run:
-    """A column of nothing but words is somebody's remarks. Text among timings is a fault."""
+    """Drop the columns of remarks, which hold only words. Words among timings are an error."""
     is_remark_possible = len(run.sizes) > 1 and len(run.faults) < len(run.names)
     for i, fault in run.faults.items():
         has_numbers = not all(np.isnan(speed[i]) for speed in run.speeds)
@@ -153,7 +169,7 @@ def _without_remarks(run: _Run, log: ReadLog) -> _Run:
 
 
 def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
-    """Solution i belongs to kernel column i, unless the names prove another order."""
+    """Return each column's solution. They pair by position, unless names prove otherwise."""
     if len(names) != len(solutions):
         raise UnusableBenchmarks(
             f"{len(names)} kernel columns, but {len(solutions)} solutions in its solutions file; "
@@ -175,7 +191,7 @@ def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
 
 
 def _split_by_problem(run: _Run, kernels: list[Kernel]) -> Iterator[RawTable]:
-    """Kernels whose names tell nothing, such as hand-written ones, go with the most common type."""
+    """Yield a table for each problem type. Kernels that state none join the commonest."""
     columns: dict[Problem, list[int]] = defaultdict(list)
     prefix, own = "", []
     for i, kernel in enumerate(kernels):
@@ -197,7 +213,7 @@ def _split_by_problem(run: _Run, kernels: list[Kernel]) -> Iterator[RawTable]:
 def read_wide(
     csv_file: CsvFile, solutions: Sequence[Kernel] | None, log: ReadLog
 ) -> list[RawTable]:
-    """`solutions` are those of the file beside the CSV, which describes the latest run in it."""
+    """Read the file. `solutions` are from the YAML beside it, which describes its latest run."""
     runs = [_without_remarks(run, log) for run in _runs(csv_file, log) if run.sizes]
     raw_tables: list[RawTable] = []
     for run in runs:
@@ -205,5 +221,6 @@ def read_wide(
             kernels = _paired(run.names, solutions)
         else:
             kernels = numbered_kernels(run.names, log)
-        raw_tables += _split_by_problem(run, kernels)
+        with refused_as(UnusableBenchmarks):  # The names may be of a contraction that is no GEMM.
+            raw_tables += _split_by_problem(run, kernels)
     return raw_tables

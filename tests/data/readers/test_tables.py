@@ -10,8 +10,9 @@ import pytest
 from samples import NAMES, cells_of, notes_of, wide_text
 
 import mlp_select as ms
-from mlp_select.data.readers.tables import arrow, from_csv
-from mlp_select.workflows.reading import Dataset, ReadOptions
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.readers.tables import loading
+from mlp_select.workflows.reading import Dataset
 
 A, B = (100, 200, 1, 50), (10, 20, 1, 5)
 CONFIGS = """\
@@ -302,13 +303,13 @@ def test_to_frame_is_read_back(kind):
         (lambda text: text.replace("30", '"3,000.5"'), False),
     ],
 )
-def test_a_large_csv_reads_as_a_small_one(path, monkeypatch, change, is_regular):
-    source, regular, results = path(change(CONFIGS)), arrow.regular_csv, []
-    small = ms.read_benchmarks(source)
-    monkeypatch.setattr(from_csv, "LARGE_BYTES", 0)
-    monkeypatch.setattr(arrow, "regular_csv", lambda *x: results.append(regular(*x)) or results[0])
-    large = ms.read_benchmarks(source)
-    assert (cells_of(large), large.notes) == (cells_of(small), small.notes)
+def test_a_csv_reads_the_same_as_written_and_once_tidied(path, monkeypatch, change, is_regular):
+    source, parse, results = path(change(CONFIGS)), loading._as_written, []
+    monkeypatch.setattr(loading, "_as_written", lambda *x: results.append(parse(*x)) or results[0])
+    as_written = ms.read_benchmarks(source)
+    monkeypatch.setattr(loading, "_as_written", lambda *_: None)
+    tidied = ms.read_benchmarks(source)
+    assert (cells_of(as_written), as_written.notes) == (cells_of(tidied), tidied.notes)
     assert (results[0] is not None) == is_regular
 
 

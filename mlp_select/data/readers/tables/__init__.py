@@ -1,5 +1,6 @@
 """Tables with named columns: a CSV, a Parquet file, a DataFrame or an Arrow table.
 
-Each becomes a `Table`. A tool's own columns are then renamed to the ones that `header` knows.
-Importing these modules imports neither pandas nor pyarrow, except for `arrow`.
+pyarrow loads each as a `Table`, `tools` renames another tool's columns, `layout` finds what each
+column is for, and `long` or `wide` fills a `LongTable`. The modules `header`, `layout`, `problems`,
+`rows`, `tools` and `units` import neither pandas nor pyarrow, since `select` uses them too.
 """

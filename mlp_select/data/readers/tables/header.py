@@ -5,25 +5,28 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from functools import lru_cache
 
-from mlp_select.data.readers.csv_text import key
+from mlp_select.data.precision import PRECISION_KEYS
 from mlp_select.data.readers.tables.units import is_measurement, words_of
 from mlp_select.errors import InputError
+from mlp_select.files.fields import key
 from mlp_select.gemm.shape import is_shape_parameter
-from mlp_select.hipblaslt.call_log import COUNT_KEYS
+from mlp_select.hipblaslt.call import COUNT_KEYS
 
 
 class Role(Enum):
-    SIZE = auto()
-    PROBLEM = auto()  # what is computed, or where
-    NAME = auto()  # of the kernel
-    INDEX = auto()  # of the solution in a build
-    CONFIG = auto()  # how the kernel is built or launched
-    MEASUREMENT = auto()
-    VERDICT = auto()  # whether the run went well
-    ERROR = auto()  # how wrong its result was
-    COUNT = auto()  # of calls
-    ARGUMENT = auto()  # of the call, but a library does not choose its kernel by it
-    BYPRODUCT = auto()  # follows from the rest, as a bandwidth does
+    """What a column is for."""
+
+    SIZE = auto()  # It is a dimension of the problem.
+    PROBLEM = auto()  # It says what is computed, or on which device.
+    NAME = auto()  # It names the kernel.
+    INDEX = auto()  # It is the kernel's solution index in one build.
+    SETTING = auto()  # It says how the kernel is built or launched.
+    MEASUREMENT = auto()  # It is a time or a rate.
+    VERDICT = auto()  # It says whether the run went well.
+    ERROR = auto()  # It says how wrong the result was.
+    COUNT = auto()  # It counts calls.
+    POOLED = auto()  # No kernel is chosen by it: a stride, a run number or a timestamp.
+    IGNORED = auto()  # It follows from the other columns, as a bandwidth does.
     UNKNOWN = auto()
 
 
@@ -33,13 +36,13 @@ SIZE_KEYS = (
     ("batch", "batchcount", "batchsize", "b"),
     ("k", "sizek"),
 )
-# The first that a table has names the kernel.
+# Of these columns, the first that a table has names the kernel.
 NAME_KEYS = (
     *("solution", "solutionname", "kernel", "kernelname", "kernelid", "config", "name"),
     *("configname", "configid", "algo", "algorithm", "algoid", "impl", "implementation"),
     *("variant", "kerneltype", "libtype", "provider", "backend", "library"),
 )
-INDEX_KEYS = ("solutionindex", "soulutionindex")
+INDEX_KEYS = ("solutionindex", "soulutionindex", "solutionidx")
 GPU_KEYS = (
     *("gpu", "arch", "device", "gfx", "architecture", "gcnarchname", "gpuarch"),
     *("gpumodel", "gpuname", "devicename"),
@@ -70,8 +73,9 @@ _ARGUMENT_KEYS = {
     "swizzle_b": "swizzleb bpreshuffle preshuffle",
 }
 ARGUMENT_OF = {own: name for name, keys in _ARGUMENT_KEYS.items() for own in keys.split()}
+LABEL_KEYS = ("types", "epilogue", "revision", "problemtype")  # This package writes these.
 TRANSPOSES_KEYS = ("transposes", "transpose", "trans", "layout")
-# A true value is a good run in the first, and a bad one in the second.
+# A true value marks a good run under one of `PASS_KEYS`, and a bad one under `FAIL_KEYS`.
 PASS_KEYS = ("passed", "pass", "correct", "iscorrect", "valid", "isvalid", "ok", "success")
 FAIL_KEYS = ("failed", "fail", "incorrect", "wrong", "error")
 _STATUS_KEYS = (
@@ -82,21 +86,26 @@ _LAUNCH_KEYS = (
     *("launch", "wgm", "workgroupmapping", "groupm", "groupsizem", "numctas", "maxnreg", "kpack"),
     *("wavespereu", "matrixinstrnonkdim", "splitkmode", "rasterorder", "swizzlesize", "usepdl"),
     *("clusterm", "clustern", "clusterk", "evenk", "tile", "tileshape", "tilesize", "blocksize"),
+    *PRECISION_KEYS,
 )
 _KEYS = {
     Role.SIZE: [name for names in SIZE_KEYS for name in names],
     Role.NAME: NAME_KEYS,
     Role.INDEX: INDEX_KEYS,
-    Role.PROBLEM: (*ARGUMENT_OF, *TRANSPOSES_KEYS, *GPU_KEYS, *CU_KEYS, "types", "epilogue"),
-    Role.CONFIG: _LAUNCH_KEYS,
+    Role.PROBLEM: (*ARGUMENT_OF, *TRANSPOSES_KEYS, *GPU_KEYS, *CU_KEYS, *LABEL_KEYS),
+    Role.SETTING: _LAUNCH_KEYS,
     Role.VERDICT: (*_STATUS_KEYS, *PASS_KEYS, *FAIL_KEYS),
     Role.COUNT: COUNT_KEYS,
 }
-_ROLE_OF = {own: role for role, keys in _KEYS.items() for own in keys} | {"revision": Role.PROBLEM}
+_ROLE_OF = {own: role for role, keys in _KEYS.items() for own in keys}
 _PATTERNS = {
     Role.ERROR: r"(max|mean)?(err(or)?ratio|normerr(or)?|rel(ative)?err(or)?|mismatchratio)",
-    Role.ARGUMENT: r"ld[a-e]|stride[a-e]|alpha|beta|layer|id|index|rank",
-    Role.BYPRODUCT: (
+    Role.POOLED: (
+        r"ld[a-e]|stride[a-e]|alpha|beta|id|index|seed|pid|host(name)?|date(time)?|ts|.*timestamp.*"
+        r"|(run|rep|repeat|repetition|replicate|trial|iter|iteration|round|attempt|sample|row)"
+        r"(id|idx|index|no|nr|num|number)?|(start|end)(ed)?(at|time)[mun]?s?|(created|measured)at"
+    ),
+    Role.IGNORED: (
         r"|unnamed\d+|indexlevel\d+|bw|bandwidth.*|.*[gt]i?bp?s|bytes|(total)?flops(byte)?"
     ),
 }
@@ -105,13 +114,14 @@ _WORDS_OF_A_TYPE = {"dtype", "quant", "quantization", "sparsity"}
 
 @lru_cache(maxsize=1024)
 def role_of(name: str) -> Role:
+    """Return what a column is for, as far as its name tells."""
     if (own := key(name)) in _ROLE_OF:
         return _ROLE_OF[own]
     for role, pattern in _PATTERNS.items():
         if re.fullmatch(pattern, own):
             return role
-    if is_shape_parameter(name):
-        return Role.CONFIG
+    if is_shape_parameter(name) or re.fullmatch("(block|tile)(size)?s", own):  # That s is no unit.
+        return Role.SETTING
     if is_measurement(name):
         return Role.MEASUREMENT
     is_of_a_type = _WORDS_OF_A_TYPE.intersection(words_of(name)) and not re.search(r"\d", name)
@@ -119,7 +129,7 @@ def role_of(name: str) -> Role:
 
 
 def column(keys: Sequence[str], names: Sequence[str]) -> int | None:
-    """The column with the first of `names` that the header has."""
+    """Return the column with the first of `names` that the header has."""
     for name in names:
         if keys.count(name) > 1:
             raise InputError(f"two columns are named {name}")
@@ -129,5 +139,6 @@ def column(keys: Sequence[str], names: Sequence[str]) -> int | None:
 
 
 def has_sizes(keys: Sequence[str]) -> bool:
+    """Return whether a header has the columns m, n and k."""
     m, n, _, k = (any(name in keys for name in names) for names in SIZE_KEYS)
     return m and n and k

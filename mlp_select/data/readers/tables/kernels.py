@@ -1,91 +1,109 @@
-"""The kernel of each row: a name, a solution index, config columns, or several of those."""
+"""The kernel of each row, from its name, its solution index, its settings, or several of those."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import UNNAMED, kernel_name
-from mlp_select.data.readers.csv_text import is_blank, key, whole
-from mlp_select.data.readers.tables.header import NAME_KEYS, Role, column
+from mlp_select.data.raw_table import UNNAMED, Coded, kernel_name
+from mlp_select.data.readers.csv_text import NumberFormat, is_blank
+from mlp_select.data.readers.tables.header import NAME_KEYS, Role, role_of
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import Table
-from mlp_select.errors import within
+from mlp_select.files.fields import key, plain_spaces, whole
 from mlp_select.gemm.kernels import Kernel, index_name, launched
-from mlp_select.gemm.shape import KernelShape, shape_in_name, shape_of
-from mlp_select.hipblaslt.bench_output import LAUNCH_ARGUMENTS
+from mlp_select.gemm.settings import Setting, typed
+from mlp_select.hipblaslt.columns import LAUNCH_ARGUMENTS
+
+_TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?:\d\d:\d\d")
+_PROBLEMS_TO_JUDGE_BY = 10  # With fewer problems, a real setting's value may well occur only once.
 
 
-def _setting(text: str) -> str:
-    """64 for 64.0, as a column with a gap is saved."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+def _is_setting(table: Table, column: int, problems: np.ndarray) -> bool:
+    """Return whether most of a column's values recur at several problems, as a setting's do.
+
+    Those of a timestamp, of a layer's name or of a further measurement do not.
+    """
+    if _TIMESTAMP.search(table.head(1).cells(column)[0]):
+        return False
+    codes, values = table.distinct([column])
+    some_problem = np.empty(len(values), problems.dtype)
+    some_problem[codes] = problems
+    recurring = np.count_nonzero(np.bincount(codes[some_problem[codes] != problems]))
+    return bool(problems.max() < _PROBLEMS_TO_JUDGE_BY or 2 * recurring >= len(values))
 
 
-def _pairs(settings: Mapping[str, str]) -> str:
-    """Sorted, so that the order of a table's columns makes no second kernel."""
-    return ",".join(f"{name}={settings[name]}" for name in sorted(settings, key=str.lower))
+def with_remaining_columns(table: Table, layout: Layout) -> Layout:
+    """Make settings of the columns that have no other role, as named dimensions call for.
+
+    A column such as `batch` is more likely a dimension that was left out, so it stays unknown.
+    """
+    remaining = [i for i in layout.of(Role.UNKNOWN) if role_of(table.header[i]) is not Role.SIZE]
+    if not remaining:
+        return layout
+    problems = table.distinct(layout.of(Role.SIZE))[0]
+    settings = [i for i in remaining if _is_setting(table, i, problems)]
+    if not settings and not layout.of(Role.NAME, Role.INDEX, Role.SETTING):
+        settings = remaining
+    roles = (Role.SETTING if i in settings else role for i, role in enumerate(layout.roles))
+    return replace(layout, roles=tuple(roles))
 
 
-def _shape(name: str, settings: Mapping[str, str]) -> KernelShape:
-    numbers = {x: int(text) for x, text in settings.items() if re.fullmatch("[0-9]{1,9}", text)}
-    fields = zip(shape_of(numbers), shape_in_name(name), strict=True)
-    return KernelShape(*(in_name if given is None else given for given, in_name in fields))
+def _setting(cell: str, numbers: NumberFormat) -> Setting:
+    """Type a cell. Where a comma does not separate fields, 0,5 is a half."""
+    is_decimal = numbers.separator != "," and re.fullmatch(r"-?\d+,\d+", cell)
+    return typed(cell.replace(",", ".") if is_decimal else plain_spaces(cell))
 
 
-def configured_kernel(name: str, settings: Mapping[str, str], index: int | None = None) -> Kernel:
-    """With no name it is called by its index, or else by its settings."""
+def table_kernel(name: str, settings: Mapping[str, Setting], index: int | None) -> Kernel:
+    """Return a row's kernel. One with no name is called by its index, or else by its settings."""
     launch: list[str] = []
-    config = dict(settings)
-    if index is not None:  # as in a bench log, where 0 leaves a setting to the solution
-        for column_name, value in settings.items():
-            if key(column_name) == "launch":
-                launch.append(config.pop(column_name))
-            elif argument := LAUNCH_ARGUMENTS.get(key(column_name)):
-                launch += [f"{argument}={value}"] if value != "0" else []
-                del config[column_name]
+    rest = dict(settings)
+    if index is not None:  # As in a bench log, 0 leaves a launch setting to the solution.
+        for column, value in settings.items():
+            if key(column) == "launch":
+                launch.append(str(rest.pop(column)))
+            elif argument := LAUNCH_ARGUMENTS.get(key(column)):
+                launch += [f"{argument}={value}"] if value != 0 else []
+                del rest[column]
         name = name or index_name(index)
     text = ",".join(launch)
-    name = launched(name.removesuffix(f"#{text}"), text) or _pairs(config)
-    shape = _shape(name, settings)
-    return Kernel(name, shape=shape, index=index, launch=text, config=_pairs(config))
+    name = launched(name.removesuffix(f"#{text}"), text)
+    return Kernel(name, index=index, launch=text, settings=rest)
 
 
-def _with_further_names(kernels: Sequence[Kernel], further: Sequence[str]) -> list[Kernel]:
-    """A second naming column, such as an id, counts only where it tells two kernels apart."""
-    seen: dict[Kernel, set[str]] = {}
-    for kernel, text in zip(kernels, further, strict=True):
-        seen.setdefault(kernel, set()).add(text)
-    return [
-        replace(kernel, config=",".join(filter(None, (text, kernel.config))))
-        if len(seen[kernel]) > 1 and kernel.name != UNNAMED
+def kernels_of(table: Table, layout: Layout, log: ReadLog) -> Coded:
+    """Return the kernel of each row.
+
+    A second column of names, such as an id, becomes a setting only where it tells kernels apart.
+    """
+    header, numbers = table.header, table.number_format
+    names = sorted(layout.of(Role.NAME), key=lambda i: NAME_KEYS.index(key(header[i])))
+    indices, settings = layout.of(Role.INDEX), layout.of(Role.SETTING)
+
+    def describe(cells: dict[int, str]) -> tuple[Kernel, dict[str, Setting]]:
+        given = {i: _setting(cell, numbers) for i, cell in cells.items() if not is_blank(cell)}
+        named = [i for i in names if i in given]
+        index = next((whole(cells[i]) for i in indices if i in given), -1)
+        own = {header[i]: given[i] for i in settings if i in given}
+        name = re.sub(r"^(-?\d+)[.,]0+$", r"\1", cells[named[0]]) if named else ""
+        if not (name or own or index >= 0):  # Then a word such as "none" is the name.
+            name = next((cells[i] for i in names if cells[i]), "")
+            own = {} if name else {header[i]: cells[i] for i in settings if cells[i]}
+        kernel = table_kernel(kernel_name(name, log), own, index if index >= 0 else None)
+        return kernel, {header[i]: given[i] for i in named[1:]}
+
+    codes, described = table.described([*names, *indices, *settings], describe)
+    further_names = defaultdict(set)
+    for kernel, further in described:
+        further_names[kernel].add(tuple(further.items()))
+    kernels = [
+        replace(kernel, settings={**kernel.settings, **further})
+        if (len(further_names[kernel]) > 1 or layout.dims) and kernel.name != UNNAMED
         else kernel
-        for kernel, text in zip(kernels, further, strict=True)
+        for kernel, further in described
     ]
-
-
-def kernels_of(table: Table, layout: Layout, log: ReadLog) -> tuple[np.ndarray, list[Kernel]]:
-    """For each row a position among the distinct kernels, and those."""
-    keys = table.keys
-    with within(table.place_of_header):
-        name_columns = [i for x in NAME_KEYS if (i := column(keys, [x])) is not None]
-    index_columns, config_columns = layout.of(Role.INDEX), layout.of(Role.CONFIG)
-
-    def describe(cells: dict[int, str]) -> tuple[Kernel, str]:
-        given = {i: _setting(x) for i, x in cells.items() if not is_blank(x)}
-        named = [i for i in name_columns if i in given]
-        index = next((whole(given[i]) for i in index_columns if i in given), -1)
-        settings = {table.header[i]: given[i] for i in config_columns if i in given}
-        name = kernel_name(given[named[0]], log) if named else ""
-        if not (name or settings or index >= 0):  # then a word such as "none" is the name
-            name = next((cells[i] for i in name_columns if cells[i]), "")
-        kernel = configured_kernel(name, settings, index if index >= 0 else None)
-        return kernel, _pairs({table.header[i]: given[i] for i in named[1:]})
-
-    columns = layout.of(Role.NAME, Role.INDEX, Role.CONFIG)
-    codes, described = table.described(columns, describe)
-    kernels = _with_further_names([x for x, _ in described], [x for _, x in described])
-    position_of: dict[Kernel, int] = {}
-    positions = np.array([position_of.setdefault(x, len(position_of)) for x in kernels], np.int32)
-    return positions[codes], list(position_of)
+    return Coded(codes, kernels).merged()

@@ -1,57 +1,92 @@
-"""The columns of one table, by what they are for."""
+"""`Layout`: what each column of one table is for, given its header and the user's options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mlp_select.data.readers.csv_text import key
+from mlp_select.data.options import ReadOptions, names_in, names_option
 from mlp_select.data.readers.tables.header import SIZE_KEYS, Role, column, has_sizes, role_of
-from mlp_select.data.readers.tables.table import Table
-from mlp_select.errors import InputError, first_few, option, quote, within
-from mlp_select.gemm.elements import is_known
+from mlp_select.data.readers.tables.units import is_main_measurement, is_measurement
+from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.files.fields import key
 
-_COLUMNS_IN_ERROR = 20
+_LISTED_COLUMNS = 40  # A message lists no more columns than this.
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The role of each column, and the columns of the problem's dimensions in their order."""
+
     roles: tuple[Role, ...]
-    size: tuple[int | None, ...]  # the columns of M, N, batch and K
+    size: tuple[int | None, ...]  # A GEMM's batch may have no column.
+    dims: tuple[str, ...] = ()  # These are the names of the dimensions, unless they are a GEMM's.
 
     def of(self, *roles: Role) -> list[int]:
+        """Return the columns that have one of these roles."""
         return [i for i, role in enumerate(self.roles) if role in roles]
 
 
-def _holds_types(table: Table, i: int) -> bool:
-    own = table.columns[i]
-    return is_known(own.first()) and all(is_known(cell) for cell in own.encoded().cells if cell)
-
-
-def _named_columns(table: Table, names: Sequence[str]) -> list[int]:
-    keys, found = table.keys, []
-    for name in names:
-        if (i := column(keys, [key(name)])) is None:
-            listed = first_few(map(quote, table.header), _COLUMNS_IN_ERROR)
-            raise InputError(f"{option('kernel_columns')}: no column {quote(name)} among {listed}")
-        if role_of(table.header[i]) is Role.SIZE:
-            raise InputError(f"{option('kernel_columns')}: {quote(name)} is part of the size")
-        found.append(i)
+def named_column(header: Sequence[str], name: str) -> int:
+    """Return the column that a user names, exactly or else in any letter case and punctuation."""
+    found = column(header, [name]) if name in header else column([*map(key, header)], [key(name)])
+    if found is None:
+        listed = first_few(map(quote, header), _LISTED_COLUMNS)
+        raise InputError(f"no column {quote(name)} among {listed}")
     return found
 
 
-def layout_of(table: Table, kernel_columns: Sequence[str] = ()) -> Layout:
-    """By their names; and a column that holds nothing but data types is part of the problem."""
-    keys, roles = table.keys, list(map(role_of, table.header))
-    with within(table.place_of_header):
-        if not has_sizes(keys):
-            found = first_few(map(quote, table.header), _COLUMNS_IN_ERROR)
-            raise InputError(f"expected the columns m, n and k, found {found}")
-        size = tuple(column(keys, names) for names in SIZE_KEYS)
-        for i, role in enumerate(roles):
-            if role is Role.SIZE and i not in size:
-                roles[i] = Role.UNKNOWN
-            if roles[i] is Role.UNKNOWN and _holds_types(table, i):
-                roles[i] = Role.PROBLEM
-        for i in _named_columns(table, kernel_columns):
-            if roles[i] not in (Role.NAME, Role.INDEX):
-                roles[i] = Role.CONFIG
-    return Layout(tuple(roles), size)
+def _flagged_columns(header: Sequence[str], flag: str, names: Sequence[str]) -> list[int]:
+    try:
+        columns = [named_column(header, name) for name in names]
+    except InputError as error:
+        raise InputError(f"{option(flag)}: {error}") from None
+    if flag == "dims" and len(set(columns)) < len(columns):
+        raise InputError(f"{option(flag)}: a column is named twice")
+    return columns
+
+
+def _no_sizes(header: Sequence[str]) -> InputError:
+    """Return the error for a table without m, n and k, with the `dims` that it seems to have."""
+    message = f"expected the columns m, n and k, found {first_few(map(quote, header), 20)}"
+    if not any(map(is_measurement, header)):
+        return InputError(message)
+    roles = (Role.SIZE, Role.PROBLEM, Role.UNKNOWN)
+    likely = [
+        name for name in header if role_of(name) in roles and key(name) not in ("gpu", "arch")
+    ]
+    return InputError(
+        f"{message}. If these are timings of other kernels than GEMMs, name the columns that "
+        f"describe the problem, as in {names_option('dims', likely or ['length', 'dtype'])}. The "
+        "other columns then identify the kernel"
+    )
+
+
+def layout_of(
+    header: Sequence[str], options: ReadOptions, holds_types: Callable[[int], bool]
+) -> Layout:
+    """Find the roles by name. A column that holds nothing but data types is part of the problem."""
+    keys, roles = list(map(key, header)), list(map(role_of, header))
+    size: Sequence[int | None]
+    if dims := options.dimensions:
+        size = _flagged_columns(header, "dims", dims)
+    elif has_sizes(keys):
+        size = [column(keys, names) for names in SIZE_KEYS]
+    else:
+        raise _no_sizes(header)
+    has_time = any(is_main_measurement(x) for i, x in enumerate(header) if i not in size)
+    for i, role in enumerate(roles):
+        if i in size:
+            roles[i] = Role.SIZE
+        elif options.pools(header[i]) and role is not Role.MEASUREMENT:
+            roles[i] = Role.IGNORED
+        elif role is Role.SIZE:
+            roles[i] = Role.UNKNOWN
+        elif role is Role.MEASUREMENT and has_time and keys[i].endswith("rate"):
+            roles[i] = role if is_main_measurement(header[i]) else Role.UNKNOWN  # A dilation rate.
+        elif role is Role.UNKNOWN and holds_types(i):
+            roles[i] = Role.PROBLEM
+    for i in _flagged_columns(header, "kernel_columns", names_in(options.kernel_columns)):
+        if roles[i] is Role.SIZE:
+            raise InputError(f"{option('kernel_columns')}: {quote(header[i])} is part of the size")
+        if roles[i] not in (Role.NAME, Role.INDEX):
+            roles[i] = Role.SETTING
+    return Layout(tuple(roles), tuple(size), dims)

@@ -4,19 +4,27 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mlp_select.data.readers.csv_text import is_blank, key, whole
-from mlp_select.data.readers.tables.header import ARGUMENT_OF, CU_KEYS, GPU_KEYS, TRANSPOSES_KEYS
+from mlp_select.data.readers.csv_text import is_blank
+from mlp_select.data.readers.tables.header import (
+    ARGUMENT_OF,
+    CU_KEYS,
+    GPU_KEYS,
+    LABEL_KEYS,
+    TRANSPOSES_KEYS,
+)
 from mlp_select.errors import InputError, quote
+from mlp_select.files.fields import key, whole
 from mlp_select.gemm import epilogue
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.elements import element_type, labels_in, type_label
 from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
 from mlp_select.hipblaslt.arguments import call_problem
+from mlp_select.hipblaslt.labels import labelled_problem
 
 _OPERAND_ARGUMENTS = {"transa", "transb", "a_type", "b_type", "c_type", "d_type", "precision"}
 _ARGUMENTS = set(ARGUMENT_OF.values())
-_OWN_KEYS = {*GPU_KEYS, *CU_KEYS, "types", "epilogue", "revision"}
+_OWN_KEYS = {*GPU_KEYS, *CU_KEYS, *LABEL_KEYS}
 _TRANSPOSE_OF = {
     **dict.fromkeys(("n", "no", "false", "0", "0.0", "col", "column", "colmajor"), "N"),
     **dict.fromkeys(("t", "yes", "true", "1", "1.0", "row", "rowmajor"), "T"),
@@ -25,7 +33,7 @@ _TRANSPOSE_OF = {
 
 
 def _device(cells: Mapping[str, str]) -> Device:
-    """Of several columns that name the GPU, the one like gfx942 is the architecture."""
+    """Return the device. Of several names for the GPU, one like gfx942 is the architecture."""
     given = (cells[x] for x in GPU_KEYS if x != "gpumodel" and not is_blank(cells.get(x, "")))
     names = sorted(map(plain_architecture, given), key=lambda name: not name.startswith("gfx"))
     architecture, *others = dict.fromkeys(names or [""])
@@ -41,7 +49,7 @@ def _transpose(text: str) -> str:
 
 
 def _types(call: Mapping[str, str]) -> dict[str, str]:
-    """A type that is not given is taken to be like those that are."""
+    """Return the types of A, B and D. One that is not given is like those that are."""
     default = call.get("precision") or call.get("a_type") or call.get("b_type", "")
     out = call.get("d_type") or call.get("precision") or call.get("c_type") or default
     a, b = call.get("a_type", default or out), call.get("b_type", default or out)
@@ -49,9 +57,9 @@ def _types(call: Mapping[str, str]) -> dict[str, str]:
 
 
 def _slot(name: str, text: str) -> str | None:
-    """What a cell states: an argument of the call, or its own key. None if it has no such word."""
+    """Return the argument of the call, or the field of `Problem`, that a cell states, if any."""
     own = key(name)
-    if re.fullmatch(r"d[\W_]type", name, re.IGNORECASE):  # its key is that of `dtype`
+    if re.fullmatch(r"d[\W_]type", name, re.IGNORECASE):  # This name has the same key as `dtype`.
         return "d_type"
     if own == "type":
         return "precision"
@@ -61,7 +69,7 @@ def _slot(name: str, text: str) -> str | None:
 
 
 def _sorted_out(named: Sequence[tuple[str, str]]) -> tuple[dict[str, str], list[str]]:
-    """The cells by what they state, and the rest as details of the epilogue."""
+    """Return the cells by what they state, and the others as details for the epilogue."""
     cells: dict[str, str] = {}
     details = []
     for name, text in named:
@@ -76,8 +84,15 @@ def _sorted_out(named: Sequence[tuple[str, str]]) -> tuple[dict[str, str], list[
 
 
 def stated_problem(named: Sequence[tuple[str, str]]) -> Problem:
-    """From the columns' names and cells. The epilogue is unknown unless a column is about it."""
+    """Return the problem type that pairs of a column's name and its cell state.
+
+    The epilogue stays unknown unless some column is about it.
+    """
     cells, details = _sorted_out(named)
+    try:
+        labelled = labelled_problem(cells.get("problemtype", ""))
+    except InputError:  # The column is the user's own, so its words only tell types apart.
+        labelled = Problem(family=cells["problemtype"])
     call = {slot: text for slot, text in cells.items() if slot in _ARGUMENTS}
     has_epilogue = bool(call.keys() - _OPERAND_ARGUMENTS or cells.get("epilogue"))
     call = {name: text for name, text in call.items() if not is_blank(text)}
@@ -90,7 +105,7 @@ def stated_problem(named: Sequence[tuple[str, str]]) -> Problem:
     listed = (x for x in re.split(r"[\s+,]+", cells.get("epilogue", "")) if x.lower() != "none")
     own = [word if "=" in word else word.lower() for word in listed]
     label = epilogue.label([*problem.epilogue.split("+"), *own, *details])
-    return replace(
+    return labelled | replace(
         problem,
         transposes=cells.get("transposes", problem.transposes).upper(),
         epilogue=label if has_epilogue or label != epilogue.PLAIN else "",

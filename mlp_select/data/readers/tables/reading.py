@@ -1,131 +1,142 @@
-"""A `Table` of any tool and either shape, to raw tables or to calls."""
+"""Reading a `Table` of any tool, whether it is long or wide."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import OnlyCalls, RawTable, UnusableBenchmarks
-from mlp_select.data.readers import wide_csv
-from mlp_select.data.readers.tables import aiter, cutlass, tune_timings, wide
-from mlp_select.data.readers.tables.entries import raw_tables_of, timings_or_winners
-from mlp_select.data.readers.tables.header import Role, column
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.raw_table import LongTable, RawTable
+from mlp_select.data.readers.refusals import OnlyCalls, UnusableBenchmarks, refused_as
+from mlp_select.data.readers.tables import wide
+from mlp_select.data.readers.tables.header import Role
+from mlp_select.data.readers.tables.kernels import with_remaining_columns
 from mlp_select.data.readers.tables.layout import Layout, layout_of
-from mlp_select.data.readers.tables.long import read_long, require_names
-from mlp_select.data.readers.tables.problems import stated_problem
-from mlp_select.data.readers.tables.sizes import dimensions
-from mlp_select.data.readers.tables.table import Table, TextColumn
-from mlp_select.data.readers.tables.units import names_only_a_measurement
+from mlp_select.data.readers.tables.long import read_long, with_named_problems
+from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.tables.tools import Tool, tool_of
+from mlp_select.data.readers.tables.units import (
+    is_rate,
+    measurement_among,
+    names_only_a_measurement,
+)
 from mlp_select.errors import InputError, option, within
+from mlp_select.files.fields import key
+from mlp_select.gemm.elements import is_known
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
-from mlp_select.hipblaslt.call_log import COUNT_KEYS, Call
+
+# A tuner's result file has one row for at least this share of its sizes. It may tune a few twice.
+_SHARE_WITH_ONE_ROW = 0.9
 
 
-def _from_tensile(table: Table) -> Table:
-    """Tensile's wide CSV, as someone has loaded it."""
-    keys = table.keys
-    with within(table.place_of_header):
-        columns = zip(wide_csv.size_columns(keys), ("m", "n", "batch", "k"), strict=True)
-    table = table.renamed({keys[i]: name for i, name in columns if i is not None})
-    return table.without(set(filter(wide_csv.is_metadata, table.keys)))
-
-
-def _in_plain_columns(table: Table, log: ReadLog) -> tuple[str, Table]:
-    """The tool that wrote the table, if it is one that we know, and the table in our words."""
-    if wide_csv.is_header(table.keys):
-        return "Tensile", _from_tensile(table)
-    if cutlass.is_cutlass(table):
-        return "CUTLASS profiler", cutlass.from_cutlass(table)
-    if aiter.is_aiter(table):
-        return "aiter", aiter.from_aiter(table, log)
-    return "", table
+def _translated(table: Table, tool: Tool) -> Table:
+    """Return another tool's table in the columns that `header` knows."""
+    header = table.header
+    kept, inputs = tool.kept(header), tool.read_by_rewrite(header)
+    data = table.data.select(list(kept)).rename_columns(list(kept.values()))
+    if tool.rewritten:
+        codes, rows = table.described(
+            list(inputs), lambda cells: tool.rewrite({inputs[i]: cells[i] for i in cells})
+        )
+        for name in dict.fromkeys(name for row in rows for name in row):
+            data = data.append_column(name, pa.array([x.get(name, "") for x in rows]).take(codes))
+    table = replace(table, data=data, written_as={new: header[i] for i, new in kept.items()})
+    if tool.name == "aiter" and "us" in table.header:  # aiter marks a failure with infinity.
+        values, blank = table.numbers(i := table.header.index("us"))
+        times = pa.array(np.where(np.isposinf(values), -1.0, values), mask=blank)
+        table = replace(table, data=data.set_column(i, "us", times))
+    return table
 
 
 def _transposed(kernel: Kernel) -> Kernel:
-    """aiter's own kernels name their tiles by its M and N."""
-    if kernel.index is not None:
-        return kernel
-    shape = kernel.shape
-    return replace(kernel, shape=shape._replace(tile_m=shape.tile_n, tile_n=shape.tile_m))
+    """Exchange the tile of one of aiter's own kernels, which is named by aiter's M and N."""
+    shape = kernel.shape._replace(tile_m=kernel.shape.tile_n, tile_n=kernel.shape.tile_m)
+    return replace(kernel, shape=shape) if kernel.index is None else kernel
 
 
-def _winners(table: Table, kernel_columns: Sequence[str], log: ReadLog) -> list[RawTable]:
-    """A table with a `winner` column and no measurement, as `to_frame` gives for winners."""
-    ones = TextColumn(np.zeros(len(table), np.int32), ["1"])
-    table = table.renamed({"winner": "kernel"}).with_column("gflops", ones)
-    entries, kept = read_long(table, layout_of(table, kernel_columns), None, log)
-    require_names(table, entries, kept)
-    return raw_tables_of(entries.take(kept), "winners")
+def _timings_or_winners(long: LongTable, kept: np.ndarray) -> list[RawTable]:
+    """Pivot the rows. Several kernels, but one row for each size, are what a tuner has chosen."""
+    raw_tables = with_named_problems(long.where(kept)).pivot("timings")
+    if len(long.kernels.values) < 2 or len(kept) > 2 * sum(len(x.sizes) for x in raw_tables):
+        return raw_tables
+    rows = np.concatenate([np.bincount(own.sizes.codes) for _, own in long.by_problem()])
+    if (rows == 1).mean() < _SHARE_WITH_ONE_ROW:
+        return raw_tables
+    return [replace(raw, kind="winners", timed=True) for raw in raw_tables]
 
 
-def _without_kernel_column(
-    table: Table, layout: Layout, unit: str | None, log: ReadLog
-) -> list[RawTable]:
-    if any(names_only_a_measurement(table.header[i]) for i in layout.of(Role.MEASUREMENT)):
-        raise UnusableBenchmarks(
-            f"{table.place_of_header}: no column names the kernel; call one `kernel`, or name "
-            f"those that tell kernels apart in {option('kernel_columns')}"
-        )
-    least = 1 if unit else 2
-    if len(wide.numeric_columns(table, layout)) < least or (layout.of(Role.COUNT) and not unit):
+def _layout(table: Table, options: ReadOptions) -> Layout:
+    def holds_types(i: int) -> bool:
+        first = table.head(1).cells(i)[0]
+        return is_known(first) and all(is_known(cell) for cell in table.parsed(i).values if cell)
+
+    layout = layout_of(table.header, options, holds_types)
+    times = [table.header[i] for i in layout.of(Role.MEASUREMENT)]
+    is_long = any(map(names_only_a_measurement, times)) or (len(times) == 1 and not options.unit)
+    if layout.dims and (is_long or layout.of(Role.NAME, Role.INDEX, Role.SETTING)):
+        return with_remaining_columns(table, layout)
+    return layout
+
+
+def _read_wide(table: Table, layout: Layout, unit: str | None, log: ReadLog) -> list[RawTable]:
+    header = table.header
+    columns = wide.time_columns(table, layout)
+    names = [header[i] for i in columns]
+    is_timed = unit or len(columns) == len(layout.of(Role.MEASUREMENT))
+    if len(columns) < (1 if unit else 2) or (layout.of(Role.COUNT) and not is_timed):
         raise OnlyCalls
-    return raw_tables_of(wide.read_wide(table, layout, unit, log), "timings")
+    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+        units = wide.units_of(names, unit)
+        if layout.dims and len(set(map(is_rate, units))) > 1:
+            raise InputError("with named dimensions, times cannot be compared with rates")
+    raw_tables = with_named_problems(wide.read_wide(table, layout, columns, units, log)).pivot(
+        "timings"
+    )
+    return [replace(raw, is_rate=is_rate(units[0])) for raw in raw_tables]
 
 
-def _may_be_timed(table: Table, layout: Layout) -> bool:
-    return bool(wide.numeric_columns(table, layout)) and not layout.of(Role.COUNT)
-
-
-def read_table(
-    table: Table, unit: str | None, kernel_columns: Sequence[str], log: ReadLog
-) -> tuple[str, list[RawTable]]:
-    """What kind of table it is, in a word or two, and its contents."""
-    if tune_timings.is_tune_timings(table):
-        return "tune", tune_timings.read_tune_timings(table, log)
-    is_swapped, is_per_cu = aiter.has_hipblaslt_view(table), "gflopspercu" in table.keys
-    tool, table = _in_plain_columns(table, log)
-    layout = layout_of(table, kernel_columns)
-    if "winner" in table.keys and not layout.of(Role.MEASUREMENT, Role.NAME):
-        return "long", _winners(table, kernel_columns, log)
-    if tool == "Tensile":
-        raw_tables = raw_tables_of(wide.read_wide(table, layout, "gflops", log), "timings")
-        per = Problem(unit="per-CU" if is_per_cu else "")
+def read_table(table: Table, options: ReadOptions, log: ReadLog) -> tuple[str, list[RawTable]]:
+    """Return what kind of table this is, in a word or two, and its measurements."""
+    keys = list(map(key, table.header))
+    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+        tool = tool_of(table.header)
+    if options.dimensions and (tool.is_swapped or tool.name == "Tensile"):
+        tool = Tool()  # The dimensions are the columns as the user sees them.
+    log.add("swapped", count=len(table) * tool.is_swapped)
+    table = _translated(table, tool)
+    is_winners = "winner" in keys and not any(map(names_only_a_measurement, table.header))
+    if is_winners := is_winners and "kernel" not in keys:  # `to_frame` writes winners like this.
+        names = ["kernel" if key(name) == "winner" else name for name in table.header]
+        data = table.data.rename_columns(names).append_column("gflops", [np.ones(len(table))])
+        table = replace(table, data=data)
+    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+        layout = _layout(table, options)
+        times = {i: table.header[i] for i in layout.of(Role.MEASUREMENT)}
+        is_wide = tool.name == "Tensile" or not layout.of(Role.NAME, Role.INDEX, Role.SETTING)
+        if is_wide and any(map(names_only_a_measurement, times.values())):
+            raise InputError(
+                "no column names the kernel; call one `kernel`, or name those that tell kernels "
+                f"apart in {option('kernel_columns')}"
+            )
+    if tool.name == "Tensile":
+        per = Problem(unit="per-CU" if "gflopspercu" in keys else "")
+        raw_tables = _read_wide(table, layout, "gflops", log)
         return "wide", [replace(raw, problem=per | raw.problem) for raw in raw_tables]
-    if not layout.of(Role.NAME, Role.INDEX, Role.CONFIG):
-        return "wide", _without_kernel_column(table, layout, unit, log)
-    if not (layout.of(Role.MEASUREMENT) or _may_be_timed(table, layout)):
+    if is_wide:
+        return "wide", _read_wide(table, layout, options.unit, log)
+    if not (times or layout.dims) and (
+        layout.of(Role.COUNT) or not wide.time_columns(table, layout)
+    ):
         raise OnlyCalls
-    entries, kept = read_long(table, layout, None if tool else unit, log)
-    require_names(table, entries, kept)
-    if is_swapped:
-        entries = replace(entries, kernels=list(map(_transposed, entries.kernels)))
-    return tool or "long", timings_or_winners(entries, kept)
-
-
-def _counts(table: Table) -> list[int]:
-    with within(table.place_of_header):
-        found = column(table.keys, COUNT_KEYS)
-    if found is None:
-        return [1] * len(table)
-    codes, counts = table.parsed(found, table.number_format.whole)
-    return [counts[code] for code in codes.tolist()]
-
-
-def table_calls(table: Table, log: ReadLog) -> Iterator[Call]:
-    """A call for each row. Columns of kernels or of timings are passed over."""
-    _, table = _in_plain_columns(table, log)
-    layout = layout_of(table)
-    m, n, batch, k = ([own[x] for x in codes.tolist()] for codes, own in dimensions(table, layout))
-    stating = layout.of(Role.PROBLEM)
-    names = [table.header[i] for i in stating]
-    problems: dict[tuple[str, ...], Problem] = {}
-    for row, (cells, count) in enumerate(zip(table.rows(stating), _counts(table), strict=True)):
-        if cells not in problems:
-            try:
-                problems[cells] = stated_problem(list(zip(names, cells, strict=True)))
-            except InputError as error:
-                raise table.fault(row, error) from None
-        size = (m[row], n[row], batch[row], k[row])
-        yield Call(problems[cells], size, count, line=int(table.lines[row]))
+    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+        column, unit = measurement_among(times, None if tool.name or is_winners else options.unit)
+    long, kept = read_long(table, layout, column, unit, log)
+    if is_winners:
+        return "long", with_named_problems(long.where(kept)).pivot("winners")
+    if tool.is_swapped:
+        kernels = list(map(_transposed, long.kernels.values))
+        long = replace(long, kernels=long.kernels._replace(values=kernels))
+    raw_tables = _timings_or_winners(long, kept)
+    return tool.name or "long", [replace(raw, is_rate=is_rate(unit)) for raw in raw_tables]

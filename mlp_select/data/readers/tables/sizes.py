@@ -1,55 +1,67 @@
-"""The size of each row."""
+"""The problem of each row: a GEMM's size, or the values of the named dimensions."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.readers.csv_text import is_blank
+from mlp_select.data.raw_table import Coded
 from mlp_select.data.readers.tables.layout import Layout
-from mlp_select.data.readers.tables.table import Table, combinations
-from mlp_select.gemm.sizes import INT64_MAX, flops
+from mlp_select.data.readers.tables.table import Table
+from mlp_select.errors import InputError
+from mlp_select.files.fields import plain_spaces
+from mlp_select.space.dimension import Dimension
+from mlp_select.space.space import GEMM, Space
 
-_BATCH = 2
+# A dimension with over this many numbers for each word is a number, and the words are typing
+# errors. One such as `window`, with "none", 128 and 256, is a category.
+_NUMBERS_FOR_EACH_WORD = 4
 
 
 class Sizes(NamedTuple):
-    codes: np.ndarray  # for each row a position in `distinct`
-    distinct: np.ndarray  # [sizes, 4]
-    is_usable: np.ndarray  # [sizes]
+    """The problems of a table's rows."""
+
+    coded: Coded
+    space: Space
+    is_usable: np.ndarray  # It is false for each row whose size is dropped.
+    columns: tuple[str, ...]  # These are the names of the dimensions in the table.
 
 
-def dimensions(table: Table, layout: Layout) -> list[tuple[np.ndarray, list[int]]]:
-    """`Table.parsed` for M, N, batch and K. A batch that is absent or blank is 1."""
-    whole = table.number_format.whole
+def _dimension(name: str, rows: Table, column: int) -> Dimension:
+    def filled(cell: str) -> str:
+        if not (text := plain_spaces(cell)):
+            raise InputError("a dimension has no value")
+        return text
 
-    def batch(cell: str) -> int:
-        return 1 if is_blank(cell) else whole(cell)
-
-    absent = (np.broadcast_to(np.int32(0), len(table)), [1])
-    return [
-        absent if i is None else table.parsed(i, batch if place == _BATCH else whole)
-        for place, i in enumerate(layout.size)
-    ]
-
-
-def _by_value(codes: np.ndarray, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """With one code for 64 and 64.0. As Python ints, since a number may be past 2^63."""
-    code_of: dict[int, int] = {}
-    same = np.array([code_of.setdefault(x, len(code_of)) for x in numbers], np.int32)
-    return codes if len(code_of) == len(numbers) else same[codes], np.array(list(code_of), object)
+    cells = rows.parsed(column, filled).values
+    numbers = sum(map(rows.number_format.is_number, cells))
+    is_number = numbers > _NUMBERS_FOR_EACH_WORD * (len(cells) - numbers)
+    return Dimension(name) if is_number else Dimension.of(name, cells)
 
 
 def sizes_of(table: Table, layout: Layout, log: ReadLog) -> Sizes:
-    parts = [_by_value(*dimension) for dimension in dimensions(table, layout)]
-    codes, firsts = combinations([(own, len(numbers)) for own, numbers in parts], len(table))
-    exact = np.stack([numbers[own[firsts]] for own, numbers in parts], axis=1)
-    rough = exact.astype(np.float64)
-    is_bad = rough.min(axis=1) < 1
-    is_large = ~is_bad & (flops(rough) > INT64_MAX)  # that is twice the product
-    is_large[is_large] = exact[is_large].prod(axis=1) > INT64_MAX
-    for kind, dropped in (("bad_dimension", is_bad), ("too_large", is_large)):
-        if dropped.any():
-            log.add(kind, table.line(dropped[codes]), np.count_nonzero(dropped[codes]))
-    is_usable = ~(is_bad | is_large)
-    return Sizes(codes, np.where(is_usable[:, None], exact, 1).astype(np.int64), is_usable)
+    """Parse the dimensions. Each distinct cell is parsed once, so the time is linear in rows."""
+    codes, rows = table.distinct([i for i in layout.size if i is not None])
+    numbers, space = table.number_format, GEMM
+    if layout.dims:
+        space = Space(tuple(_dimension(name, rows, i) for i, name in enumerate(layout.dims)))
+        parsers = [partial(numbers.encoded, dimension) for dimension in space.dimensions]
+    else:
+        parsers = [partial(x) for x in (numbers.whole, numbers.whole, numbers.batch, numbers.whole)]
+        parsers = [parse for parse, i in zip(parsers, layout.size, strict=True) if i is not None]
+    # These are Python's integers, since a GEMM's dimension may be past 2^63.
+    parsed = (rows.parsed(i, parse) for i, parse in enumerate(parsers))
+    columns = [np.array(values, object)[own].tolist() for own, values in parsed]
+    if None in layout.size:
+        columns.insert(layout.size.index(None), [1] * len(rows))
+    sizes = list(zip(*columns, strict=True))
+    is_usable = np.ones(len(table), bool)
+    if space.is_gemm and (dropped := [i for i, x in enumerate(sizes) if not ReadLog().admits(x)]):
+        counts = np.bincount(codes)
+        is_usable = ~np.isin(codes, dropped)
+        for i in dropped:
+            log.admits(sizes[i], int(rows.lines[i]), counts[i])
+            sizes[i] = (1, 1, 1, 1)
+    codes, sizes = Coded(codes, sizes).merged()  # 64 and 64.0 are one size.
+    return Sizes(Coded(codes, np.array(sizes, np.int64)), space, is_usable, tuple(rows.header))

@@ -1,7 +1,7 @@
-"""Which column holds the measurement, in what unit, and that as GFLOP/s."""
+"""Which column holds the measurement, in what unit, and how that becomes a speed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,10 +22,16 @@ _RATE_WORDS = {"rate", "speed", "perf", "performance", "throughput"}
 _SIDE_WORDS = {"std", "stdev", "stddev", "err", "error", "min", "max", "cpu", "compile", "gb"}
 _FILLER_WORDS = {"mean", "avg", "average", "median", "best", "kernel", "gpu", "exec", "total", "in"}
 _PLAIN_NAMES = (["value"], ["result"])
+# A name that ends in one of these words is that of an identifier, a count or a ratio.
+_IDENTIFIER = "(sol|solution|kernel|algo|config|tile|row|run)?(idx|index|indices|ids?)|uid|hash|sol"
+_COUNT = "counts?|calls|number|num|rank|seed|samples|iters?|iterations|reps|repeats|workspace|bytes"
+_RATIO = "ratio|speedup|gain|percent|pct|efficiency|diff|improvement"
+_NO_TIME = re.compile("|".join((_IDENTIFIER, _COUNT, _RATIO)))
 
 
 def words_of(name: str) -> list[str]:
-    text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[MUN]S$)", " ", name[:200])
+    """Return the words of a column's name in lower case, with `GFLOP/s` as the one word gflops."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|([MUN]S|ID)$)", " ", name[:200])
     text = text.casefold().replace("\u03bc", "u")
     text = re.sub(r"([mgt]) ?flops?([/_ ]|[_ ]per[_ ])s(ec)?\b", r"\1flops", text)
     return re.findall(r"[a-z]+", text)
@@ -35,8 +41,24 @@ def stated_unit(name: str) -> str | None:
     return next((_UNIT_WORDS[word] for word in words_of(name) if word in _UNIT_WORDS), None)
 
 
+def is_no_time(name: str) -> bool:
+    """Return whether a column is named as an index, a count or a ratio.
+
+    A number in the name, as in `solution_index_7` or `rank2`, makes it the name of one kernel.
+
+    >>> [is_no_time(x) for x in ("tuned_solution_idx", "num_calls", "time_ratio", "indexed_us")]
+    [True, True, True, False]
+    """
+    if not (words := words_of(name)) or re.search(r"\d\W*$", name):
+        return False
+    is_count = words[0] in ("num", "n") and len(words) > 1 and not stated_unit(name)
+    return is_count or "%" in name or bool(_NO_TIME.fullmatch(words[-1]))
+
+
 def _possible_units(name: str) -> Sequence[str]:
     words = words_of(name)
+    if is_no_time(name):
+        return []
     if unit := stated_unit(name):
         return [unit]
     if _TIME_WORDS.intersection(words):
@@ -51,19 +73,28 @@ def is_measurement(name: str) -> bool:
 
 
 def names_only_a_measurement(name: str) -> bool:
-    """As `mean time (us)` does, while `cublas_us` also names a kernel."""
+    """Return whether a name is like `mean time (us)`, and not like `cublas_us` with its kernel."""
     known = {*_UNIT_WORDS, *_TIME_WORDS, *_RATE_WORDS, *_SIDE_WORDS, *_FILLER_WORDS}
     words = words_of(name)
     is_plain = words in _PLAIN_NAMES or known.issuperset(words)
     return is_measurement(name) and is_plain and not re.search(r"\d", name)
 
 
+def is_main_measurement(name: str) -> bool:
+    """Return whether a name is that of the time or the rate itself, and not of its spread."""
+    return names_only_a_measurement(name) and _SIDE_WORDS.isdisjoint(words_of(name))
+
+
+def is_rate(unit: str) -> bool:
+    return unit in _GFLOPS
+
+
 def ask_for_unit() -> str:
     return f"pass {option('unit')} ({', '.join(UNITS)})"
 
 
-def measurement_among(names: dict[int, str], unit: str | None) -> tuple[int, str]:
-    """The column that holds the measurement, and its unit. A rate goes before a time."""
+def measurement_among(names: Mapping[int, str], unit: str | None) -> tuple[int, str]:
+    """Return the column that holds the measurement, and its unit. A rate goes before a time."""
     if not names:
         raise InputError("no column holds a time or a rate; name it like time_us or gflops")
     main = [i for i in names if _SIDE_WORDS.isdisjoint(words_of(names[i]))] or list(names)
@@ -82,13 +113,13 @@ def measurement_among(names: dict[int, str], unit: str | None) -> tuple[int, str
     return fitting[0], units[fitting[0]]
 
 
-def as_gflops(values: np.ndarray, unit: str, flops: np.ndarray) -> np.ndarray:
-    """In float32. -1, 0 and whatever else is no measurement pass through unchanged."""
+def as_speed(values: np.ndarray, unit: str, work: np.ndarray) -> np.ndarray:
+    """Return work per second in float32. Whatever is no measurement, such as -1, is unchanged."""
     is_timing = (values > 0) & (values < np.inf)
     with np.errstate(over="ignore"):
         speed = values.astype(np.float32)
         if unit in _GFLOPS:
             np.multiply(values, _GFLOPS[unit], out=speed, where=is_timing)
         else:
-            np.divide(flops * (1e-9 / _SECONDS[unit]), values, out=speed, where=is_timing)
+            np.divide(work / _SECONDS[unit], values, out=speed, where=is_timing)
     return speed

@@ -1,4 +1,4 @@
-"""Which rows did not run, or gave a wrong result."""
+"""The rows of a table whose kernel did not run, or gave a wrong result."""
 
 import re
 from functools import partial
@@ -6,12 +6,14 @@ from functools import partial
 import numpy as np
 
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
-from mlp_select.data.notes import MOST_ERROR, ReadLog
-from mlp_select.data.readers.csv_text import is_blank, key
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.readers.csv_text import is_blank
 from mlp_select.data.readers.tables.header import FAIL_KEYS, Role
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import Table
+from mlp_select.files.fields import key
 from mlp_select.gemm.epilogue import OFF, ON
+from mlp_select.hipblaslt.columns import MOST_ERROR
 
 _GOOD, _BAD, _SKIP, _UNKNOWN = range(4)
 _GOOD_WORDS = re.compile(
@@ -25,7 +27,7 @@ _BAD_WORDS = re.compile(
 
 
 def _verdict(column: str, cell: str) -> int:
-    """A number in a `status` column tells nothing: 0 may be an exit code, or false."""
+    """Read one cell. A number under `status` tells nothing, since 0 may be success or false."""
     word = key(cell)
     if is_blank(cell) or _GOOD_WORDS.fullmatch(word):
         return _GOOD
@@ -40,10 +42,10 @@ def _verdict(column: str, cell: str) -> int:
 
 
 def apply_verdicts(table: Table, layout: Layout, speed: np.ndarray, log: ReadLog) -> list[int]:
-    """Overwrite the speeds of such rows. Gives the columns that were not wholly understood."""
+    """Overwrite the speeds of such rows, and return the columns that were not fully understood."""
     failed, unclear = np.zeros(len(table), bool), []
     for i in layout.of(Role.VERDICT):
-        codes, verdicts = table.parsed(i, partial(_verdict, table.keys[i]))
+        codes, verdicts = table.parsed(i, partial(_verdict, key(table.header[i])))
         failed |= (np.array(verdicts) == _BAD)[codes]
         speed[(np.array(verdicts) == _SKIP)[codes] & ~(speed > 0)] = SKIPPED
         if _UNKNOWN in verdicts:

@@ -1,0 +1,83 @@
+"""Reading the `timings.csv` of `tune` as training data, by the very rules that `tune` uses."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.raw_table import UNNAMED, RawTable
+from mlp_select.data.timings.csv_format import (
+    Columns,
+    Record,
+    columns_of,
+    parse_lines,
+    parse_records,
+)
+from mlp_select.data.timings.table import benchmarks_of, doubts_about, table_of
+from mlp_select.errors import within
+from mlp_select.files.text import read_lines
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
+from mlp_select.space.space import GEMM, Space
+
+if TYPE_CHECKING:
+    from mlp_select.data.readers.tables.table import Table
+
+
+def _raw_tables(
+    records: Sequence[Record], problem: Problem, space: Space, log: ReadLog
+) -> list[RawTable]:
+    """Return the timings of one problem type, and the library's own picks as a baseline."""
+    timings = [record.timing(space) for record in records]
+    sizes = np.array(list(dict.fromkeys(x.size for x in timings)), np.int64)
+    kernels = list({x.kernel.key: x.kernel for x in timings if x.kernel}.values())
+    table = table_of(timings, sizes, np.ones(len(sizes)), kernels, problem, space)
+    measured = benchmarks_of(table)
+    for kind, count, detail in doubts_about(table):
+        log.add(kind, count=count, detail=detail)
+    parts = [x for x in (measured, measured.failed) if x is not None and len(x.sizes)]
+    raw_tables = [
+        RawTable(problem, x.sizes, x.speed, x.solutions, space=space, are_rivals=True)
+        for x in parts
+    ]
+    if (baseline := table.benchmarks.baseline) is not None:
+        # The timings above hold the stock kernel already, so the baseline must not name it again.
+        known = baseline > 0
+        speed = baseline[known, None].astype(np.float32)
+        raw_tables.append(
+            RawTable(problem, sizes[known], speed, (Kernel(UNNAMED),), "baseline", space=space)
+        )
+    return raw_tables
+
+
+def _tables(parsed: Iterable[tuple[Columns, list[Record], int]], log: ReadLog) -> list[RawTable]:
+    """Return the tables for each set of dimensions, problem type and device."""
+    groups = defaultdict(list)
+    for columns, records, cut_line in parsed:
+        log.add("cut_row", cut_line, count=bool(cut_line))
+        for record in records:
+            groups[columns.names, record.problem].append(record)
+    raw_tables = []
+    for (names, problem), records in groups.items():
+        space = GEMM if names == GEMM.names else Space.of(names, {x.values for x in records})
+        raw_tables += _raw_tables(records, problem, space, log)
+    return raw_tables
+
+
+def read_files(paths: Sequence[Path], log: ReadLog) -> list[RawTable]:
+    """Read files of timings as one."""
+    parsed = []
+    for path in paths:
+        with within(path):
+            parsed.append(parse_lines(list(read_lines(path))))
+    return _tables(parsed, log)
+
+
+def read_frame(table: "Table", log: ReadLog) -> list[RawTable]:
+    """Read a file of timings that has been loaded as a DataFrame, or saved as Parquet."""
+    columns = columns_of(table.header)
+    assert columns is not None
+    return _tables([(columns, *parse_records(table.rows(), columns, table.number_format))], log)
