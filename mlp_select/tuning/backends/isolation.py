@@ -156,7 +156,8 @@ class Isolating:
         queue = [_Batch(list(dict.fromkeys(pairs)))]
         faults: list[Timing] = []
         held: list[Timing] = []  # These wait for the first control.
-        timed, words = set(), ""
+        timed: set[tuple[int, ...]] = set()
+        words = ""
         while queue and len(held) < _MOST_FAULTS_AT_FIRST:
             blamed = {x.kernel for x in faults if x.size in timed} - {None}
             strikes = Counter(x.size for x in faults if x.size not in timed)

@@ -117,7 +117,8 @@ class Spreading:
         while pairs:
             shares = self._divide(pairs, stage)
             jobs = {gpu: self._runners[gpu](share, stage) for gpu, share in shares.items()}
-            done, errors = set(), {}
+            done: set[Pair] = set()
+            errors = {}
             with closing(side_by_side(jobs)) as items:
                 for gpu, item in items:
                     if isinstance(item, ProgramFails):

@@ -212,6 +212,11 @@ def test_a_patched_copy_that_is_not_loaded_stops_the_run(gpu):
         start()
 
 
+def test_the_trial_outlasts_bad_kernels(gpu):
+    gpu.hang, gpu.crash, gpu.refuse = [100], [102], [103, 104]
+    assert not start()[0].notes
+
+
 def test_a_stock_pick_that_is_not_among_our_kernels_stops_the_run(gpu):
     def shard_for_80_cus(documents):
         documents["cu80"] = documents.pop(stock.OTHER)

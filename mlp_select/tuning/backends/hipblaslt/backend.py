@@ -178,8 +178,9 @@ class HipblasltBackend:
 
     def timer(self, problem: Problem, logged: Logged, earlier: Sequence[Timing] = ()) -> Timer:
         problem, lookup = self._lookup(problem)
-        for kernel in {x.kernel for x in earlier if x.kernel and x.kernel.index is not None}:
-            if lookup.by_index.get(kernel.index, kernel).plain_name != kernel.plain_name:
+        names: Mapping[int | None, str] = {x.index: x.plain_name for x in lookup.kernels}
+        for kernel in {x.kernel for x in earlier if x.kernel}:
+            if names.get(kernel.index, kernel.plain_name) != kernel.plain_name:
                 raise Changed(f"solution {kernel.index} had another name when it was timed")
         try:
             entries = Entries(problem, logged, self._settings)

@@ -44,11 +44,11 @@ class BenchSettings(NamedTuple):
         }
 
 
-def is_block_scaled(entry: Entry) -> bool:
+def is_block_scaled(entry: Mapping[str, Any]) -> bool:
     return max(entry.get("scaleA", 0), entry.get("scaleB", 0)) >= _FIRST_BLOCK_SCALE
 
 
-def layout_of(entry: Entry) -> dict[str, int]:
+def layout_of(entry: Mapping[str, Any]) -> dict[str, int]:
     """Return an entry's leading dimensions and strides. Those that it does not give are packed."""
     m, n, k = entry["M"], entry["N"], entry["K"]
     a = (m, k) if entry["transA"] == "N" else (k, m)
@@ -88,7 +88,7 @@ class Entries:
     def timing(self, pair: Pair, stage: Stage) -> Entry:
         """Return the whole entry. A pair without a kernel asks for the library's own pick."""
         entry, settings = self.call(pair.size), self._settings
-        if pair.kernel is None:
+        if pair.kernel is None or pair.kernel.index is None:
             entry |= {"algo_method": 0, "requested_solution_num": 1}
         else:
             entry |= {"algo_method": 2, "solution_index": pair.kernel.index}

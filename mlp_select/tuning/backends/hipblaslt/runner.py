@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlp_select.data.timings.timing import Pair, Stage, Timing
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.probe import probe_copy
 from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
 from mlp_select.tensile.stock import Lookup, StockLibrary
@@ -19,7 +19,6 @@ from mlp_select.tuning.backends.hipblaslt.entries import Entries
 from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench
 from mlp_select.tuning.backends.isolation import Controls, Isolating, Request
 from mlp_select.tuning.backends.process import Watchdog
-from mlp_select.tuning.timings_file import Changed
 
 # Once the bench has shown its pace, a result may take this many times the longest wait so far.
 _PATIENCE, _LEAST_TIMEOUT = 4, 5.0
@@ -52,7 +51,8 @@ class Subject:
     def pinning(self, solutions: Mapping[Size, int]) -> Iterator[Path]:
         """Make a temporary copy of the library that picks these solutions at these sizes."""
         with tempfile.TemporaryDirectory(prefix="mlp-select-") as folder:
-            probe_copy(self.install, self.lookup, solutions, Path(folder, "library"))
+            entries = {(m, n, batch, k): x for (m, n, batch, k), x in solutions.items()}
+            probe_copy(self.install, self.lookup, entries, Path(folder, "library"))
             yield Path(folder, "library")
 
 
@@ -81,9 +81,10 @@ class BenchRunner:
             raise InputError(f"{program} prints no solution index; use one of ROCm 6.4 or later")
         kernel = self._subject.lookup.by_index.get(row.kernel.index, row.kernel)
         if row.kernel.name.startswith("Cij") and row.kernel.plain_name != kernel.plain_name:
-            raise Changed(
+            raise InputError(
                 f"solution {kernel.index} has another name in {program} than in "
-                f"{self._subject.stock}, so they are of two builds"
+                f"{self._subject.stock}, so they are of two builds. Name both of one ROCm, with "
+                f"{option('bench')} and {option('library')}"
             )
         kernel = request.pair.kernel or kernel
         if stage == "stock":
@@ -141,7 +142,7 @@ class BenchRunner:
         gives it more. A library runs that kernel without Stream-K, so it is timed through one.
         """
         subject, plain = self._subject, []
-        starved: dict[Size, list[Pair]] = defaultdict(list)
+        starved: dict[Size, list[tuple[Pair, int]]] = defaultdict(list)
         for pair in dict.fromkeys(pairs):
             index = pair.kernel.index if pair.kernel else None
             if index is None:
@@ -149,14 +150,14 @@ class BenchRunner:
             elif subject.lookup.can_run(index, pair.size) is False:
                 yield Timing(*pair, stage, "cannot_run")
             elif subject.lookup.is_starved(index, pair.size):
-                starved[pair.size].append(pair)
+                starved[pair.size].append((pair, index))
             else:
                 plain.append(pair)
         yield from self.through(
             subject.tuned() if stage == "after" else subject.stock, plain, stage
         )
         for turn in itertools.zip_longest(*starved.values()):  # A library has one pick at a size.
-            own = [pair for pair in turn if pair]
-            pinned = {pair.size: pair.kernel.index for pair in own}
+            own = dict(filter(None, turn))
+            pinned = {pair.size: index for pair, index in own.items()}
             with subject.pinning(pinned) as libpath:
-                yield from self.through(libpath, own, stage, pinned)
+                yield from self.through(libpath, list(own), stage, pinned)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
 
 from mlp_select.data.timings.timing import Pair, Timing
 from mlp_select.errors import InputError, option
@@ -11,7 +12,6 @@ from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import label
 from mlp_select.gemm.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, PYTORCH_WORKSPACE
 from mlp_select.hipblaslt.arguments import call_problem, logged_index
-from mlp_select.hipblaslt.bench_entry import Entry
 from mlp_select.hipblaslt.bench_output import BenchRow
 from mlp_select.limits import MIB
 from mlp_select.tensile.stock import StockLibrary, installs
@@ -22,7 +22,8 @@ from mlp_select.tuning.backends.hipblaslt.runner import BenchRunner, Size, Subje
 from mlp_select.tuning.backends.isolation import ProgramFails
 
 _SIZES = 6  # The trial times this many of the heaviest sizes.
-_KERNELS = 4  # It tries this many kernels before it gives up on finding one that runs.
+_KERNELS = 12  # It tries this many kernels before it gives up on finding one that runs.
+_COPIES = 2  # One kernel may fail in a library, but if a second does, the copy is the cause.
 # The logged program may have given any of these: none, those of PyTorch's releases, the bench's.
 _WORKSPACES = (0, MIB, LEAST_WORKSPACE, PYTORCH_WORKSPACE, BENCH_WORKSPACE)
 _TOLERANCE = 1e-3  # The bench prints alpha and beta with few digits.
@@ -34,7 +35,7 @@ def _trial_sizes(logged: Logged) -> list[Size]:
     return list(dict.fromkeys([*list(logged)[:_SIZES], *batches[:1]]))
 
 
-def _differences(entry: Entry, row: BenchRow) -> Iterator[str]:
+def _differences(entry: Mapping[str, Any], row: BenchRow) -> Iterator[str]:
     """Yield each argument that the bench's row shows with another value than it was given."""
     numbers = {"alpha": entry.get("alpha", 1), "beta": entry.get("beta", 0), **layout_of(entry)}
     for name, value in numbers.items():
@@ -102,7 +103,8 @@ def _require_the_logged_picks(
         f"copy with {option('library')}"
     )
     if (copy := next(copies, None)) is not None:
-        remedy = f"The log matches another copy, so pass {option('library', str(copy.root))}"
+        folder = str(copy.folders[subject.lookup.call.device.architecture])
+        remedy = f"The log matches another copy, so pass {option('library', folder)}"
     raise InputError(
         f"the stock picks do not match the log at {len(other)} of {len(indices)} sizes: {example}. "
         f"The program seems to use another build of hipBLASLt. {remedy}, and a bench of that ROCm "
@@ -129,8 +131,8 @@ def _require_known_picks(subject: Subject, rows: Mapping[Size, BenchRow]) -> Non
         )
 
 
-def _other_kernel(subject: Subject, runner: BenchRunner, stock: Sequence[Timing]) -> Timing | None:
-    """Time kernels by index until one runs that is not the stock pick. Return its timing."""
+def _other_kernels(subject: Subject, stock: Sequence[Timing]) -> list[Pair]:
+    """Return a few pairs that should run, and whose kernel is not the stock pick."""
     lookup = subject.lookup
     pairs = (
         Pair(timing.size, kernel)
@@ -138,30 +140,44 @@ def _other_kernel(subject: Subject, runner: BenchRunner, stock: Sequence[Timing]
         for name in reversed(lookup.open_shards)
         for kernel in lookup.shards[name]
         if kernel != timing.kernel
+        and kernel.index is not None
         and lookup.can_run(kernel.index, timing.size) is not False
-        and not lookup.is_starved(kernel.index, timing.size)
     )
-    for pair in itertools.islice(pairs, _KERNELS):
-        with suppress(ProgramFails):
-            if timings := [x for x in runner([pair], "search") if x.seconds]:
-                return timings[0]
-    return None
+    return list(itertools.islice(pairs, _KERNELS))
 
 
-def _require_a_copy_to_load(subject: Subject, runner: BenchRunner, other: Timing) -> None:
-    """Stop unless the bench follows a copy of the library that picks another kernel."""
-    assert other.kernel is not None
-    assert other.kernel.index is not None
-    with subject.pinning({other.size: other.kernel.index}) as libpath:
-        timings = list(runner.through(libpath, [Pair(other.size)], "after"))
-    picked = next((x.kernel.index for x in timings if x.kernel), None)
-    if picked == other.kernel.index:
-        return
+def _that_run(runner: BenchRunner, pairs: list[Pair]) -> Iterator[Pair]:
+    """Yield those of `pairs` that run. The bench is stopped after each, so that the GPU is idle."""
+    while pairs:
+        with closing(runner(pairs, "search")) as timings:
+            timing = next((x for x in timings if x.seconds), None)
+        if timing is None:
+            return
+        pairs = [pair for pair in pairs if pair != (timing.size, timing.kernel)]
+        yield Pair(timing.size, timing.kernel)
+
+
+def _require_a_copy_to_load(subject: Subject, runner: BenchRunner, pairs: Iterable[Pair]) -> bool:
+    """Stop unless the bench follows a copy of the library that picks the kernel of a pair.
+
+    Return False if there is no pair to try that with.
+    """
+    fact = None
+    for size, kernel in itertools.islice(pairs, _COPIES):
+        assert kernel is not None
+        assert kernel.index is not None
+        with subject.pinning({size: kernel.index}) as libpath:
+            timings = list(runner.through(libpath, [Pair(size)], "after"))
+        picked = next((x.kernel.index for x in timings if x.kernel), "none")
+        if picked == kernel.index:
+            return True
+        fact = f"it names solution {kernel.index} for {label(size)}, but the bench ran {picked}"
+    if fact is None:
+        return False
     raise InputError(
-        f"a patched copy of the library has no effect: it names solution {other.kernel.index} for "
-        f"{label(other.size)}, but the bench ran {'none' if picked is None else picked}. Check "
-        f"that no wrapper script, sudo or container changes {LIBPATH} on its way to the bench, "
-        f"and that {option('gpu')} describes this GPU"
+        f"a patched copy of the library has no effect: {fact}. Check that no wrapper script, sudo "
+        f"or container changes {LIBPATH} on its way to the bench, and that {option('gpu')} "
+        "describes this GPU"
     )
 
 
@@ -186,11 +202,10 @@ def run_trial(
         timings, failure = [Timing(size, None, "stock", "cannot_run") for size in sizes], error
     _require_the_logged_call(subject, runner.rows)
     _require_known_picks(subject, runner.rows)
-    other = _other_kernel(subject, runner, timings)
-    if failure is not None and other is None:
-        raise failure
+    others = _that_run(runner, _other_kernels(subject, timings))
+    if not _require_a_copy_to_load(subject, runner, others):
+        own = [Pair(x.size, x.kernel) for x in timings if x.seconds]
+        if not any(_that_run(runner, own)):
+            raise failure or ProgramFails(f"{subject.bench.program} times no solution by its index")
     indices = {x: y for x in sizes if (y := logged_index(logged[x])) is not None and match_log}
-    note = _require_the_logged_picks(subject, problem, indices, runner.rows, tuned)
-    if other is not None:
-        _require_a_copy_to_load(subject, runner, other)
-    return note
+    return _require_the_logged_picks(subject, problem, indices, runner.rows, tuned)
