@@ -1,33 +1,30 @@
-"""A selector as the exporters for other runtimes want it: checked, trimmed and in NumPy."""
+"""A selector as the C and ONNX exports need it: checked, without unused units, and in NumPy."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.errors import InputError
-from mlp_select.gemm.predicates import Rule
+from mlp_select.gemm.predicates import ANY_SIZE, Rule
 from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.sparsity import without_unused_units
 from mlp_select.network.weights import Network
-from mlp_select.tensile.library import decode_network, encode_node
+from mlp_select.store.weights_file import network_to_write
 
 
 class Portable(NamedTuple):
+    """The numbers that an export holds."""
+
     network: Network
     ranges: Ranges | None
-    rules: list[Rule]  # the distinct ones
-    rule_of: np.ndarray  # for each logit, its position in `rules`
+    rules: list[Rule]  # The distinct size conditions of the kernels.
+    rule_of: np.ndarray  # For each logit, the position of its kernel's rule in `rules`.
 
 
 def portable(selector: Selector) -> Portable:
-    """Raises `InputError` for a selector that could not be saved either."""
-    checked = decode_network(encode_node(selector)["mlp"])
-    network, ranges = without_unused_units(checked, selector.ranges)
-    if ranges is not None and not np.isfinite(np.hstack([ranges.linear1, ranges.res])).all():
-        raise InputError(
-            "the selector cannot be written: its ranges have biases that are not finite"
-        )
+    """Return a selector's numbers. Raise `InputError` for one that could not be saved either."""
+    network, ranges = without_unused_units(network_to_write(selector), selector.ranges)
+    rules = (x.rule if selector.space.is_gemm else ANY_SIZE for x in selector.solutions)
     positions: dict[Rule, int] = {}
-    rule_of = [positions.setdefault(x.rule, len(positions)) for x in selector.solutions]
+    rule_of = [positions.setdefault(rule, len(positions)) for rule in rules]
     return Portable(network, ranges, list(positions), np.array(rule_of))

@@ -1,4 +1,4 @@
-"""Typed entries that travel with a selector: its provenance, and the user's own."""
+"""Typed entries that are stored with a selector: where it came from, and the user's own."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlp_select.errors import InputError, quote, within
+from mlp_select.files.checks import anything, record, text, values
 from mlp_select.gemm.sizes import INT64_MAX
 
-# Checked by hand, since importing pydantic would take longer than loading a selector.
-# In the order in which they are tried for a value whose type is not given.
+# A value whose type is not given gets the first of these that it fits.
 _TYPES = ("bool", "string", "s64", "f32", "s64[]", "f32[]")
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool, np.bool_),
@@ -18,19 +18,21 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "s64": (int, np.integer),
     "f32": (int, float, np.integer, np.floating),
 }
-_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # from here up, a number rounds to infinity
+_FLOAT32_LIMIT = 2.0**128 - 2.0**103  # From here up, a number rounds to infinity.
 
 
 class Entry(NamedTuple):
+    """A value of the metadata, with the name of its type. A list is held as a tuple."""
+
     type: str
-    value: Any  # a bool, str, int or float, or a tuple of ints or floats, as `type` says
+    value: Any
 
 
 def _has_type(value: object, type: str) -> bool:
     if type.endswith("[]"):
         items = value.tolist() if isinstance(value, np.ndarray) else value
         return isinstance(items, list | tuple) and all(_has_type(x, type[:-2]) for x in items)
-    if isinstance(value, _PYTHON_TYPES["bool"]):  # which Python counts as an int
+    if isinstance(value, _PYTHON_TYPES["bool"]):  # Python would count it as an int too.
         return type == "bool"
     return isinstance(value, _PYTHON_TYPES[type])
 
@@ -45,7 +47,7 @@ def _in_range(value: Any, type: str) -> bool:
 
 
 def _plain(value: Any, type: str) -> object:
-    """As Python's own immutable types, and rounded to what `type` holds."""
+    """Return a value in Python's own immutable types, rounded to what `type` holds."""
     if type.endswith("[]"):
         return tuple(_plain(x, type[:-2]) for x in value)
     return float(np.float32(value)) if type == "f32" else _PYTHON_TYPES[type][0](value)
@@ -71,8 +73,14 @@ def _value_and_type(given: object) -> tuple[object, str | None]:
 class Metadata(Mapping[str, Entry]):
     """An immutable mapping from names to `(type, value)`.
 
-    The types are s64, s64[], f32, f32[], string and bool. Reading or setting an entry as another
-    type than it has raises `TypeError`.
+    The types are s64, s64[], f32, f32[], string and bool.
+
+    Args:
+        values: The first entries. Each gets the type that its value has.
+
+    Raises:
+        TypeError: A value has none of the types, or an entry is read or set as another type than
+            it has.
 
     >>> metadata = Metadata().set("cu_count", 304).set("clock_ghz", 2, "f32")
     >>> metadata.read("clock_ghz", "f32")
@@ -85,32 +93,32 @@ class Metadata(Mapping[str, Entry]):
     """
 
     def __init__(self, values: Mapping[str, object] | None = None) -> None:
-        """Entries for plain values, each with the type that it has."""
         self._entries = {
             name: _entry(name, *_value_and_type(given)) for name, given in (values or {}).items()
         }
 
     def set(self, name: str, value: object, type: str | None = None) -> "Metadata":
-        """A copy with this entry. A new entry without `type` takes that of its value."""
+        """Return a copy with this entry. Without `type`, a new entry takes that of its value."""
         if name in self:
             type = type or self[name].type
             self.read(name, type)
         return Metadata({**self, name: _entry(name, value, type)})
 
     def update(self, values: Mapping[str, object]) -> "Metadata":
-        """A copy with each of these plain values or entries `set`."""
+        """Return a copy in which each of these plain values or entries is set."""
         metadata = self
         for name, value in values.items():
             metadata = metadata.set(name, *_value_and_type(value))
         return metadata
 
     def read(self, name: str, type: str) -> Any:
-        """The value of an entry, which must have this type."""
+        """Return the value of an entry, which must have this type."""
         if self[name].type != type:
             raise TypeError(f"{name} is {self[name].type}, not {type}")
         return self[name].value
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Return `{"type": ..., "value": ...}` for each name."""
         return {
             name: {"type": type, "value": list(value) if isinstance(value, tuple) else value}
             for name, (type, value) in self.items()
@@ -118,26 +126,16 @@ class Metadata(Mapping[str, Entry]):
 
     @classmethod
     def from_dict(cls, stored: object) -> "Metadata":
-        """The inverse of `to_dict`. Raises `InputError` for anything else."""
-        if not isinstance(stored, dict):
-            raise InputError(f"metadata must be a mapping, found {quote(stored)}")
-        entries = {}
-        for name, entry in stored.items():
-            if not isinstance(entry, dict) or set(entry) != {"type", "value"}:
-                raise InputError(f"metadata.{name} must have exactly the keys type and value")
-            try:
-                entries[name] = _entry(name, entry["value"], str(entry["type"]))
-            except TypeError as error:
-                raise InputError(f"metadata.{error}") from None
-        return cls(entries)
+        """Read what `to_dict` gave. Anything else raises `InputError`."""
+        return cls(check_metadata(stored, "metadata"))
 
     def to_json(self) -> str:
-        """An object with `{"type": ..., "value": ...}` for each name."""
+        """Return `to_dict` as JSON."""
         return json.dumps(self.to_dict(), indent=2)
 
     @classmethod
     def from_json(cls, text: str) -> "Metadata":
-        """The inverse of `to_json`. Raises `InputError` for anything else."""
+        """Read what `to_json` wrote. Anything else raises `InputError`."""
         with within("metadata JSON"):
             try:
                 stored = json.loads(text)
@@ -160,3 +158,15 @@ class Metadata(Mapping[str, Entry]):
     def __repr__(self) -> str:
         entries = (f"{name}: {type} = {value!r}" for name, (type, value) in self.items())
         return f"Metadata({', '.join(entries)})"
+
+
+_KEYS = {"type": text, "value": anything}
+_stored_entries = values(record(Entry, _KEYS, required=_KEYS, closed=True))
+
+
+def check_metadata(value: object, path: str) -> Metadata:
+    """Check stored metadata, in the manner of `files/checks.py`."""
+    try:
+        return Metadata(_stored_entries(value, path))
+    except TypeError as error:
+        raise InputError(f"{path}.{error}") from None

@@ -1,1 +1,1 @@
-"""Selectors on disk: the folder that we write, and any Tensile file that holds a network."""
+"""Reading and writing selectors: our own folder, and any of Tensile's files that picks kernels."""

@@ -1,4 +1,4 @@
-"""`card.yaml`: everything about a selector that Tensile's library node has no place for."""
+"""`card.yaml`, which holds everything about a selector but its network."""
 
 import base64
 from dataclasses import asdict, replace
@@ -14,32 +14,32 @@ from mlp_select.files.yaml_writer import dump_yaml
 from mlp_select.gemm.kernels import Kernel, Source
 from mlp_select.gemm.predicates import ANY_SIZE, Rule
 from mlp_select.gemm.shape import KernelShape
-from mlp_select.gemm.sizes import as_sizes
-from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.provenance import Provenance, pack_sizes
 from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Box, Ranges
 from mlp_select.network.weights import Network
+from mlp_select.space.space import Space
 from mlp_select.store.card_schema import Card, StoredRanges, check_card, check_solution
 from mlp_select.tensile.layout import decode_vector, encode_vector
 
-FORMAT_VERSION = 2
-_MOST_BOXES = 1024  # every pair is checked for overlap
+FORMAT_VERSION = 3
+_MOST_BOXES = 1024  # Every pair of boxes is checked for overlap, so their number is limited.
 
 
 def _known(fields: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the fields that are empty."""
     return {name: x for name, x in fields.items() if x not in (None, "", (), b"", {})}
 
 
 def _encode_solution(index: int, kernel: Kernel) -> dict[str, Any]:
-    """Its index in the table, its `Kernel`, and the fields of its `Rule` that restrict."""
+    """Return a kernel's entry in `solutions`, with only the size conditions that restrict it."""
     source = asdict(kernel.source)
     described = {
         "index": index,
         "identity": kernel.identity,
         "build_index": kernel.index,
         "launch": kernel.launch,
-        "config": kernel.config,
+        "settings": dict(kernel.settings),
         "shape": _known(kernel.shape._asdict()),
         "source": _known(source | {"device": _known(source["device"])}),
     }
@@ -57,15 +57,21 @@ def _encode_ranges(ranges: Ranges) -> dict[str, Any]:
 
 
 def _encode_sizes(sizes: np.ndarray) -> str:
-    return "".join(f"{m} {n} {batch} {k}\n" for m, n, batch, k in sizes.tolist())
+    return "".join(" ".join(map(str, row)) + "\n" for row in sizes.tolist())
 
 
-def encode_card(selector: Selector, library_sha256: str, files: list[str]) -> bytes:
+def _encode_space(space: Space) -> dict[str, Any]:
+    return {} if space.is_gemm else {"space": [_known(asdict(x)) for x in space.dimensions]}
+
+
+def encode_card(selector: Selector, sha256: str, files: list[str]) -> bytes:
+    """Return a card. `sha256` is the hash of the file that holds the network."""
     provenance = selector.provenance
     optional = {
         "loss": provenance.loss,
         "encoder_blocks": provenance.encoder_blocks,
         "masked": provenance.masked,
+        "overrides": dict(provenance.overrides),
         "ranges": selector.ranges and _encode_ranges(selector.ranges),
         "failed_sizes": _encode_sizes(provenance.failed_sizes),
         "timings": base64.encodebytes(provenance.packed_timings).decode(),
@@ -73,8 +79,9 @@ def encode_card(selector: Selector, library_sha256: str, files: list[str]) -> by
     return dump_yaml(
         {
             "format_version": FORMAT_VERSION,
-            "library_sha256": library_sha256,
+            "library_sha256" if selector.space.is_gemm else "weights_sha256": sha256,
             "files": files,
+            **_encode_space(selector.space),
             "problem": _known(asdict(selector.problem) | {"device": None}),
             "device": _known(asdict(selector.device)),
             "kernels": selector.kernels,
@@ -90,7 +97,7 @@ def encode_card(selector: Selector, library_sha256: str, files: list[str]) -> by
 
 
 def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
-    """The GPU was three fields of text in `problem`. Every other new key has a default."""
+    """Move the GPU out of `problem`, where format 1 held it. Every later key has a default."""
     problem = document.get("problem")
     if not isinstance(problem, dict):
         return document
@@ -104,6 +111,7 @@ def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def decode_card(document: Any) -> Card:
+    """Check a parsed card of any format version."""
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise InputError(f"format_version must be a whole number, found {quote(version)}")
@@ -114,14 +122,19 @@ def decode_card(document: Any) -> Card:
         raise InputError(
             f"kernels has {len(card.kernels)} entries, solutions {len(card.solutions)}"
         )
+    if len(set(card.table)) < len(card.table):
+        raise InputError("solutions lists an index twice")
+    if card.ranges and not card.space.is_gemm:
+        raise InputError("ranges is only for a selector of GEMM sizes")
     return card
 
 
-def _decode_sizes(text: str, key: str) -> bytes:
+def _decode_sizes(text: str, space: Space, key: str) -> bytes:
     try:
-        return pack_sizes(as_sizes(np.array(text.split(), np.int64).reshape(-1, 4)))
+        rows = np.array(text.split(), np.int64).reshape(-1, len(space.dimensions))
+        return pack_sizes(space.checked(rows))
     except (ValueError, OverflowError):
-        raise InputError(f"{key} must be lines of M, N, batch and K") from None
+        raise InputError(f"{key} must be lines of {space}") from None
 
 
 def _decode_timings(text: str) -> bytes:
@@ -141,6 +154,7 @@ def _decode_kernel(name: str, stored: dict[str, Any]) -> Kernel:
         index=stored.get("build_index"),
         launch=stored.get("launch", ""),
         config=stored.get("config", ""),
+        settings=stored.get("settings", {}),
     )
 
 
@@ -157,25 +171,27 @@ def _decode_ranges(stored: StoredRanges, network: Network) -> Ranges:
     return Ranges(linear1, res, boxes, stored.block)
 
 
-def with_card(selector: Selector, card: Card) -> Selector:
-    """A selector that was read from a library node alone, with what its card adds."""
-    if selector.table != card.table:
-        raise InputError("solutions does not list the indices of the library's table")
+def selector_of(card: Card, network: Network) -> Selector:
+    """Return the selector that a card and its network make up."""
     provenance = Provenance(
-        card.config,
-        card.scores,
-        card.training_curve,
-        _decode_sizes(card.measured_sizes, "measured_sizes"),
-        _decode_sizes(card.failed_sizes, "failed_sizes"),
-        _decode_timings(card.timings),
-        card.loss,
-        card.encoder_blocks,
-        card.masked,
+        config=card.config,
+        scores=card.scores,
+        curve=card.training_curve,
+        packed_sizes=_decode_sizes(card.measured_sizes, card.space, "measured_sizes"),
+        packed_failed_sizes=_decode_sizes(card.failed_sizes, card.space, "failed_sizes"),
+        packed_timings=_decode_timings(card.timings),
+        loss=card.loss,
+        encoder_blocks=card.encoder_blocks,
+        masked=card.masked,
+        overrides=card.overrides,
     )
-    return selector.replace(
-        solutions=tuple(map(_decode_kernel, card.kernels, card.solutions)),
-        problem=replace(card.problem, device=card.device),
-        metadata=Metadata.from_dict(card.metadata),
-        provenance=provenance,
-        ranges=_decode_ranges(card.ranges, selector.network) if card.ranges else None,
+    return Selector(
+        network,
+        tuple(map(_decode_kernel, card.kernels, card.solutions)),
+        card.table,
+        replace(card.problem, device=card.device),
+        card.metadata,
+        provenance,
+        _decode_ranges(card.ranges, network) if card.ranges else None,
+        card.space,
     )

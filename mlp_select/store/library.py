@@ -24,8 +24,8 @@ from mlp_select.tensile.logic_reader import Logic
 from mlp_select.tensile.matching import NO_SOLUTION, Pick
 from mlp_select.tensile.stock import Lookup, StockLibrary
 from mlp_select.tensile.stock.catalogue import completed, entries
-from mlp_select.tensile.stock.manifest import staleness
 from mlp_select.tensile.stock.naming import find_kernels
+from mlp_select.tensile.stock.staleness import staleness
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +166,8 @@ Selector.register(Library)
 
 
 def warn_if_stale(stock: StockLibrary) -> None:
-    if stock.manifest and (changes := staleness(stock.manifest)):
+    """Warn if this is a deployed folder whose install has changed since."""
+    if changes := staleness(stock, quick=True):
         log.warning("%s is stale, so deploy again: %s", stock.root, "; ".join(changes))
 
 
@@ -180,7 +181,7 @@ def _warn_of_cu_counts(problem: Problem, offered: Iterable[Problem]) -> None:
 
 
 def installed(stock: StockLibrary, problem: Problem, workspace: int) -> Library:
-    """What `problem` leaves out is the library's only choice, or else a plain GEMM's."""
+    """Open one problem type of an install. What `problem` leaves open gets the usual value."""
     problem = completed(problem, stock)
     problem = problem.on(architecture=stock.architecture(problem.gpu))
     lookup = stock.lookup(problem, workspace=workspace)
@@ -192,7 +193,7 @@ def installed(stock: StockLibrary, problem: Problem, workspace: int) -> Library:
 
 
 def only_problem(problems: Sequence[Problem]) -> Problem:
-    """One that names a CU count also stands for the same problem on the whole architecture."""
+    """Return the one problem that these all describe, with or without a CU count, or refuse."""
     problem = max(problems, key=lambda x: bool(x.cu_count))
     if not all(map(problem.agrees_with, problems)):
         raise InputError(
@@ -205,7 +206,7 @@ def only_problem(problems: Sequence[Problem]) -> Problem:
 def fitting(
     problems: Sequence[Problem], wanted: Problem, problem_type: str | None
 ) -> list[Problem]:
-    """Those that could serve `wanted`, and that `problem_type` names."""
+    """Return the problems that could serve `wanted` and that `problem_type` names."""
     on_gpu = Problem().on(cu_count=wanted.device.cu_count)
     found = [x for x in problems if x.is_compatible(wanted) and x.agrees_with(on_gpu)]
     if not found:
@@ -217,7 +218,7 @@ def fitting(
 def shipped(
     place: str, logics: Sequence[Logic], wanted: Problem, problem_type: str | None
 ) -> Library:
-    """As in an install, a GPU whose CU count is unknown meets the files that name none."""
+    """Open one problem type of logic files. A GPU with no CU count gets those that name none."""
     chosen = fitting([x.problem for x in logics], wanted, problem_type)
     if not wanted.cu_count and (general := [x for x in chosen if not x.cu_count]):
         _warn_of_cu_counts(only_problem(general), chosen)

@@ -1,11 +1,11 @@
-"""`load`: whatever picks kernels, from a folder or a file."""
+"""`load`, which reads a selector or a stock library from any folder or file that holds one."""
 
 import logging
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mlp_select.errors import InputError, within
 from mlp_select.files.packed import is_packed, read_packed
@@ -17,6 +17,7 @@ from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import (
     CARD,
     LIBRARY,
+    WEIGHTS,
     is_selector_folder,
     load_folder,
     matches_card,
@@ -43,6 +44,7 @@ Selectors = Selector | PathLike | Iterable[Selector | PathLike]
 
 
 def read_document(path: Path) -> Any:
+    """Parse a YAML or MessagePack file."""
     if not is_packed(path):
         return read_yaml(path)
     document = read_packed(path)
@@ -51,7 +53,7 @@ def read_document(path: Path) -> Any:
 
 
 def _logics_below(folder: Path) -> list[Logic]:
-    """Without networks, which the runtime uses only on request."""
+    """Read the logic files below a folder, but for networks, which the runtime skips by default."""
     logics = []
     for path in sorted(folder.rglob("[!.]*")):
         if path.is_file() and ending(path) in (".yaml", ".yml"):
@@ -62,13 +64,13 @@ def _logics_below(folder: Path) -> list[Logic]:
 
 
 def selector_folders(folder: Path) -> list[Path]:
-    """Those directly below a folder, as `train --all` writes them."""
+    """Return the selector folders directly below a folder, as `train --all` writes them."""
     if is_selector_folder(folder):
         return []
     return [card.parent for card in sorted(folder.glob(f"[!.]*/{CARD}"))]
 
 
-def _from_folder(folder: Path, wanted: Problem, problem_type: str | None) -> Selector:
+def _from_folder(folder: Path, wanted: Problem, problem_type: str | None) -> Selector | Library:
     if below := selector_folders(folder):
         problems = [replace(x.problem, device=x.device) for x in map(read_card, below)]
         with within(folder):
@@ -83,7 +85,7 @@ def _from_folder(folder: Path, wanted: Problem, problem_type: str | None) -> Sel
         return shipped(str(folder), logics, wanted, problem_type)
 
 
-def _from_file(path: Path, problem_type: str | None, gpu: str | None) -> Selector:
+def _from_file(path: Path, problem_type: str | None, gpu: str | None) -> Selector | Library:
     document = read_document(path)
     if runtime.is_runtime(document):
         return runtime.decode_runtime(document, problem_type, gpu)
@@ -104,8 +106,8 @@ def load_for(
     problem_type: str | None = None,
     gpu: str | None = None,
     workspace: int | str = BENCH_WORKSPACE,
-) -> Selector:
-    """`load`, where the problem of some data settles what the arguments leave open."""
+) -> Selector | Library:
+    """Load as `load` does. The problem `like`, of some data, settles what the rest leaves open."""
     path = Path(path)
     if path.is_dir() and is_selector_folder(path):
         return load_folder(path)
@@ -115,10 +117,12 @@ def load_for(
         return installed(stock, wanted, as_bytes(workspace))
     if path.is_dir():
         return _from_folder(path, parse_problem(None, gpu) | (like or Problem()), problem_type)
-    if path.name in (LIBRARY, CARD) and (path.parent / CARD).exists():
-        if path.name == CARD or matches_card(path.parent):
+    if path.name in (LIBRARY, WEIGHTS, CARD) and (path.parent / CARD).exists():
+        if path.name != LIBRARY or matches_card(path.parent):
             return load_folder(path.parent)
         log.warning("%s does not match the hash in its %s, so the card is ignored", path, CARD)
+    if path.name == WEIGHTS and path.exists():
+        raise InputError(f"{path}: cannot be used without the {CARD} that was written beside it")
     with within(path):
         return _from_file(path, problem_type, gpu)
 
@@ -130,13 +134,20 @@ def load(
     gpu: str | None = None,
     workspace: int | str = BENCH_WORKSPACE,
 ) -> Selector:
-    """Read a selector folder, or a library, logic or runtime file (`.yaml` or `.dat`).
+    """Read a selector, or a stock library. This does not import JAX.
 
-    A `library.yaml` or `card.yaml` in a selector folder stands for the folder. An installed
-    library's folder, and shipped logic files or a folder of them, give a `Library`.
+    Args:
+        path: A selector folder or one of its files; a library, logic or runtime file (`.yaml` or
+            `.dat`); an installed library's folder; or a folder of logic files or of selectors.
+        problem_type: Which problem type to take, if there are several, such as "TN bf16".
+        gpu: Which GPU to take, if there are several, such as "gfx942".
+        workspace: The workspace that callers give an installed library.
 
-    `problem_type` and `gpu` choose where there are several, as in the folder of `train_all`.
-    `workspace` is what callers give an installed library.
+    Returns:
+        A `Selector`; or a `Library`, for an installed library and for shipped logic files.
+
+    Raises:
+        InputError: The path holds nothing that picks kernels, is damaged, or needs a choice.
 
     >>> import tempfile
     >>> import mlp_select as ms
@@ -146,11 +157,12 @@ def load(
     ...     ms.load(f"{folder}/selector").kernels == selector.kernels
     True
     """
-    return load_for(path, None, problem_type=problem_type, gpu=gpu, workspace=workspace)
+    loaded = load_for(path, None, problem_type=problem_type, gpu=gpu, workspace=workspace)
+    return cast(Selector, loaded)  # To users a `Library` counts as one. See `store/library.py`.
 
 
 def load_all(selectors: Selectors) -> list[tuple[str, Selector]]:
-    """Each selector with a name for it. A folder of selector folders stands for all of those."""
+    """Return each selector with a name for it. A folder of selector folders gives them all."""
     given = [selectors] if isinstance(selectors, Selector | str | os.PathLike) else selectors
     loaded = []
     for position, item in enumerate(given):

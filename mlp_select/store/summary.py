@@ -9,12 +9,11 @@ from typing import Any, Literal
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import resolved
 from mlp_select.files.text import read_text
-from mlp_select.inference.metadata import Metadata
 from mlp_select.store.folder import LOGIC, REPORT, is_selector_folder, matches_card, read_card
 
 SUMMARY, INDEX = "summary.json", "index.html"
-KIND = "selectors"  # of the summary
-# Entries of a card's metadata.
+KIND = "selectors"  # The summary's `kind`, which marks it as ours.
+# These are the names of two entries in a card's metadata.
 DIGEST, VERDICT = "training_digest", "verdict"
 
 Status = Literal["trained", "unchanged", "too little data", "failed", "earlier"]
@@ -22,20 +21,28 @@ Status = Literal["trained", "unchanged", "too little data", "failed", "earlier"]
 
 @dataclass(frozen=True)
 class TypeResult:
-    """One problem type on one device. Scores are those on held-out sizes, where there are any."""
+    """What became of one problem type on one device. The scores are on held-out sizes.
 
-    key: str  # the name of its folder
+    Attributes:
+        key: The name of its folder.
+        remark: Whether to deploy the selector, or why there is none.
+        kernels: How many kernels the selector picks from, or None if there is no selector.
+        mean: The mean efficiency. Data of winners has none, and no `p10` or `worst` either.
+        has_indices: Whether its kernels have solution indices in a build, which `deploy` needs.
+    """
+
+    key: str
     problem_type: str
     gpu: str
     status: Status
     sizes: int
-    remark: str = ""  # whether to deploy, or why there is no selector
-    kernels: int | None = None  # that the selector picks from; None if there is no selector
-    mean: float | None = None  # None for data of winners, as are the next two
+    remark: str = ""
+    kernels: int | None = None
+    mean: float | None = None
     p10: float | None = None
     worst: float | None = None
     agreement: float | None = None
-    has_indices: bool = False  # of its kernels in a build, which `deploy` needs
+    has_indices: bool = False
     has_logic: bool = False
     has_report: bool = False
 
@@ -49,10 +56,10 @@ def _figures(scores: Mapping[str, object]) -> dict[str, Any]:
 
 
 def stored_result(folder: Path, status: Status) -> TypeResult:
-    """From a selector folder's card."""
+    """Return the result that a selector folder's card records."""
     card = read_card(folder)
     problem = replace(card.problem, device=card.device)
-    verdict = Metadata.from_dict(card.metadata).get(VERDICT)
+    verdict = card.metadata.get(VERDICT)
     return TypeResult(
         folder.name,
         problem.type_label,
@@ -69,23 +76,23 @@ def stored_result(folder: Path, status: Status) -> TypeResult:
 
 
 def stored_digest(folder: Path) -> str | None:
-    """That of what the selector was trained from; empty if a file of it is missing or changed.
+    """Return the digest of the data and settings that a selector was trained from.
 
-    None unless `train_all` wrote the folder.
+    It is empty if one of the folder's files is missing or changed, and None if `train_all` did not
+    write the folder.
     """
     try:
         card = read_card(folder)
-        entry = Metadata.from_dict(card.metadata).get(DIGEST)
     except InputError:
         return None
-    if entry is None:
+    if (entry := card.metadata.get(DIGEST)) is None:
         return None
     is_whole = all((folder / name).is_file() for name in card.files) and matches_card(folder)
     return str(entry.value) if is_whole else ""
 
 
 def is_summarised(folder: Path) -> bool:
-    """Whether `train_all` has written its summary there."""
+    """Return whether `train_all` has written its summary in this folder."""
     try:
         document = json.loads(read_text(folder / SUMMARY))
     except (ValueError, RecursionError):
