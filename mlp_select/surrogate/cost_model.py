@@ -7,9 +7,9 @@ from scipy.optimize import nnls
 
 from mlp_select.surrogate.tiling import Shapes, Tiling, dimensions, tiling
 
-USUAL_CU_COUNT = 108  # where nothing can be learnt about it: the middle of the range below
-_CU_COUNTS = range(4, 321, 2)  # GPUs have an even number, and today at most 304
-_SCREENING_GROUPS, _FINALISTS = 64, 10  # all counts are tried on a few groups, the best on all
+USUAL_CU_COUNT = 108  # A middling number of compute units, for tables that say nothing about it.
+_CU_COUNTS = range(4, 321, 2)  # GPUs have an even number of compute units, today at most 304.
+_SCREENING_GROUPS, _FINALISTS = 64, 10  # All counts are tried on a few groups, the best on all.
 
 
 class Timings(NamedTuple):
@@ -17,11 +17,11 @@ class Timings(NamedTuple):
 
     sizes: np.ndarray  # [groups, 1, 4]
     shapes: Shapes  # [groups, members]
-    time: np.ndarray  # [groups, members], in any unit
+    time: np.ndarray  # [groups, members], in any unit.
 
 
 def costs(sizes: np.ndarray, shapes: Shapes, counts: Tiling) -> list[np.ndarray]:
-    """What takes time: first two costs of launching, then three of memory, then the tiles' work."""
+    """Count what takes time: two costs of launching, three of memory, then the work on tiles."""
     m, n, batch, k = dimensions(sizes)
     is_split = (shapes.split > 1).astype(np.float32)
     area = shapes.tile_m * shapes.tile_n
@@ -31,17 +31,19 @@ def costs(sizes: np.ndarray, shapes: Shapes, counts: Tiling) -> list[np.ndarray]
     memory = [batch * k * (m + n), batch * m * n, batch * m * n * (shapes.split * is_split)]
     each_wave = [counts.waves, counts.waves * area]
     each_step = [in_waves, in_waves * products, in_waves * loads]
-    shared_units = [in_all * products, in_all * loads]  # a unit can hold several workgroups
+    shared_units = [in_all * products, in_all * loads]  # A unit can hold several workgroups.
     latency = [counts.steps, counts.steps * loads]
     return [*launch, *memory, *each_wave, *each_step, *shared_units, *latency]
 
 
 class CostModel(NamedTuple):
+    """The number of compute units, and the time that one unit of each of `costs` takes."""
+
     cu_count: int
-    prices: np.ndarray  # of each of `costs`
+    prices: np.ndarray
 
     def times(self, sizes: np.ndarray, shapes: Shapes, counts: Tiling) -> list[np.ndarray]:
-        """The time of launching, of memory traffic, and in all."""
+        """Return the time of launching, the time of memory traffic, and the total time."""
         zeros = np.zeros_like(counts.load)
         parts = [
             price * cost if price else zeros
@@ -52,24 +54,24 @@ class CostModel(NamedTuple):
 
 
 def _fit_prices(timings: Timings, cu_count: int, passes: int = 2) -> tuple[CostModel, float]:
-    """Non-negative least squares on the relative error, and the error left within the groups."""
+    """Fit prices by non-negative least squares. Also return the error left within the groups."""
     sizes, shapes, time = timings
     columns = np.broadcast_arrays(*costs(sizes, shapes, tiling(sizes, shapes, cu_count)))
     relative = (np.stack(columns, axis=-1, dtype=float) / time[..., None]).reshape(time.size, -1)
     ratio = np.ones(time.size)
-    for _ in range(passes):  # reweighting makes too fast and too slow count alike
+    for _ in range(passes):  # Reweighting makes too fast and too slow count alike.
         weight = ratio**-0.5
         weighted = relative * weight[:, None]
         norms = np.maximum(np.linalg.norm(weighted, axis=0), np.finfo(float).tiny)
         prices = nnls(weighted / norms, weight, maxiter=1000)[0] / norms
         ratio = np.maximum(relative @ prices, 1e-3)
     error = np.log(ratio).reshape(time.shape).var(axis=1).mean()
-    prices[0] = max(prices[0], 1e-3 * time.min())  # so that no predicted time is 0
+    prices[0] = max(prices[0], 1e-3 * time.min())  # No predicted time may be 0.
     return CostModel(cu_count, prices.astype(np.float32)), float(error)
 
 
 def fit_cost_model(timings: Timings, cu_count: int | None) -> CostModel:
-    """With no `cu_count`, the one that explains the timings best is searched for."""
+    """Fit the model. Without a `cu_count`, search for the one that explains the timings best."""
     if cu_count is not None:
         return _fit_prices(timings, cu_count)[0]
     first = np.arange(min(len(timings.time), _SCREENING_GROUPS))

@@ -1,4 +1,4 @@
-"""What the measurements say about each kernel at each size, as numbers to learn from."""
+"""What the measurements say about each kernel on each problem, as numbers to learn from."""
 
 from typing import NamedTuple
 
@@ -7,36 +7,42 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.gemm.predicates import can_run_table
+from mlp_select.space.space import Space
 
-_SKIPPED_SPEED = 0.5  # of the slowest that was timed. A guess: all that is known is "slower"
+# A kernel that was skipped as slow gets this share of the slowest timed speed. It is a guess.
+_SKIPPED_SPEED = 0.5
 
 
 class Targets(NamedTuple):
-    """`[rows, kernels]` each, but for `sizes`, `weights` and `best`."""
+    """A table of measurements. The arrays are `[rows, kernels]` unless a comment says otherwise."""
 
-    sizes: np.ndarray
-    efficiency: np.ndarray  # 0 where it is not `known`
-    allowed: np.ndarray  # by the kernel's rule
-    known: np.ndarray  # timed, or skipped as slow
-    failed: np.ndarray  # allowed, but marked as -1
-    weights: np.ndarray  # they sum to 1
-    best: np.ndarray  # the speed that efficiency is relative to
+    space: Space
+    sizes: np.ndarray  # [rows, dimensions]
+    efficiency: np.ndarray  # It is 0 where the cell is not `known`.
+    allowed: np.ndarray  # The kernel's rule accepts the size.
+    known: np.ndarray  # The kernel was timed, or skipped as slow.
+    failed: np.ndarray  # The kernel is allowed, but did not run.
+    weights: np.ndarray  # [rows]: how much each problem counts. They sum to 1.
+    best: np.ndarray  # [rows]: the speed that efficiency is relative to.
 
     @property
     def untried(self) -> np.ndarray:
+        """The cells of which nothing is known."""
         return self.allowed & ~self.known & ~self.failed
 
     def take(self, rows: np.ndarray) -> "Targets":
-        return Targets(*(values[rows] for values in self))
+        """Return the targets of some problems."""
+        return Targets(self.space, *(values[rows] for values in self[1:]))
 
     def of_kernels(self, columns: np.ndarray) -> "Targets":
+        """Return the targets of some kernels."""
         tables = (self.efficiency, self.allowed, self.known, self.failed)
         efficiency, allowed, known, failed = (table[:, columns] for table in tables)
         return self._replace(efficiency=efficiency, allowed=allowed, known=known, failed=failed)
 
 
 def row_weights(benchmarks: Benchmarks) -> np.ndarray:
-    """Half of the weight follows a workload's calls, so that other sizes are not given up."""
+    """Return each problem's weight. Only half follows the calls, so no problem is given up."""
     even = np.full(len(benchmarks.sizes), 1 / len(benchmarks.sizes))
     if benchmarks.calls is None or not benchmarks.calls.any():
         return even
@@ -44,22 +50,23 @@ def row_weights(benchmarks: Benchmarks) -> np.ndarray:
 
 
 def targets_for(benchmarks: Benchmarks, columns: np.ndarray) -> Targets:
-    speed = benchmarks.speed[:, columns]
-    allowed = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes)
+    """Return the targets for the kernels in `columns`."""
+    speed, sizes, space = benchmarks.speed[:, columns], benchmarks.sizes, benchmarks.space
+    allowed = can_run_table([benchmarks.solutions[i].rule for i in columns], sizes)
     efficiency = efficiency_of(speed, benchmarks.best[:, None])
-    known = allowed  # with winners alone, the others did not win, and that is all there is to learn
+    known = allowed  # With winners alone, all that can be learnt is that the others did not win.
     if benchmarks.kind == "timings":
         known = allowed & (speed >= SKIPPED)
         slowest = np.where(speed > 0, efficiency, 1).min(axis=1, keepdims=True)
         efficiency = np.where(speed == SKIPPED, _SKIPPED_SPEED * slowest, efficiency)
     failed = allowed & (speed == CANNOT_RUN)
-    weights = row_weights(benchmarks)
     return Targets(
-        benchmarks.sizes,
+        space,
+        sizes,
         efficiency * known,
         allowed,
         known & ~failed,
         failed,
-        weights,
+        row_weights(benchmarks),
         benchmarks.best,
     )

@@ -1,4 +1,7 @@
-"""How kernels divide sizes into tiles, and the tiles into waves over the compute units."""
+"""How kernels divide a GEMM into tiles, and how the tiles fall into waves.
+
+A workgroup computes one tile of the output. A wave is one workgroup on every compute unit.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,25 +10,28 @@ import numpy as np
 
 from mlp_select.gemm.kernels import Kernel
 
-# For a kernel that does not state its own. Any middling values serve: its identity is learnt too.
+# These stand in for a shape that is not known. Any middling values serve, because the models also
+# learn each kernel's own speed.
 _USUAL_TILE, _USUAL_DEPTH = 64, 32
 
 
 class Shapes(NamedTuple):
-    """Kernels' shapes as arrays."""
+    """The shapes of several kernels, with one array for each field."""
 
     tile_m: np.ndarray
     tile_n: np.ndarray
     depth: np.ndarray
     split: np.ndarray
-    stream_k: np.ndarray  # 1 or 0
-    known: np.ndarray  # 1 if the tile is, else 0
+    stream_k: np.ndarray  # It is 1 if the work is spread evenly over the compute units, else 0.
+    known: np.ndarray  # It is 1 if the tile is known, else 0.
 
     def take(self, columns: np.ndarray) -> "Shapes":
+        """Return the shapes of the kernels in `columns`, which may have any shape."""
         return Shapes(*(values[columns] for values in self))
 
 
 def shapes_of(kernels: Sequence[Kernel]) -> Shapes:
+    """Return the shapes of `kernels`, with usual values for what is not known."""
     rows = [
         (
             shape.tile_m or _USUAL_TILE,
@@ -41,22 +47,22 @@ def shapes_of(kernels: Sequence[Kernel]) -> Shapes:
 
 
 class Tiling(NamedTuple):
-    """The counts for pairs of size and kernel."""
+    """The counts of tiles, waves and steps for pairs of size and kernel."""
 
     tiles_m: np.ndarray
     tiles_n: np.ndarray
-    load: np.ndarray  # workgroups for each compute unit
+    load: np.ndarray  # The number of workgroups for each compute unit.
     waves: np.ndarray
-    steps: np.ndarray  # of the main loop, over one workgroup's share of K
+    steps: np.ndarray  # The steps of the main loop, over one workgroup's share of K.
 
 
 def dimensions(sizes: np.ndarray) -> np.ndarray:
-    """Sizes `[..., 4]` as floats `[4, ...]`, whose products cannot overflow."""
+    """Return sizes `[..., 4]` as floats `[4, ...]`, whose products cannot overflow."""
     return np.moveaxis(sizes, -1, 0).astype(np.float32)
 
 
 def tiling(sizes: np.ndarray, shapes: Shapes, cu_count: int) -> Tiling:
-    """For sizes `[..., 4]` and shapes that broadcast against `[...]`.
+    """Return the counts for sizes `[..., 4]` and shapes that broadcast against `[...]`.
 
     >>> shapes = shapes_of([Kernel("a_MT128x64x32_GSU2")])
     >>> [x.item() for x in tiling(np.array([[1000, 512, 1, 100]]), shapes, cu_count=64)]

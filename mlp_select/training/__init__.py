@@ -1,1 +1,1 @@
-"""From `Benchmarks` to a `Selector`. `fit.fit` reads top to bottom."""
+"""Training turns `Benchmarks` into a `Selector`. Start reading at `fit.fit`."""

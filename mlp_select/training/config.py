@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from mlp_select import limits
 from mlp_select.errors import InputError, quote, within
@@ -16,7 +16,17 @@ _Width = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Config(BaseModel):
-    """Architecture and training. It is immutable, and docs/training.md explains each key."""
+    """The size of the network and the settings of training. It is immutable.
+
+    Args:
+        **settings: Any of the keys that docs/training.md explains. The others keep their defaults.
+
+    Raises:
+        InputError: A key is unknown, or its value is not allowed.
+
+    >>> Config(max_macs=7000).replace(blocks="32x16").blocks
+    ((32, 16),)
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -57,7 +67,7 @@ class Config(BaseModel):
     @field_validator("blocks", mode="before")
     @classmethod
     def _blocks_from_text(cls, value: Any) -> Any:
-        """`64x64,64x32` or `none`, as typed in a flag; and one number for a square block."""
+        """Read `64x64,64x32` or `none`, as typed in a flag. One number is a square block."""
         if isinstance(value, str):
             value = (
                 [] if value.strip().lower() in ("", "none") else re.split(r"[,\s]+", value.strip())
@@ -69,26 +79,36 @@ class Config(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_flag_for_a_number(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, bool) and "bool" not in str(
-            cls.model_fields[info.field_name].annotation
-        ):
+    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuse `steps: yes`, which pydantic would read as 1."""
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("must be a number")
         return value
 
     def replace(self, **changes: Any) -> "Config":
+        """Return a copy with these settings changed."""
         return Config(**{**self.model_dump(), **changes})
 
 
 def presets() -> dict[str, Path]:
-    """An installed package carries the checkout's configs/ folder inside it."""
+    """Return the file of each preset. An installed package carries the configs/ folder inside."""
     package = Path(__file__).parents[1]
     folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_config(source: PathLike) -> Config:
-    """A config from a YAML file, or a preset by name.
+    """Read a config.
+
+    Args:
+        source: The path of a YAML file, or the name of a preset.
+
+    Returns:
+        The config.
+
+    Raises:
+        InputError: There is no such file or preset, or a setting is not allowed.
 
     >>> load_config("small").max_macs
     7000

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.gemm.sizes import CLAMP
-from mlp_select.network.weights import Block, Network
+from mlp_select.network.weights import Block
 from mlp_select.space.features import FEATURES, REMAINDER_FEATURES, SIZE_FEATURES
 from mlp_select.training.block_builder import (
     ONE,
@@ -139,15 +139,3 @@ def build_encoder(plan: EncoderPlan, mean: np.ndarray, scale: np.ndarray) -> tup
     for dimension, x in enumerate(size):
         _add_magnitude(last, x, dimension, plan)
     return (first.block(),) if last is first else (first.block(), last.block())
-
-
-def constructed_blocks(network: Network) -> int:
-    """How many first blocks are an encoder, for a network with no card to say so.
-
-    Their `linear1` holds only powers of two, which training never gives.
-    """
-    for count, block in enumerate(network.blocks):
-        mantissas = np.abs(np.frexp(np.asarray(block.linear1.kernel))[0])
-        if not np.isin(mantissas, (0, 0.5)).all():
-            return count
-    return len(network.blocks)

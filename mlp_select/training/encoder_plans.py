@@ -9,7 +9,7 @@ from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.sizes import clamp
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import ALIGNMENTS, EncoderPlan, K, M, N, Tile
-from mlp_select.training.split_gain import Survey, split_gains, survey, thinned
+from mlp_select.training.split_gain import OctaveCells, by_octave, split_gains, thinned
 
 # How many tiles, and up to which count they are exact: from the dearest encoder to the cheapest.
 _DETAIL = ((12, 32), (10, 24), (8, 20), (8, 16), (6, 16), (6, 12), (4, 12), (4, 8), (2, 8))
@@ -31,7 +31,7 @@ def _winning_tiles(training_set: TrainingSet, kernels: Sequence[Kernel]) -> tupl
     return tuple(tile for tile in ranked if shares[tile] >= _LEAST_TILE_SHARE)
 
 
-def _alignment_gains(rows: Survey) -> dict[tuple[int, tuple[int, int]], float]:
+def _alignment_gains(rows: OctaveCells) -> dict[tuple[int, tuple[int, int]], float]:
     """For each flag that varies."""
     gains, seen = {}, clamp(rows.sizes)
     for dimension in (M, N, K):
@@ -52,7 +52,7 @@ def encoder_plans(
     """From the best to the cheapest. With no `cu_count`, none counts tiles."""
     seen = clamp(measured_sizes)
     plain = EncoderPlan(tuple(seen.min(axis=0).tolist()), tuple(seen.max(axis=0).tolist()))
-    gains = _alignment_gains(survey(thinned(training_set, _MOST_ROWS, rng)))
+    gains = _alignment_gains(by_octave(thinned(training_set, _MOST_ROWS, rng)))
     ranked = sorted(gains, key=lambda flag: -gains[flag])
     gainful = tuple(flag for flag in ranked if gains[flag] >= _LEAST_ALIGNMENT_GAIN)
     if cu_count and (tiles := _winning_tiles(training_set, kernels)):

@@ -1,88 +1,148 @@
-"""`fit`: fit a teacher, choose the kernels, and train the network to imitate the teacher."""
+"""`fit` fits a teacher, chooses the kernels, and trains the network to imitate the teacher."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.data.screening import is_excluded
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.inference.selector import Selector
-from mlp_select.network.flax_module import MLPNet
-from mlp_select.surrogate.targets import targets_for
-from mlp_select.surrogate.teacher import fit_teacher
-from mlp_select.training import architecture, distillation, kernel_subset, size_ranges
+from mlp_select.surrogate.absence import with_inapplicable
+from mlp_select.surrogate.blas import one_blas_thread
+from mlp_select.surrogate.fit_teacher import fit_teacher
+from mlp_select.surrogate.targets import Targets, targets_for
+from mlp_select.surrogate.teacher import Teacher
+from mlp_select.surrogate.transfer import fit_prior
+from mlp_select.training import architecture, distillation, fine_tuning, kernel_subset, size_ranges
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder_plans import encoder_plans
+from mlp_select.training.loop import Optimisation
 from mlp_select.training.losses import Loss
 from mlp_select.training.provenance import measurements_of, provenance_entries
 from mlp_select.training.scaler import fit_scaler
-from mlp_select.training.student import train_student
+from mlp_select.training.student import Student, train_student
 
-# Past these, more gained nothing measurable on any table in docs/quality.md.
+# More than these gained nothing measurable on any table in docs/quality.md.
 _SAMPLES_FOR_A_SIZE = 150
 _MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 5000, 400, 6
-_FINE_TUNING_RATE = 0.3  # of the learning rate
-# A winner is one fact for each size, where timings are one for each kernel. On the gfx90a logic
+# A winner is one fact for each problem, where timings are one for each kernel. On the gfx90a logic
 # file, the full effort takes seven times as long for about 0.01 more agreement.
-_WINNERS_EFFORT = 1 / 3  # of the trees and of the samples
+_WINNERS_EFFORT = 1 / 3  # Share of the trees and of the samples.
 _MOST_STEPS_FOR_WINNERS = 1400
+
+_FINE_TUNING_RATE = 0.3  # Share of the learning rate, so that the old weights are not lost.
+_LEAST_TRUST = 0.25  # A prior that is borne out less than this does not extend the range of sizes.
 
 
 class _Distilled(NamedTuple):
     kernels: tuple[Kernel, ...]
     training_set: TrainingSet
-    cu_count: int | None  # None if counts of tiles and waves are of no use
+    known_sizes: np.ndarray  # The problems that were measured, here or in a trusted prior.
+    cu_count: int | None  # It is None if counts of tiles and waves are of no use.
+
+
+def _effort(benchmarks: Benchmarks) -> float:
+    return 1 if benchmarks.kind == "timings" else _WINNERS_EFFORT
+
+
+def _teacher(
+    benchmarks: Benchmarks,
+    targets: Targets,
+    kernels: list[Kernel],
+    config: Config,
+    prior: Benchmarks | None,
+    rng: np.random.Generator,
+) -> tuple[Teacher | None, np.ndarray]:
+    """Fit a teacher if one is wanted. Also return the prior's problems, if it is trusted."""
+    if not config.samples or len(kernels) == 1:
+        return None, benchmarks.sizes[:0]
+    trees = math.ceil(config.trees * _effort(benchmarks))
+    earlier = None if prior is None else fit_prior(prior, kernels, benchmarks.space, trees, rng)
+    teacher = fit_teacher(
+        with_inapplicable(targets, rng),
+        kernels,
+        timed=benchmarks.kind == "timings",
+        cu_count=benchmarks.device.cu_count,
+        trees=trees,
+        rng=rng,
+        prior=earlier.slowdown if earlier else None,
+    )
+    is_trusted = teacher.trust >= _LEAST_TRUST
+    return teacher, earlier.sizes if earlier and is_trusted else benchmarks.sizes[:0]
 
 
 def _distil(
-    benchmarks: Benchmarks, config: Config, init: Selector | None, rng: np.random.Generator
+    benchmarks: Benchmarks,
+    config: Config,
+    init: Selector | None,
+    prior: Benchmarks | None,
+    rng: np.random.Generator,
 ) -> _Distilled:
-    """Choose the kernels, and label sizes with each one's efficiency."""
+    """Choose the kernels, and label problems with the efficiency of each."""
     if init is not None and config.keep_kernels:
-        benchmarks = kernel_subset.with_kernels_of(init, benchmarks, config)
-    taught = kernel_subset.taught_columns(benchmarks, config, init)
-    timed = benchmarks.kind == "timings"
-    effort = 1 if timed else _WINNERS_EFFORT
-    targets, teacher = targets_for(benchmarks, taught), None
-    if config.samples and len(taught) > 1:
-        teacher = fit_teacher(
-            targets,
-            [benchmarks.solutions[i] for i in taught],
-            timed=timed,
-            cu_count=benchmarks.device.cu_count,
-            trees=math.ceil(config.trees * effort),
-            rng=rng,
-        )
-    chosen, pinned = kernel_subset.choose_kernels(benchmarks, taught, teacher, config, init, rng)
-    kernels = tuple(benchmarks.solutions[i] for i in taught[chosen])
+        benchmarks = fine_tuning.with_kernels_of(init, benchmarks, config)
+    columns = kernel_subset.teacher_columns(benchmarks, config, init)
+    targets, kernels = targets_for(benchmarks, columns), [benchmarks.solutions[i] for i in columns]
+    teacher, prior_sizes = _teacher(benchmarks, targets, kernels, config, prior, rng)
+    known_sizes = np.concatenate([benchmarks.sizes, prior_sizes])
+
+    chosen, pinned = kernel_subset.choose_kernels(
+        benchmarks, columns, teacher, prior_sizes, config, init, rng
+    )
+    kernels = [kernels[i] for i in chosen]
     if teacher is None:
-        training_set = distillation.measured(targets.of_kernels(chosen))
+        labelled = distillation.measured(targets.of_kernels(chosen))
     else:
-        samples = min(
-            math.ceil(config.samples * effort), _SAMPLES_FOR_A_SIZE * len(benchmarks.sizes)
-        )
-        training_set = distillation.distilled(teacher, chosen, samples, rng)
+        most = math.ceil(config.samples * _effort(benchmarks))
+        samples = min(most, _SAMPLES_FOR_A_SIZE * len(known_sizes))
+        labelled = distillation.distilled(teacher, chosen, samples, prior_sizes, rng)
     if init is not None:
-        training_set = distillation.with_rehearsal(
-            training_set, benchmarks.sizes, kernels, init, config, rng
-        )
-    busy = np.union1d(np.arange(pinned), training_set.efficiency.argmax(axis=1))
+        labelled = distillation.with_rehearsal(labelled, known_sizes, kernels, init, config, rng)
+
+    used = np.union1d(np.arange(pinned), labelled.efficiency.argmax(axis=1))
     return _Distilled(
-        tuple(kernels[i] for i in busy),
-        training_set._replace(efficiency=training_set.efficiency[:, busy]),
+        tuple(kernels[i] for i in used),
+        labelled._replace(efficiency=labelled.efficiency[:, used]),
+        known_sizes,
         teacher.cu_count if teacher else None,
     )
 
 
-def _most_steps(benchmarks: Benchmarks) -> int:
+def _most_steps(benchmarks: Benchmarks, problems: int) -> int:
     most = _MOST_STEPS if benchmarks.kind == "timings" else _MOST_STEPS_FOR_WINNERS
-    return min(max(_STEPS_FOR_A_SIZE * len(benchmarks.sizes), _LEAST_STEPS), most)
+    return min(max(_STEPS_FOR_A_SIZE * problems, _LEAST_STEPS), most)
+
+
+def _train(
+    benchmarks: Benchmarks,
+    distilled: _Distilled,
+    init: Selector | None,
+    optimisation: Optimisation,
+    rng: np.random.Generator,
+) -> tuple[Student, int]:
+    """Build the network and train it. Also return the number of its encoder's blocks."""
+    kernels, training_set, known_sizes, cu_count = distilled
+    config, space = optimisation.config, benchmarks.space
+    if init is not None:
+        start = architecture.inherited_network(init, kernels, config)
+    else:
+        plans = encoder_plans(known_sizes, training_set, kernels, cu_count, rng)
+        scaler = fit_scaler(benchmarks.sizes, space)
+        start = architecture.new_network(
+            scaler, plans if space.is_gemm else (), training_set, config
+        )
+    can_shift = space.is_gemm and config.ranges and len(start.network.blocks) > start.frozen
+    boxes = size_ranges.choose_boxes(training_set, rng) if can_shift else ()
+    training_set, withheld = size_ranges.withhold(training_set, boxes, rng)
+    network, ranges, curve = train_student(start, training_set, space, boxes, optimisation, rng)
+    network = architecture.mask_logits(network, is_excluded(kernels, benchmarks.excluded))
+    ranges = ranges and size_ranges.keep_useful(ranges, network, withheld)
+    return Student(network, ranges, curve), start.frozen
 
 
 def fit(
@@ -90,14 +150,31 @@ def fit(
     config: Config | None = None,
     *,
     init: Selector | None = None,
+    prior: Benchmarks | None = None,
     loss: Loss | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Selector:
-    """Train a selector on all of `benchmarks`. The same seed gives the same weights.
+    """Train a selector on all of `benchmarks`.
 
-    `init` is a selector to fine-tune. `loss(logits, efficiency, progress)` replaces the lost-speed
-    loss: it takes two arrays `[rows, kernels]` and a number from 0 to 1, and gives `[rows]`.
-    `progress` is called with the share of the steps that are done.
+    The same data and seed give the same weights, whatever the number of cores.
+
+    Args:
+        benchmarks: Timings or winners, of GEMMs or of problems with named dimensions.
+        config: The size of the network and the settings of training.
+        init: A selector to fine-tune. Its weights are the start, and its shape is kept.
+        prior: Timings or winners of another GPU or build. Its kernels are matched by name or
+            settings. It counts as far as `benchmarks` bears it out, and is not stored.
+        loss: A function `(logits, efficiency, progress)` that replaces the lost-speed loss. It
+            takes two arrays `[rows, kernels]` and a number from 0 to 1, and returns `[rows]`.
+        progress: A function that is called with the share of the steps that are done.
+
+    Returns:
+        The selector.
+
+    Raises:
+        InputError: No winner follows from the data, `init` or `prior` does not fit it, or the
+            network cannot meet the limits of `config`.
+        TrainingError: Training diverged.
 
     >>> import mlp_select as ms
     >>> speed = [[90, 30], [80, 40], [40, 80], [30, 90]]
@@ -106,42 +183,24 @@ def fit(
     >>> selector.select(20, 256, 256), selector.select(3000, 256, 256)
     ('small', 'large')
     """
-    config = config or Config()
-    benchmarks = comparable(benchmarks)
+    config, benchmarks = config or Config(), comparable(benchmarks)
     if init is not None:
-        benchmarks = kernel_subset.with_known_kernels(benchmarks, init)
+        benchmarks, init = fine_tuning.reconciled(benchmarks, init)
     teacher_rng, student_rng = np.random.default_rng(config.seed).spawn(2)
-    kernels, training_set, cu_count = _distil(benchmarks, config, init, teacher_rng)
+    with one_blas_thread():
+        distilled = _distil(benchmarks, config, init, prior, teacher_rng)
+        optimisation = Optimisation(
+            config.replace(learning_rate=config.learning_rate * (_FINE_TUNING_RATE if init else 1)),
+            _most_steps(benchmarks, len(distilled.known_sizes)),
+            loss,
+            progress or (lambda _: None),
+        )
+        student, encoder_blocks = _train(benchmarks, distilled, init, optimisation, student_rng)
 
-    if init is None:
-        scaler = fit_scaler(benchmarks.sizes)
-        plans = encoder_plans(benchmarks.sizes, training_set, kernels, cu_count, teacher_rng)
-        network, frozen = architecture.new_network(scaler, plans, training_set, config)
-    else:
-        network, frozen = architecture.inherited_network(init, kernels, config)
-    can_shift = config.ranges and len(network.blocks) > frozen
-    boxes = size_ranges.choose_boxes(training_set, teacher_rng) if can_shift else ()
-    training_set, withheld = size_ranges.withhold(training_set, boxes, teacher_rng)
-
-    model = MLPNet(network)
-    rate = config.learning_rate * (_FINE_TUNING_RATE if init else 1)
-    ranges, curve = train_student(
-        model,
-        training_set,
-        config.replace(learning_rate=rate),
-        frozen=frozen,
-        boxes=boxes,
-        is_new=init is None,
-        most_steps=_most_steps(benchmarks),
-        loss=loss,
-        progress=progress or (lambda _: None),
-        rng=student_rng,
-    )
-
-    excluded = is_excluded(kernels, benchmarks.excluded)  # only `keep_kernels` leaves any
-    network = architecture.mask_logits(jax.device_get(model.weights()), excluded)
+    kernels = distilled.kernels
+    masked = np.flatnonzero(is_excluded(kernels, benchmarks.excluded))
     return Selector(
-        network,
+        student.network,
         kernels,
         table=init.table if init and config.keep_kernels else (),
         problem=benchmarks.problem,
@@ -149,10 +208,11 @@ def fit(
         provenance=replace(
             measurements_of(benchmarks, init),
             config=config.model_dump(mode="json"),
-            curve=curve,
+            curve=student.curve,
             loss="" if loss is None else getattr(loss, "__name__", type(loss).__name__),
-            encoder_blocks=frozen,
-            masked=tuple(x.name for x, masked in zip(kernels, excluded, strict=True) if masked),
+            encoder_blocks=encoder_blocks,
+            masked=tuple(kernels[i].name for i in masked),
         ),
-        ranges=ranges and size_ranges.gainful(ranges, network, withheld),
+        ranges=student.ranges,
+        space=benchmarks.space,
     )

@@ -1,4 +1,7 @@
-"""Gradient descent: rounds of steps in one compiled loop, each batch split over all devices."""
+"""Train an `MLPNet` by gradient descent.
+
+One compiled loop takes a round of steps, and each batch is split over all devices.
+"""
 
 import math
 import threading
@@ -14,23 +17,33 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mlp_select.errors import TrainingError
-from mlp_select.network.flax_module import Head
+from mlp_select.network.flax_module import MLPNet
+from mlp_select.surrogate.pair_network import COMPILER_OPTIONS
 from mlp_select.training import schedule
 from mlp_select.training.config import Config
 from mlp_select.training.losses import Loss, lost_speed
 
-_EXPLOSION = 1000  # a loss of this many times the first one has diverged
-_SQUARES_MOMENTUM = 0.99  # Adam's b2; the usual 0.999 is too slow for a few thousand steps
-_MOST_GRADIENT = 1.0
+_DIVERGED_RATIO = 1000  # A loss of this many times the first one means that training has diverged.
+_ADAM_B2 = 0.99  # The usual 0.999 adapts too slowly for a few thousand steps.
+_MOST_GRADIENT_NORM = 1.0
 _BATCH = "batch"
-_COMPILING = threading.Lock()  # fits in other threads wait for the code, and do not compile it too
+_COMPILING = threading.Lock()  # Fits in other threads wait for the code and do not compile it too.
 
 Tree = TypeVar("Tree")
 State = tuple[nnx.State, optax.OptState]
 
 
-class _Settings(NamedTuple):
-    """Arguments, not constants, so that other values need no other compiled code."""
+class Optimisation(NamedTuple):
+    """How to train a model."""
+
+    config: Config
+    most_steps: int  # Without `config.steps`, training ends here or when the loss has settled.
+    loss: Loss | None  # None is `lost_speed`.
+    progress: Callable[[float], None]
+
+
+class _Hyperparameters(NamedTuple):
+    """These are arguments of the compiled code, so that other values need no new compile."""
 
     weight_decay: np.ndarray
     temperature: np.ndarray
@@ -38,7 +51,7 @@ class _Settings(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """`[steps, ...]` each."""
+    """The batches of one round. The first axis of each array is the step."""
 
     inputs: np.ndarray
     efficiency: np.ndarray
@@ -48,30 +61,27 @@ class _Round(NamedTuple):
 
 def _optimiser(rate: jax.Array | float, decay: jax.Array | float) -> optax.GradientTransformation:
     kernels_only = partial(jax.tree.map, lambda weights: weights.ndim == 2)
-    adamw = optax.adamw(rate, b2=_SQUARES_MOMENTUM, weight_decay=decay, mask=kernels_only)
-    return optax.chain(optax.clip_by_global_norm(_MOST_GRADIENT), adamw)
+    adamw = optax.adamw(rate, b2=_ADAM_B2, weight_decay=decay, mask=kernels_only)
+    return optax.chain(optax.clip_by_global_norm(_MOST_GRADIENT_NORM), adamw)
 
 
-# Level 1 compiles in 0.6 of the default's time, and the result is as fast.
-@partial(
-    jax.jit,
-    static_argnames=("graph", "loss"),
-    compiler_options={"xla_backend_optimization_level": 1},
-)
+@partial(jax.jit, static_argnames=("graph", "loss"), compiler_options=COMPILER_OPTIONS)
 def _run_round(
     state: State,
+    fixed: nnx.State,
     batches: _Round,
     steps: int,
-    settings: _Settings,
-    graph: nnx.GraphDef,
+    hyperparameters: _Hyperparameters,
+    graph: nnx.GraphDef[MLPNet],
     loss: Loss | None,
 ) -> tuple[State, jax.Array]:
-    """Take the first `steps` batches. Gives each step's loss and lost efficiency."""
-    decay, temperature, regret_weight = map(jnp.asarray, settings)
+    """Train on the first `steps` batches. Also return each step's loss and lost efficiency."""
+    decay, temperature, regret_weight = map(jnp.asarray, hyperparameters)
     loss = loss or partial(lost_speed, temperature=temperature, regret_weight=regret_weight)
 
     def objective(params: nnx.State, batch: _Round) -> tuple[jax.Array, jax.Array]:
-        logits, efficiency = nnx.merge(graph, params)(batch.inputs), jnp.asarray(batch.efficiency)
+        model, efficiency = nnx.merge(graph, params, fixed), jnp.asarray(batch.efficiency)
+        logits = model(batch.inputs)
         picked = jnp.where(logits == logits.max(axis=1, keepdims=True), efficiency, 0).max(axis=1)
         lost = (efficiency.max(axis=1) - picked).mean()
         return loss(logits, efficiency, jnp.asarray(batch.progress)).mean(), lost
@@ -88,39 +98,38 @@ def _run_round(
     return jax.lax.fori_loop(0, steps, step, (state, jnp.zeros((len(batches.rate), 2), "float32")))
 
 
-@jax.jit
 def _first_state(params: nnx.State) -> State:
-    return params, _optimiser(0.0, 0.0).init(params)
+    """Return the optimiser's first state. It is all zeros, which need no compiled code."""
+    shapes = jax.eval_shape(_optimiser(0.0, 0.0).init, params)
+    return params, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
 def _placed(tree: Tree, mesh: Mesh, *axes: str | None) -> Tree:
-    """Every process has the same arrays, and hands its own devices their share."""
+    """Put arrays on the devices. Every process has the same arrays, and places its own share."""
     sharding = NamedSharding(mesh, PartitionSpec(*axes))
     return jax.tree.map(
         lambda x: jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__), tree
     )
 
 
-def train_head(
-    head: Head,
-    draw: Callable[[int], tuple[np.ndarray, np.ndarray]],
-    config: Config,
-    *,
-    most_steps: int,
-    loss: Loss | None,
-    progress: Callable[[float], None],
+def train_model(
+    model: MLPNet, draw: Callable[[int], tuple[np.ndarray, np.ndarray]], optimisation: Optimisation
 ) -> tuple[float, ...]:
-    """Train `head` in place on the inputs and efficiencies that `draw(rows)` gives.
+    """Train the `nnx.Param`s of `model` in place, on the inputs and efficiencies of `draw(rows)`.
 
-    Without `config.steps` it ends when the loss has settled, or at `most_steps`. The result is the
-    efficiency that the picks lost in each round.
+    Returns:
+        The efficiency that the picks lost in each round.
+
+    Raises:
+        TrainingError: Training diverged.
     """
+    config, most_steps, loss, progress = optimisation
     mesh = Mesh(np.array(jax.devices()), (_BATCH,))
     shape = (schedule.ROUND, config.batch_size + -config.batch_size % mesh.size)
-    graph, params = nnx.split(head)
-    state = _placed(jax.device_get(_first_state(params)), mesh)
+    graph, params, fixed = nnx.split(model, nnx.Param, ...)
+    state, fixed = _placed((_first_state(params), fixed), mesh)
     values = (config.weight_decay, config.temperature, config.regret_weight)
-    settings = _Settings(*_placed([np.asarray(x, np.float32) for x in values], mesh))
+    hyperparameters = _Hyperparameters(*_placed([np.asarray(x, "f") for x in values], mesh))
 
     def draw_round() -> list[np.ndarray]:
         return _placed([x.reshape(*shape, -1) for x in draw(math.prod(shape))], mesh, None, _BATCH)
@@ -133,11 +142,11 @@ def train_head(
         timing = [x.astype(np.float32) for x in (rates, schedule.progress_at(steps, total))]
         batches = _Round(*examples, *_placed(timing, mesh))
         with _COMPILING:
-            state, reports = _run_round(state, batches, count, settings, graph, loss)
+            state, reports = _run_round(state, fixed, batches, count, hyperparameters, graph, loss)
         done += count
-        examples = draw_round() if done < total else []  # while the devices work
+        examples = draw_round() if done < total else []  # The devices are working meanwhile.
         losses, lost = jax.device_get(reports)[:count].T
-        ceiling = ceiling or _EXPLOSION * (1 + abs(losses[0]))
+        ceiling = ceiling or _DIVERGED_RATIO * (1 + abs(losses[0]))
         if not (losses <= ceiling).all():
             raise _diverged(done, losses.max(), config)
         curve.append(round(float(lost.mean()), 6))
@@ -146,7 +155,7 @@ def train_head(
     params = jax.device_get(state[0])
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(params)):
         raise _diverged(done, np.nan, config)
-    nnx.update(head, params)
+    nnx.update(model, params)
     return tuple(curve)
 
 

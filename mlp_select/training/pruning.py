@@ -1,4 +1,4 @@
-"""Which kernels a library keeps, and which two the runtime falls back to."""
+"""Decide which kernels a library keeps, and which two the runtime falls back to."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,14 @@ from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.gemm.predicates import can_run_table
 from mlp_select.surrogate.targets import row_weights
 
-_LEAST_MEAN_GAIN = 1e-4  # a kernel must add this much mean efficiency,
-_LEAST_SIZE_GAIN = 0.05  # or this much at one size
-_MOST_CELLS = 20_000_000  # a larger table is thinned to this many
+# A kernel is kept if it adds this much mean efficiency, or this much on a single problem.
+_LEAST_MEAN_GAIN, _LEAST_SIZE_GAIN = 1e-4, 0.05
+_MOST_CELLS = 20_000_000  # A larger table is thinned to this many cells, to bound the memory.
+_MOST_FOR_SWAPS = 32  # With more kernels than this, swapping one gains next to nothing.
 
 
 def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What each kernel would score as the pick `[rows, columns]`, and the rows' weights."""
+    """Return what each kernel would score as the pick `[rows, columns]`, and the rows' weights."""
     rows = np.arange(
         0, len(benchmarks.sizes), 1 + len(benchmarks.sizes) * len(columns) // _MOST_CELLS
     )
@@ -25,7 +26,7 @@ def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.nd
 
 
 def fallbacks(efficiency: np.ndarray, weights: np.ndarray, general: np.ndarray) -> list[int]:
-    """The two best general kernels; if there is none, the best kernel.
+    """Return the two best kernels that run every size, or else the best kernel.
 
     The runtime falls back to whichever of the first two scored lower, so each must be good alone.
     """
@@ -41,7 +42,7 @@ def _gains(efficiency: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
 def greedy(
     efficiency: np.ndarray, weights: np.ndarray, start: Sequence[int], most: int
 ) -> list[int]:
-    """`start`, then whichever kernel adds the most, until there are `most` or none adds much."""
+    """Add to `start` whichever kernel gains the most, until there are `most` or none gains much."""
     chosen = list(start[:most])
     gains = _gains(efficiency, chosen)
     while len(chosen) < most:
@@ -56,8 +57,8 @@ def greedy(
     return chosen
 
 
-def outclassed(speed: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    """The kernels that were tried at every size, and lost to one and the same rival at each.
+def dominated(speed: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Return whether each kernel was tried at every size, and always lost to the same rival.
 
     `speed` is `[measured sizes, kernels]`. The rival must also run wherever the kernel does, by
     `runs`, which is `[any sizes, kernels]`.
@@ -73,9 +74,9 @@ def outclassed(speed: np.ndarray, runs: np.ndarray) -> np.ndarray:
 def best_subset(
     efficiency: np.ndarray, weights: np.ndarray, required: Sequence[int], most: int
 ) -> list[int]:
-    """`greedy`, then swaps of one kernel for another while they help."""
+    """Choose kernels with `greedy`, and then swap one for another for as long as that helps."""
     chosen = greedy(efficiency, weights, required, most)
-    improved = len(chosen) == most <= 32  # with more kernels, a swap gains next to nothing
+    improved = len(chosen) == most <= _MOST_FOR_SWAPS
     while improved:
         improved = False
         for slot in range(len(required), len(chosen)):

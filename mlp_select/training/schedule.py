@@ -1,34 +1,35 @@
-"""How long to train, and at what rate: a warm-up, a level stretch, and a linear decay to 0."""
+"""The learning rate over time: a warm-up, a level stretch, and a linear decay to 0."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-ROUND = 100  # steps between two looks at the loss, and two reports of progress
+ROUND = 100  # The loss is checked and progress is reported after this many steps.
 
-# Chosen on the A100 and the simulated tables.
-_LEVEL_SHARE = 1 / 3  # of the steps come before the decay
+# These were chosen on the A100 and the simulated tables.
+_LEVEL_SHARE = 1 / 3  # Share of the steps that come before the decay.
 _WARM_UP_STEPS = 50
 _LEAST_LEVEL_ROUNDS = 4
-_SETTLED = 0.001  # of mean efficiency, gained in the second half of the rounds so far
-_LOSS_FOR_A_ROUND = 0.001  # a fit that still loses ten times this stays level for ten rounds
+_SETTLED = 0.001  # The loss has settled if the later half of the rounds gained less than this.
+# A large loss may only be pausing, so the rate stays level one round for each this much of it.
+_LOSS_FOR_A_ROUND = 0.001
 
 
 def rates(steps: np.ndarray, total: int) -> np.ndarray:
-    """The share of the peak learning rate at each of `steps`."""
+    """Return the share of the peak learning rate at each of `steps`."""
     warm_up = (steps + 1) / min(_WARM_UP_STEPS, total * _LEVEL_SHARE)
     return np.minimum(warm_up, (1 - steps / total) / (1 - _LEVEL_SHARE)).clip(0, 1)
 
 
 def progress_at(steps: np.ndarray, total: int) -> np.ndarray:
-    """What the loss is told, from 0 to 1. It does not depend on a total that may yet be cut."""
+    """Return the progress that the loss is given, which a cut in `total` does not jolt."""
     level = total * _LEVEL_SHARE
     rising = (steps / min(_LEAST_LEVEL_ROUNDS * ROUND, level)).clip(max=1) * _LEVEL_SHARE
     return np.where(steps < level, rising, steps / total).clip(max=1)
 
 
 def shortened(total: int, lost: Sequence[float]) -> int:
-    """The total, cut so that the decay starts now if the loss has settled.
+    """Return the total number of steps, cut so that the decay starts now if the loss has settled.
 
     `lost` is the efficiency that the picks lost in each round so far.
     """

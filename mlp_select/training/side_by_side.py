@@ -1,4 +1,4 @@
-"""Running a few fits at once: while XLA takes one's gradient steps, Python prepares another."""
+"""Run a few fits at once. While XLA takes the gradient steps of one, Python prepares another."""
 
 import threading
 from collections.abc import Callable
@@ -6,19 +6,18 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
 
 import jax
-from threadpoolctl import threadpool_limits
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.inference.selector import Selector
 
 Progress = Callable[[float], None]
 
-_THREADS = 2  # more would only wait for the interpreter's lock
-_MOST_CELLS = 1_000_000  # past this, two fits at once take too much memory
+_THREADS = 2  # More threads would only wait for the interpreter's lock.
+_MOST_CELLS = 1_000_000  # With a larger table, two fits at once take too much memory.
 
 
 def _can_overlap(benchmarks: Benchmarks) -> bool:
-    """Devices that share a batch must all take the same fit's steps, in the same order."""
+    # Devices that share a batch must all take the same fit's steps, in the same order.
     return jax.device_count() == 1 and benchmarks.speed.size <= _MOST_CELLS
 
 
@@ -28,7 +27,7 @@ def side_by_side(
     benchmarks: Benchmarks,
     progress: Progress | None,
 ) -> list[Selector]:
-    """`fit(number, progress)` for `count` fits on parts of `benchmarks`, with their joint progress.
+    """Call `fit(number, progress)` `count` times, and report the joint progress of those fits.
 
     The results do not depend on which runs first. An error or a Ctrl-C ends the other fits too.
     """
@@ -45,15 +44,12 @@ def side_by_side(
 
         return fit(number, report)
 
-    # The teacher's matrices are small, so BLAS's own threads would only take the other fit's core.
-    # They also change the order of its sums, and with that the weights.
-    with threadpool_limits(1, "blas"):
-        if not _can_overlap(benchmarks):
-            return [one(number) for number in range(count)]
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            futures = [pool.submit(copy_context().run, one, number) for number in range(count)]
-            return [future.result() for future in futures]
-        finally:
-            ended.set()
-            pool.shutdown(cancel_futures=True)
+    if not _can_overlap(benchmarks):
+        return [one(number) for number in range(count)]
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        futures = [pool.submit(copy_context().run, one, number) for number in range(count)]
+        return [future.result() for future in futures]
+    finally:
+        ended.set()
+        pool.shutdown(cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Choosing the ranges that tell apart sizes past Tensile's clamp."""
+"""Choose the size ranges that tell apart sizes past Tensile's clamp. A box is one such range."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from mlp_select.network.ranges import Box, Ranges
 from mlp_select.network.weights import Network
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoding import logits_of
-from mlp_select.training.split_gain import split_gains, survey, thinned
+from mlp_select.training.split_gain import by_octave, split_gains, thinned
 
-MOST_BOXES = 16  # each is a copy of the network in a deployed library
-_EDGES = 32  # the candidates for one cut
-_MOST_ROWS = 16_000
-_LEAST_GAIN = 2e-5  # of mean efficiency, for a cut; a twentieth of what is measurable
-_WITHHELD = 16  # one in this many sizes past the clamp is kept from training, to judge the boxes
+MOST_BOXES = 16  # Each box costs a copy of the network in a deployed library.
+_EDGES = 32  # The number of places at which a cut is tried.
+_MOST_ROWS = 16_000  # This bounds the time of the search.
+_LEAST_GAIN = 2e-5  # The mean efficiency that a cut must add. It is a twentieth of the measurable.
+_WITHHELD = 16  # One in this many sizes past the clamp is kept from training, to judge the boxes.
 
 
 class _Cut(NamedTuple):
@@ -30,13 +30,13 @@ def _replaced(size: Sequence[int], dimension: int, value: int) -> tuple[int, int
 
 
 def _halves(box: Box, dimension: int, edge: int) -> tuple[Box, Box]:
-    """The sizes below `edge`, and those from it up."""
+    """Split a box into the sizes below `edge` and those from `edge` up."""
     below = box._replace(high=_replaced(box.high, dimension, edge - 1))
     return below, box._replace(low=_replaced(box.low, dimension, edge))
 
 
 def box_numbers(boxes: Sequence[Box], sizes: np.ndarray) -> np.ndarray:
-    """The box of each size, or -1."""
+    """Return the number of each size's box, or -1."""
     numbers, size = np.full(len(sizes), -1), tuple(as_int32(sizes).T)
     for number, box in enumerate(boxes):
         numbers[box.holds(size)] = number
@@ -47,19 +47,19 @@ def _best_cut(box: Box, past_clamp: TrainingSet) -> _Cut:
     rows, best = past_clamp.take(box_numbers([box], past_clamp.sizes) == 0), _Cut(0)
     if not len(rows.sizes):
         return best
-    surveyed = survey(rows)
+    grouped = by_octave(rows)
     for dimension, values in enumerate(as_int32(rows.sizes).T):
         hidden = values[values > max(CLAMP[dimension], values.min())]
         if len(hidden):
             edges = np.unique(np.quantile(hidden, np.arange(_EDGES) / _EDGES, method="lower"))
-            gains = split_gains(surveyed, np.searchsorted(edges, values, "right"))
+            gains = split_gains(grouped, np.searchsorted(edges, values, "right"))
             if gains.max() > best.gain:
                 best = _Cut(gains.max(), _halves(box, dimension, int(edges[gains.argmax()])))
     return best
 
 
 def choose_boxes(training_set: TrainingSet, rng: np.random.Generator) -> tuple[Box, ...]:
-    """Boxes that hold only sizes at or past the clamp, cut wherever that changes picks most."""
+    """Return boxes of sizes at or past the clamp, cut wherever that improves the picks most."""
     past = training_set.sizes >= np.array(CLAMP)
     if not past.any():
         return ()
@@ -74,21 +74,21 @@ def choose_boxes(training_set: TrainingSet, rng: np.random.Generator) -> tuple[B
         if cuts[box].gain < _LEAST_GAIN:
             break
         cuts |= {half: _best_cut(half, rows) for half in cuts.pop(box).halves}
-    return tuple(sorted(cuts.keys() - uncut))  # an uncut box says nothing that the clamp does not
+    return tuple(sorted(cuts.keys() - uncut))  # An uncut box says no more than the clamp does.
 
 
 def withhold(
     training_set: TrainingSet, boxes: Sequence[Box], rng: np.random.Generator
 ) -> tuple[TrainingSet, TrainingSet]:
-    """The rows to train on, and some from the boxes to judge them by: the lighter, sampled ones."""
+    """Return the rows to train on, and a few invented rows in the boxes to judge the boxes by."""
     sizes, _, weights = training_set
     light = (box_numbers(boxes, sizes) >= 0) & (weights <= np.median(weights))
     withheld = light & (rng.integers(_WITHHELD, size=len(sizes)) == 0)
     return training_set.take(~withheld), training_set.take(withheld)
 
 
-def gainful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Ranges | None:
-    """Only the boxes in which the withheld sizes get better picks than from the plain network."""
+def keep_useful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Ranges | None:
+    """Keep the boxes in which the withheld sizes get better picks than from the plain network."""
 
     def reached(network: Network, rows: TrainingSet) -> float:
         picks = logits_of(network, rows.sizes).argmax(axis=1)

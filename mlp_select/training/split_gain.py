@@ -1,4 +1,4 @@
-"""What a picker would gain by knowing one more fact about a size, beside its rough magnitude."""
+"""Estimate what a picker gains by knowing one more fact about a size than its rough magnitude."""
 
 from typing import NamedTuple
 
@@ -9,27 +9,28 @@ from mlp_select.gemm.sizes import clamp
 from mlp_select.surrogate.sampling import distinct
 from mlp_select.training.distillation import TrainingSet
 
-_MOST_KERNELS = 24  # those that win most often stand for all
-_TIE_BREAK = 1e-3  # a side with no sizes takes the pick of its cell
+_MOST_KERNELS = 24  # The kernels that win most often stand for all of them.
+_TIE_BREAK = 1e-3  # With this weight, a side without sizes takes the pick of its whole cell.
 
 
-class Survey(NamedTuple):
-    """Some rows of a training set, ready for many questions."""
+class OctaveCells(NamedTuple):
+    """Rows of a training set, grouped by the octave of each dimension."""
 
     sizes: np.ndarray
-    efficiency: np.ndarray  # times each row's weight
-    cells: np.ndarray  # equal for sizes in the same octaves
+    efficiency: np.ndarray  # It is multiplied by each row's weight.
+    cells: np.ndarray  # Sizes in the same octaves have the same number here.
 
 
-def survey(rows: TrainingSet) -> Survey:
+def by_octave(rows: TrainingSet) -> OctaveCells:
+    """Group the rows, so that `split_gains` can be asked about many splits."""
     wins = np.bincount(rows.efficiency.argmax(axis=1), rows.weights)
     efficiency = rows.efficiency[:, np.argsort(-wins)[:_MOST_KERNELS]]
     cells = distinct(np.ceil(np.log2(clamp(rows.sizes))))[1]
-    return Survey(rows.sizes, efficiency * rows.weights[:, None].astype(np.float32), cells)
+    return OctaveCells(rows.sizes, efficiency * rows.weights[:, None].astype(np.float32), cells)
 
 
-def split_gains(rows: Survey, bins: np.ndarray) -> np.ndarray:
-    """For each i: the weighted efficiency gained by telling `bins <= i` from `bins > i`.
+def split_gains(rows: OctaveCells, bins: np.ndarray) -> np.ndarray:
+    """Return for each i the weighted efficiency gained by telling `bins <= i` from `bins > i`.
 
     Sizes in the same octaves share a pick, or two picks after the split. Picks are chosen on half
     of the sizes and scored on the other half, so that a split of no use gains nothing.
@@ -50,6 +51,6 @@ def split_gains(rows: Survey, bins: np.ndarray) -> np.ndarray:
 
 
 def thinned(rows: TrainingSet, most: int, rng: np.random.Generator) -> TrainingSet:
-    """At most `most` of the rows, in random order and with the same total weight."""
+    """Return at most `most` of the rows, in random order and with the same total weight."""
     kept = rows.take(rng.permutation(len(rows.sizes))[:most])
     return kept._replace(weights=kept.weights * (rows.weights.sum() / kept.weights.sum()))

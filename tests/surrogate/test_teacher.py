@@ -5,8 +5,9 @@ import pytest
 
 import mlp_select as ms
 from mlp_select.surrogate import sampling
+from mlp_select.surrogate.blend import BLENDS, preferred
+from mlp_select.surrogate.fit_teacher import fit_teacher
 from mlp_select.surrogate.targets import targets_for
-from mlp_select.surrogate.teacher import BLENDS, fit_teacher, preferred
 from mlp_select.training import schedule
 
 TABLE = ms.simulate(400, 24)

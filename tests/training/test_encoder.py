@@ -3,13 +3,13 @@ import pytest
 from samples import random_sizes
 
 import mlp_select as ms
+from mlp_select.network.flax_module import constructed_blocks
 from mlp_select.training.encoder import (
     ALIGNMENTS,
     EncoderPlan,
     M,
     Tile,
     build_encoder,
-    constructed_blocks,
 )
 from mlp_select.training.encoding import encode
 

@@ -12,7 +12,7 @@ from mlp_select.gemm.predicates import can_run_table
 from mlp_select.training import pruning
 from mlp_select.training.config import presets
 from mlp_select.training.losses import lost_speed
-from mlp_select.training.pruning import outclassed
+from mlp_select.training.pruning import dominated
 
 QUICK = TINY.replace(steps=100, max_macs=3000)
 
@@ -100,10 +100,10 @@ def test_general_kernels_come_first_and_rules_are_learnt(tuned):
     assert runs[np.arange(len(sizes)), np.asarray(tuned.pick(sizes))].mean() > 0.985
 
 
-def test_a_kernel_is_outclassed_only_by_a_rival_that_runs_wherever_it_does():
+def test_a_kernel_is_dominated_only_by_a_rival_that_runs_wherever_it_does():
     speed = np.array([[9, 8, 8, 8, 8], [9, 8, np.nan, 10, 8], [9, -1, 8, 8, 8]])
     runs = np.array([[1, 1, 1, 1, 1], [0, 0, 0, 0, 1]], bool)
-    assert outclassed(speed, runs).tolist() == [False, True, False, False, False]
+    assert dominated(speed, runs).tolist() == [False, True, False, False, False]
 
 
 def test_the_workspace_limit_is_trained_against(tmp_path):
