@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 from mlp_select.cli import flags, output
 
-_OPTIONS = ("to", "into", "workload", "validators", "revision", "library", "workspace", "prefix")
+if TYPE_CHECKING:
+    from mlp_select.workflows.export import Exported
+
 _ADVICE = {
     "logic": output.HOW_TO_ENABLE,
     "runtime": "Put it in the place of the original in a copy of the library folder, point\n"
@@ -20,26 +22,52 @@ _ADVICE = {
     "and so on, once for each device. Then:\n\n"
     "export PYTORCH_TUNABLEOP_ENABLED=1 PYTORCH_TUNABLEOP_TUNING=0\n"
     "export PYTORCH_TUNABLEOP_FILENAME={path}",
+    "vllm": "To use them:\n\nexport VLLM_TUNED_CONFIG_FOLDER={path}",
     "c": "Include it in C99 or C++, and link with -lm.",
-    "onnx": "It takes int64 `sizes` [rows, (M, N, batch, K)], and gives `pick` and `logits`.",
+    "onnx": "It takes int64 `sizes`, a row for each problem, and gives `pick` and `logits`.",
 }
+
+
+def _summary(exported: Exported) -> str:
+    if exported.files is not None:
+        predicted = exported.predicted or {}
+        lines = [f"  {name}: {len(counts)} predicted" for name, counts in predicted.items()]
+        count = sum(map(len, predicted.values()))
+        verdict = f"{count:,} are predictions that were never timed; predictions.jsonl lists them:"
+        start = f"Wrote {exported.file}, with {len(exported.files):,} files and {exported.rows:,}"
+        return "\n".join(
+            [f"{start} entries. {verdict if count else 'None is a prediction.'}", *lines]
+        )
+    if exported.rows is None:
+        return f"Wrote {exported.file}, with {exported.kernels} kernels."
+    return (
+        f"Wrote {exported.file}, with a solution for {exported.rows:,} sizes; "
+        f"{exported.left:,} more stay with the library's own choice."
+    )
 
 
 def export(
     context: Context,
     selector: Annotated[
-        Path, Argument(help="A selector. For override and tunableop, also a folder of them.")
+        Path, Argument(help="A selector. For override, tunableop and vllm, also a folder of them.")
     ],
-    path: Annotated[Path, Option("--output", "-o", help="The file to write.")],
+    path: Annotated[Path, Option("--output", "-o", help="The file to write; for vllm, a folder.")],
     to: Annotated[
         str | None,
-        Option(help="logic, runtime, override, tunableop, c or onnx. [default: by the ending]"),
+        Option(
+            help="logic, runtime, override, tunableop, vllm, c or onnx. [default: by the other "
+            "flags, or the ending]"
+        ),
     ] = None,
     into: Annotated[
         Path | None, Option(help="A built runtime file to copy, with only its network replaced.")
     ] = None,
     workload: Annotated[
-        Path | None, Option(help="The calls to write rows for. [default: the measured sizes]")
+        Path | None,
+        Option(
+            help="The calls to write rows for; for vllm, a model's config.json. [default: the "
+            "measured sizes]"
+        ),
     ] = None,
     validators: Annotated[
         Path | None,
@@ -54,6 +82,13 @@ def export(
     workspace: Annotated[
         str | None, Option(help="The least workspace that any caller gives. [default: 32MiB]")
     ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        Option(help="For vllm: experts x intermediate sizes to predict, such as 8x3584,64x1280."),
+    ] = None,
+    tp: Annotated[
+        int | None, Option(help="For vllm: the ranks that the workload's model is split over.")
+    ] = None,
     prefix: Annotated[
         str | None, Option(help="What the C names start with. [default: mlp_select]")
     ] = None,
@@ -65,20 +100,14 @@ def export(
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Write one file for hipBLASLt, PyTorch, C or ONNX."""
+    """Write a selector for hipBLASLt, PyTorch, vLLM, C or ONNX."""
     from mlp_select.workflows.export import export
 
-    options = flags.given(context, (*_OPTIONS, "solutions", *flags.TARGET))
-    exported = export(selector, path, force=force, **options)
+    options = flags.given(context, context.params.keys() - {"selector", "path", "json"})
+    exported = export(selector, path, **options)
     if json:
         output.print_json(exported.to_dict())
         return
-    if exported.rows is None:
-        print(f"Wrote {path}, with {exported.kernels} kernels.")
-    else:
-        print(
-            f"Wrote {path}, with a solution for {exported.rows:,} sizes; "
-            f"{exported.left:,} more stay with the library's own choice."
-        )
-    first = path.with_stem(f"{path.stem}0").name
+    first = f"{path.stem}0{path.suffix}"
+    print(_summary(exported))
     print(_ADVICE[exported.format].format(path=shlex.quote(str(path.absolute())), first=first))

@@ -1,161 +1,230 @@
-"""For each call of a workload, the solution of a build that should run it.
+"""Choose, for each call of a workload, the solution of one build that should run it.
 
-hipBLASLt's override file and PyTorch's result file both name solutions by their index in one
-build, for exact sizes.
+hipBLASLt's override file and PyTorch's result file both name solutions for exact sizes, by an
+index that means something only within one build.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import SKIPPED
+from mlp_select.data.fastest import fastest_runnable
 from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.exporters.deploy.overrides import Overrides, overrides_of
 from mlp_select.exporters.deploy.trust import trusted_boxes
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm import epilogue
+from mlp_select.gemm.kernels import Kernel, KernelKey, match, without_indices
 from mlp_select.gemm.predicates import can_run
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size, as_int32
 from mlp_select.gemm.workspace import workspace_of
+from mlp_select.hipblaslt.call import Call
 from mlp_select.inference import numpy_pick
+from mlp_select.inference.picker import require_gemm
 from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Box
 from mlp_select.tensile.stock import Lookup, StockLibrary
 from mlp_select.tensile.stock.catalogue import completed
 from mlp_select.tensile.stock.naming import find_kernels
 
-
-class Call(NamedTuple):
-    problem: Problem
-    size: Size
-    arguments: Mapping[str, str]  # as `Workload` has them
-    number: float = 1
+# A user's own winner is replaced only by one that was this much faster in the same run. It is
+# about the spread between repeated timings of one kernel.
+_CLEAR_LEAD = 1.02
 
 
 class Choice(NamedTuple):
-    kernel: Kernel  # its index is the build's, if it is one of hipBLASLt's
-    speed: float | None = None  # in GFLOP/s, if that was measured
-    is_bounded: bool = True  # whether its workspace is known to be within the limit
-    is_runner_up: bool = False  # whether a faster kernel may not be used
+    """The kernel for one call."""
+
+    kernel: Kernel  # If it is hipBLASLt's, it has its index in the build.
+    speed: float | None = None  # In GFLOP/s, if that was measured.
+    is_bounded: bool = True  # Its workspace is known to be within the limit.
+    is_runner_up: bool = False  # A faster kernel was timed, but may not be used.
 
 
-@dataclass(frozen=True, eq=False)
-class Chooser:
-    """One selector, for callers that give at least `workspace` bytes."""
-
-    selector: Selector
-    problem: Problem
-    workspace: int
-    lookup: Lookup | None  # gives indices to names, and knows each solution's needs
-
-    def _in_build(self, kernels: Sequence[Kernel]) -> list[Kernel | None]:
-        """None for what cannot be asked for: a setting beside the index is lost on the way."""
-        if self.lookup is None:
-            return [None if x.launch else x for x in kernels]
-        indices = find_kernels(kernels, self.lookup, trust_indices=True).indices
-        return [None if i is None else self.lookup.kernel(i) for i in indices]
-
-    def _choice(self, kernel: Kernel | None, size: Size, speed: float | None) -> Choice | None:
-        if kernel is None or (kernel.index is None and not is_tunableop_name(kernel.name)):
-            return None
-        in_int32 = as_int32(np.array(size)).tolist()
-        if self.lookup is not None and kernel.index is not None:
-            return Choice(kernel, speed) if self.lookup.can_run(kernel.index, in_int32) else None
-        if not can_run(kernel.rule, in_int32):
-            return None
-        needed = workspace_of(kernel.shape).needed(size)
-        if math.isinf(needed):  # PyTorch's own winners ran in its workspace
-            return Choice(kernel, speed, is_bounded=is_tunableop_name(kernel.name))
-        return Choice(kernel, speed) if needed <= self.workspace else None
-
-    @cached_property
-    def measured(self) -> dict[Size, Choice | None]:
-        """At each measured size, the fastest solution that was seen to run and may be used."""
-        if (timings := unpack_timings(self.selector.provenance.packed_timings)) is None:
-            return {}
-        benchmarks = timings.benchmarks
-        kernels = self._in_build(benchmarks.solutions)
-
-        def fastest(size: Size, speeds: np.ndarray) -> Choice | None:
-            timed = np.flatnonzero(speeds > 0)
-            for rank, i in enumerate(timed[np.argsort(-speeds[timed], kind="stable")]):
-                speed = float(speeds[i]) if benchmarks.kind == "timings" else None
-                if choice := self._choice(kernels[i], size, speed):
-                    return choice._replace(is_runner_up=rank > 0)
-            return None
-
-        rows = zip(map(tuple, benchmarks.sizes.tolist()), benchmarks.speed, strict=True)
-        return {size: fastest(size, speeds) for size, speeds in rows}
-
-    @cached_property
-    def _kernels(self) -> list[Kernel | None]:
-        masked = self.selector.provenance.masked
-        pairs = zip(self.selector.kernels, self._in_build(self.selector.solutions), strict=True)
-        return [None if name in masked else kernel for name, kernel in pairs]
-
-    @cached_property
-    def _trusted(self) -> list[Box]:
-        sizes = self.selector.provenance.sizes
-        return trusted_boxes(sizes) if len(sizes) else []
-
-    def best(self, size: Size) -> Choice | None:
-        """The measured best; or the network's, near the measured sizes; or else none."""
-        if size in self.measured:
-            return self.measured[size]
-        if not any(box.holds(size) for box in self._trusted):
-            return None
-        order = np.argsort(-numpy_pick.logits(self.selector, [size])[0], kind="stable")
-        return next(filter(None, (self._choice(self._kernels[i], size, None) for i in order)), None)
-
-
-def is_tunableop_name(name: str) -> bool:
-    return name == "Default" or name.startswith(("Gemm_Hipblaslt_", "Gemm_Rocblas_"))
-
-
-def chooser(selector: Selector, library: StockLibrary | None, workspace: int) -> Chooser:
-    """Raises `InputError` if nothing tells the build's indices for the selector's kernels."""
-    problem, kernels = selector.problem, selector.solutions
-    if not len(selector.provenance.sizes):
-        raise InputError("it records no measured sizes; export the folder that `train` wrote")
-    if library is None:
-        if not (problem.transposes and problem.types):
-            raise InputError(f"its {problem} lacks the transposes or the data types")
-        if all(x.index is None and not is_tunableop_name(x.name) for x in kernels):
-            raise InputError(
-                "its kernels have no solution index. Train on a log of hipblaslt-bench with "
-                f"--print_kernel_info, or name the install with {option('library')}"
-            )
-        return Chooser(selector, problem, workspace, None)
-    problem = completed(problem, library)
-    lookup = library.lookup(problem, workspace=workspace)
-    found = find_kernels(kernels, lookup, trust_indices=True)
-    if set(found.indices) == {None}:
-        names = first_few((quote(x.name, 100) for x in kernels), 1)
-        raise InputError(f"{library.root} has none of its kernels ({names}); is it another build?")
-    revision = "" if found.renumbered else problem.device.revision
-    problem = replace(
-        problem, device=replace(problem.device | lookup.call.device, revision=revision)
-    )
-    return Chooser(selector, problem, workspace, lookup)
+def is_outside_hipblaslt(kernel: Kernel) -> bool:
+    """Return whether this is one of TunableOp's other candidates, such as a rocBLAS solution."""
+    return kernel.name == "Default" or kernel.name.startswith(("Gemm_Rocblas_", "Gemm_Cublaslt_"))
 
 
 def is_same_revision(first: str, second: str) -> bool:
-    """Git shortens one hash to different lengths."""
+    """Return whether two git revisions can be one. Git shortens a hash to different lengths."""
     first, second = (x.lower().removesuffix("-dirty") for x in (first, second))
     return first.startswith(second) or second.startswith(first)
 
 
-def leading_dimensions(call: Call) -> tuple[int, int, int]:
-    """Of A, B and C. Those that the call leaves out, or gives too small, are packed."""
-    m, n, _, k = call.size
-    a, b = call.problem.transposes[0], call.problem.transposes[1]
-    packed = {"lda": m if a == "N" else k, "ldb": k if b == "N" else n, "ldc": m}
-    given = {name: call.arguments.get(name, "") for name in packed}
-    lda, ldb, ldc = (
-        max(int(given[name][:18]) if given[name].isdecimal() else 0, least)
-        for name, least in packed.items()
-    )
-    return lda, ldb, ldc
+@dataclass(frozen=True, eq=False)
+class Chooser:
+    """The choices of one selector, for callers that give at least `workspace` bytes."""
+
+    selector: Selector
+    problem: Problem
+    timings: Benchmarks | None  # Those in the selector's card.
+    workspace: int
+    lookup: Lookup | None = None  # The install, which knows each solution's index and needs.
+    index_of: Mapping[KernelKey, int | None] = field(default_factory=dict)  # In that install.
+
+    def _in_build(self, kernel: Kernel) -> Kernel | None:
+        """Return the kernel as the build has it, or None if a file cannot ask for it.
+
+        A file holds only the index, so it cannot ask for a kernel that needs launch settings.
+        """
+        if is_outside_hipblaslt(kernel):
+            return kernel
+        if self.lookup is None:
+            return None if kernel.launch or kernel.index is None else kernel
+        index = self.index_of.get(kernel.key)
+        return None if index is None else self.lookup.kernel(index)
+
+    def _choice(self, kernel: Kernel | None, size: Size, *, timed: bool = True) -> Choice | None:
+        """Return the kernel as a choice if it may run this size within the workspace."""
+        if kernel is None:
+            return None
+        in_int32 = as_int32(np.array(size)).tolist()
+        if self.lookup is not None and kernel.index is not None:
+            runs = self.lookup.can_run_timed if timed else self.lookup.can_run
+            return Choice(kernel) if runs(kernel.index, in_int32) else None
+        if not can_run(kernel.rule, in_int32):
+            return None
+        needed = workspace_of(kernel.shape).needed(size)
+        if math.isinf(needed):  # PyTorch's own winners ran in its workspace.
+            return Choice(kernel, is_bounded="TunableOp" in self.problem.family)
+        return Choice(kernel) if needed <= self.workspace else None
+
+    @cached_property
+    def _timed_kernels(self) -> list[Kernel | None]:
+        return list(map(self._in_build, self.timings.solutions)) if self.timings else []
+
+    @cached_property
+    def _speeds(self) -> dict[Size, np.ndarray]:
+        if self.timings is None:
+            return {}
+        return dict(zip(map(tuple, self.timings.sizes.tolist()), self.timings.speed, strict=True))
+
+    @cached_property
+    def _overrides(self) -> Overrides:
+        return overrides_of(self.selector)
+
+    def _fastest(self, size: Size) -> Choice | None:
+        assert self.timings is not None
+        speeds, kernels = self._speeds[size], self._timed_kernels
+        if size in self._overrides.keep_stock:  # `tune` found the stock pick to be no slower.
+            return None
+        if checked := self._overrides.exact.get(size):
+            return self._choice(self._in_build(checked), size)
+        column = fastest_runnable(speeds, lambda i: bool(self._choice(kernels[i], size)))
+        if column is None or (choice := self._choice(kernels[column], size)) is None:
+            return None
+        speed = float(speeds[column]) if self.timings.kind == "timings" else None
+        return choice._replace(speed=speed, is_runner_up=bool((speeds > speeds[column]).any()))
+
+    @cached_property
+    def measured(self) -> dict[Size, Choice | None]:
+        """At each measured size, the fastest kernel that was seen to run and may be used."""
+        return {size: self._fastest(size) for size in self._speeds}
+
+    @cached_property
+    def by_strides(self) -> dict[Size, dict[tuple[int, int, int], Choice | None]]:
+        """The winners by leading dimensions, at sizes that TunableOp tuned with unusual ones."""
+        found: dict[Size, dict[tuple[int, int, int], Choice | None]] = defaultdict(dict)
+        if self.timings is not None:
+            winners = self.timings.strided_winners
+            columns = match([Kernel(winner.kernel) for winner in winners], self.timings.solutions)
+            for (size, leading, _), column in zip(winners, columns, strict=True):
+                kernel = self._timed_kernels[column] if column >= 0 else None
+                found[size].setdefault(leading, self._choice(kernel, size))
+        return dict(found)
+
+    def measured_calls(self) -> list[Call]:
+        """Return a call for each size, and each set of leading dimensions, that was measured."""
+        calls = []
+        for size in self.measured:
+            packed = Call(self.problem, size)
+            for leading in self.by_strides.get(size, [packed.leading_dimensions]):
+                arguments = dict(zip(("lda", "ldb", "ldc"), map(str, leading), strict=True))
+                calls.append(packed._replace(arguments=arguments))
+        return calls
+
+    @cached_property
+    def _network_kernels(self) -> list[Kernel | None]:
+        masked = self.selector.provenance.masked
+        return [None if x.name in masked else self._in_build(x) for x in self.selector.solutions]
+
+    @cached_property
+    def _trusted(self) -> list[Box]:
+        return [] if self._overrides.exact_only else trusted_boxes(self.selector.provenance.sizes)
+
+    def best(self, call: Call) -> Choice | None:
+        """Return the measured best, or else the network's pick if measured sizes are near."""
+        size = call.size
+        if call.leading_dimensions in self.by_strides.get(size, {}):
+            return self.by_strides[size][call.leading_dimensions]
+        if size in self.measured:
+            return self.measured[size]
+        if size in self._overrides.keep_stock or not any(x.holds(size) for x in self._trusted):
+            return None
+        order = np.argsort(-numpy_pick.logits(self.selector, [size])[0], kind="stable")
+        choices = (self._choice(self._network_kernels[i], size, timed=False) for i in order)
+        return next(filter(None, choices), None)
+
+    def beats(self, call: Call, index: int | None) -> bool:
+        """Return whether our choice was timed against this solution on this call, and won.
+
+        Times of different programs or runs do not compare, so nothing less unseats a winner.
+        """
+        choice = self.measured.get(call.size)
+        is_as_timed = epilogue.words(call.problem.epilogue) == epilogue.words(self.problem.epilogue)
+        if not (choice and choice.speed and is_as_timed and call.is_packed) or index is None:
+            return False
+        pairs = zip(self._timed_kernels, self._speeds[call.size].tolist(), strict=True)
+        rivals = [speed for kernel, speed in pairs if kernel and kernel.index == index]
+        return bool(rivals) and all(SKIPPED <= x < choice.speed / _CLEAR_LEAD for x in rivals)
+
+
+def _timings_of(selector: Selector) -> Benchmarks | None:
+    """Return the card's timings. If they are of another build, their indices are dropped."""
+    if (packed := unpack_timings(selector.provenance.packed_timings)) is None:
+        return None
+    timings, revision = packed.benchmarks, packed.benchmarks.device.revision
+    if is_same_revision(revision, selector.device.revision):
+        return timings
+    return replace(timings, solutions=without_indices(timings.solutions, revision))
+
+
+def chooser(selector: Selector, library: StockLibrary | None, workspace: int) -> Chooser:
+    """Return a selector's `Chooser`. Raise `InputError` if nothing tells its kernels' indices."""
+    require_gemm(selector, "an override or TunableOp file")
+    if not len(selector.provenance.sizes):
+        raise InputError("it records no measured sizes; export the folder that `train` wrote")
+    problem, timings = selector.problem, _timings_of(selector)
+    kernels = [*selector.solutions, *(timings.solutions if timings else ())]
+    kernels += set(overrides_of(selector).exact.values())
+    in_hipblaslt = [kernel for kernel in kernels if not is_outside_hipblaslt(kernel)]
+    if library is None or not in_hipblaslt:
+        if not (problem.transposes and problem.types):
+            raise InputError(f"its {problem} lacks the transposes or the data types")
+        if len(in_hipblaslt) == len(kernels) and all(x.index is None for x in kernels):
+            raise InputError(
+                "its kernels have no solution index. Train on a log of hipblaslt-bench with "
+                f"--print_kernel_info, or name the install with {option('library')}"
+            )
+        return Chooser(selector, problem, timings, workspace)
+    problem = completed(problem, library)
+    lookup = library.lookup(problem, workspace=workspace)
+    found = find_kernels(in_hipblaslt, lookup, trust_indices=True)
+    if set(found.indices) == {None}:
+        names = first_few((quote(x.name, 100) for x in selector.solutions), 1)
+        raise InputError(f"{library.root} has none of its kernels ({names}); is it another build?")
+    # A kernel that the install has under another index shows that it is another build.
+    revision = "" if found.renumbered else problem.device.revision
+    device = replace(problem.device | lookup.call.device, revision=revision)
+    problem = replace(problem, device=device)
+    index_of = dict(zip((kernel.key for kernel in in_hipblaslt), found.indices, strict=True))
+    return Chooser(selector, problem, timings, workspace, lookup, index_of)

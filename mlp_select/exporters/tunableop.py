@@ -1,82 +1,97 @@
-"""The result file of PyTorch's TunableOp.
+"""Write the result file of PyTorch's TunableOp.
 
-A row whose solution cannot run its size leaves the output unwritten, and nothing reports that. So
-a row names a solution only where that was seen to run the very call, and is `Default` otherwise.
+A row whose solution cannot run its call leaves the output unwritten, and nothing reports that. So
+a row names a solution only where that was seen to run the call, and is `Default` otherwise.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from mlp_select.data.readers.tunableop import TunableFile
+from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, winner_kernel
 from mlp_select.errors import InputError, option, quote
-from mlp_select.exporters.choices import (
-    Call,
-    Choice,
-    Chooser,
-    is_same_revision,
-    is_tunableop_name,
-    leading_dimensions,
-)
+from mlp_select.exporters.choices import Choice, Chooser, is_same_revision
 from mlp_select.gemm import epilogue
-from mlp_select.gemm.elements import bench_spelling, element_type, labels_in
+from mlp_select.gemm.elements import bench_spelling, element_type
 from mlp_select.gemm.labels import plain_architecture
+from mlp_select.hipblaslt.arguments import operand_arguments
+from mlp_select.hipblaslt.call import Call
 
-DEFAULT = "Default"
-
-Key = tuple[str, str]  # an operator, and the signature of its parameters
+Key = tuple[str, str]  # An operator, and the signature of its parameters.
 
 _TYPES = {"f32_r": "float", "f64_r": "double", "f16_r": "Half", "bf16_r": "BFloat16"}
 _TYPES |= {"f8_r": "Float8_e4m3fn", "f8_fnuz_r": "Float8_e4m3fnuz"}
 _TYPES |= {"bf8_r": "Float8_e5m2", "bf8_fnuz_r": "Float8_e5m2fnuz"}
+_TYPES |= {"f32_c": "c10::complex<float>", "f64_c": "c10::complex<double>"}
 _IN_AN_OPERATOR = {"bias", "relu", "gelu", "scaled", "scaled-vector", "xf32"}
 _FIRST_WITH_LEADING_DIMENSIONS = (2, 7)
-# Kernels were timed on packed operands. Below this, no other layout passes an address limit.
+# A benchmark times packed operands. Below this, no other layout passes a kernel's address limit.
 _SAFE_LEADING_DIMENSION = 1 << 20
-_FIELD = re.compile(r'[^\s,"]+')  # PyTorch splits at commas, and neither trims nor unquotes
+_FIELD = re.compile(r'[^\s,"]+')  # PyTorch splits at commas, and neither trims nor unquotes.
+_BUILD_VALIDATORS = ("GCN_ARCH_NAME", "HIPBLASLT_VERSION", "ROCBLAS_VERSION")
+
+
+class Winner(NamedTuple):
+    """What one row says about its key."""
+
+    name: str = DEFAULT
+    time: str = "0"  # PyTorch does not use it.
 
 
 def _is_old(validators: Mapping[str, str]) -> bool:
-    version = tuple(map(int, re.findall(r"\d+", validators["PT_VERSION"])[:2]))
+    """Return whether this PyTorch's keys lack the leading dimensions."""
+    version = tuple(map(int, re.findall(r"\d{1,9}", validators.get("PT_VERSION", ""))[:2]))
     return version < _FIRST_WITH_LEADING_DIMENSIONS
 
 
+def has_same_solutions(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    """Return whether a winner's name means the same under both sets of validators."""
+    is_same_build = all(first.get(name) == second.get(name) for name in _BUILD_VALIDATORS)
+    return is_same_build and _is_old(first) == _is_old(second)
+
+
 def check_build(validators: Mapping[str, str], chooser: Chooser) -> None:
-    """An index of another build names some other solution."""
+    """Refuse a PyTorch with another GPU or build, in which an index names another solution."""
     if "PT_VERSION" not in validators:
         raise InputError(
             "PyTorch ignores a result file without its own Validator lines; pass "
             f"{option('validators')} with a result file that TunableOp wrote on the target machine"
         )
+    problem = chooser.problem
     theirs = plain_architecture(validators.get("GCN_ARCH_NAME", ""))
-    if theirs and chooser.problem.gpu not in ("", theirs):
-        raise InputError(f"the selector is for {chooser.problem.gpu}, the validators for {theirs}")
-    ours = chooser.problem.device.revision
-    theirs = validators.get("HIPBLASLT_VERSION", "").partition("-")[2]
-    if not is_same_revision(ours, theirs):
-        raise InputError(
-            f"the selector was timed with hipBLASLt {ours}, but this PyTorch uses {theirs}, in "
-            "which an index names another solution; time the build that PyTorch uses"
-        )
+    if theirs and problem.gpu not in ("", theirs):
+        raise InputError(f"the selector is for {problem.gpu}, the validators for {theirs}")
+    revision = validators.get("HIPBLASLT_VERSION", "").partition("-")[2]
+    builds = {"hipBLASLt": (problem.device.revision, revision)}
+    kernels = chooser.timings.solutions if chooser.timings else ()
+    if any(kernel.name.startswith("Gemm_Rocblas_") for kernel in kernels):
+        builds["rocBLAS"] = problem.build.rpartition("+")[2], validators.get("ROCBLAS_VERSION", "")
+    for library, (ours, theirs) in builds.items():
+        if not is_same_revision(ours, theirs):
+            raise InputError(
+                f"the selector was timed with {library} {ours}, but this PyTorch uses {theirs}, in "
+                "which an index names another solution; time the build that PyTorch uses"
+            )
 
 
 def _type_names(call: Call) -> list[str | None]:
-    """PyTorch's, for A, B, the output and the bias."""
-    a, b, out = (bench_spelling(x, call.problem.gpu) for x in labels_in(call.problem.types))
-    usual = {"a_type": a, "b_type": b, "d_type": out, "bias_type": out}
-    logged = (call.arguments.get(name, x) for name, x in usual.items())
-    return [_TYPES.get(bench_spelling(x, call.problem.gpu)) for x in logged]
+    """Return PyTorch's names for the types of A, B, the output and the bias."""
+    types = operand_arguments(call.problem, call.arguments)
+    names = [types[f"{operand}_type"] for operand in "abd"]
+    names.append(call.arguments.get("bias_type", types["d_type"]))
+    return [_TYPES.get(bench_spelling(name, call.problem.gpu)) for name in names]
 
 
 def key_of(call: Call, validators: Mapping[str, str]) -> Key | None:
-    """None for a call that no operator makes."""
+    """Return the key under which PyTorch looks up a call, or None if no operator makes it."""
     m, n, batch, k = call.size
     words, transposes = epilogue.words(call.problem.epilogue), call.problem.transposes
     a, b, out, bias = _type_names(call)
-    signature = f"{transposes.lower()}_{m}_{n}_{k}" + (f"_B_{batch}" if batch > 1 else "")
+    is_batched = batch > 1 or call.problem.family.startswith("GemmStridedBatched")
+    signature = f"{transposes.lower()}_{m}_{n}_{k}" + (f"_B_{batch}" if is_batched else "")
     if not _is_old(validators):
-        signature += "_ld_{}_{}_{}".format(*leading_dimensions(call))
-    if not (a and b and out) or words - _IN_AN_OPERATOR or (batch > 1 and words - {"xf32"}):
+        signature += "_ld_{}_{}_{}".format(*call.leading_dimensions)
+    if not (a and b and out) or words - _IN_AN_OPERATOR or (is_batched and words - {"xf32"}):
         return None
     if words & {"scaled", "scaled-vector"} or element_type(a).bytes == 1:
         if not _is_old(validators):
@@ -85,46 +100,70 @@ def key_of(call: Call, validators: Mapping[str, str]) -> Key | None:
         return f"ScaledGemmTunableOp_{a}_{b}_{out}_{transposes}", signature
     if not a == b == out:
         return None
-    kind = "GemmStridedBatched" if batch > 1 else "GemmAndBias" if "bias" in words else "Gemm"
+    kind = "GemmStridedBatched" if is_batched else "GemmAndBias" if "bias" in words else "Gemm"
     return f"{kind}TunableOp_{'tf32' if 'xf32' in words else a}_{transposes}", signature
 
 
 def seen_to_run(chooser: Chooser, call: Call, key: Key) -> Choice | None:
-    """The best solution that was timed at this size, with these types and this epilogue."""
-    timed = chooser.problem
+    """Return the best solution that was timed at this size, with these types and this epilogue."""
+    timed, choice = chooser.problem, chooser.measured.get(call.size)
     if epilogue.words(timed.epilogue) != epilogue.words(call.problem.epilogue):
         return None
-    packed = leading_dimensions(call._replace(arguments={}))
-    pairs = zip(leading_dimensions(call), packed, strict=True)
-    if any(own != least and own >= _SAFE_LEADING_DIMENSION for own, least in pairs):
-        return None
-    choice = chooser.measured.get(call.size)
+    if "TunableOp" in timed.family and "_ld_" in key[1]:  # It tuned each layout by itself.
+        if call.size in chooser.by_strides:
+            choice = chooser.by_strides[call.size].get(call.leading_dimensions)
+        elif not call.is_packed:
+            return None
+    else:
+        packed = call._replace(arguments={}).leading_dimensions
+        pairs = zip(call.leading_dimensions, packed, strict=True)
+        if any(own != least and own >= _SAFE_LEADING_DIMENSION for own, least in pairs):
+            return None
     if choice and choice.kernel.index is None and timed.family != key[0]:
-        return None  # rocBLAS numbers its solutions for each operator
+        return None  # rocBLAS numbers its solutions anew for each operator.
     return choice
 
 
-def _name(choice: Choice, key: Key, validators: Mapping[str, str]) -> str:
-    if choice.kernel.index is None and is_tunableop_name(choice.kernel.name):
-        return choice.kernel.name
-    transposes = f"{key[0][-2:]}_" if _is_old(validators) else ""
-    return f"Gemm_Hipblaslt_{transposes}{choice.kernel.index}"
+def shared_winner(
+    choices: Iterable[Choice | None], key: Key, validators: Mapping[str, str]
+) -> Winner:
+    """Return the solution for a key. Calls with and without an activation share one key.
 
-
-def winners(chosen: Iterable[tuple[Key, Choice | None]], theirs: TunableFile) -> dict[Key, str]:
-    """Calls with and without an activation share a key, so they must agree on its solution.
-
-    Where we have none, the one that PyTorch itself found is kept.
+    It is `Default` unless all of the key's calls were seen to run one solution.
     """
-    names: dict[Key, set[str]] = defaultdict(set)
-    for key, choice in chosen:
-        names[key].add(_name(choice, key, theirs.validators) if choice else DEFAULT)
-    tuned = {(x.operator, x.signature): x.winner for x in reversed(theirs.rows)}
-    kept = {key: name for key, name in tuned.items() if is_tunableop_name(name)}
-    return {
-        key: min(own) if len(own) == 1 and own != {DEFAULT} else kept.get(key, DEFAULT)
-        for key, own in names.items()
-    }
+    transposes = f"{key[0][-2:]}_" if _is_old(validators) else ""
+
+    def name(choice: Choice | None) -> str:
+        if choice is None or choice.kernel.index is None:
+            return choice.kernel.name if choice else DEFAULT
+        return f"Gemm_Hipblaslt_{transposes}{choice.kernel.index}"
+
+    first, *others = set(map(name, choices))
+    return Winner() if others else Winner(first)
+
+
+def measured_rows(files: Iterable[TunableFile]) -> dict[Key, TunableRow]:
+    """Return the rows that hold a tuning run's result. PyTorch uses the first row of a key.
+
+    `Default` is such a result if it has a time, since it then beat every other candidate.
+    """
+    rows: dict[Key, TunableRow] = {}
+    for row in (row for file in files for row in file.rows):
+        is_tuned = row.winner != DEFAULT or re.search("[1-9]", row.time)
+        if row.winner and is_tuned:
+            rows.setdefault((row.operator, row.signature), row)
+    return rows
+
+
+def is_beaten(row: TunableRow, chooser: Chooser | None) -> bool:
+    """Return whether the selector's own timings show a faster solution than this row's."""
+    return chooser is not None and chooser.beats(row.call, winner_kernel(row.winner).index)
+
+
+def kept_winner(row: TunableRow) -> Winner:
+    """Return a row's own winner. A time that a spreadsheet wrote with a comma gets its point."""
+    time = row.time.replace(",", ".")
+    return Winner(row.winner, time if re.fullmatch(r"[\d.]+(?:[eE][-+]?\d+)?", time) else "0")
 
 
 def _line(fields: Sequence[str]) -> str:
@@ -134,7 +173,7 @@ def _line(fields: Sequence[str]) -> str:
     return ",".join(fields) + "\n"
 
 
-def encode_tunableop(validators: Mapping[str, str], names: Mapping[Key, str]) -> bytes:
-    """PyTorch does not use a row's time."""
+def encode_tunableop(validators: Mapping[str, str], winners: Mapping[Key, Winner]) -> bytes:
+    """Return the file's content."""
     lines = [f"Validator,{name},{value}\n" for name, value in validators.items()]
-    return "".join(lines + [_line((*key, name, "0")) for key, name in names.items()]).encode()
+    return "".join(lines + [_line((*key, *winner)) for key, winner in winners.items()]).encode()

@@ -7,6 +7,7 @@ from functools import reduce
 
 from mlp_select.files.text import without_colours
 from mlp_select.gemm.device import Device
+from mlp_select.tensile.stock.devices import device_named
 
 _BUILD = re.compile(r"hipBLASLt (git )?version: (\S+)")
 _TARGET = re.compile(r"Target device ID is (\d+)")
@@ -32,7 +33,7 @@ class Banner:
             return replace(self, target=found[1])
         if (found := _DEVICE.search(line)) and self.target in ("", found[1]):
             names = tuple(f"Device {chip.lower():0>4}" for chip in _CHIP.findall(line))
-            device = Device(found[3], found[2].split(" ")[-1])
+            device = device_named(found[2], found[3])
             return replace(self, device=replace(device, names=names, revision=self.device.revision))
         return self
 

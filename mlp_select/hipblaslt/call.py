@@ -38,3 +38,8 @@ class Call(NamedTuple):
             for name, least in packed.items()
         )
         return lda, ldb, ldc
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether no matrix is a slice of a larger one."""
+        return self.leading_dimensions == self._replace(arguments={}).leading_dimensions

@@ -1,46 +1,49 @@
-"""The exports that name a build's solutions for a workload's exact sizes."""
+"""The exports that name a build's solutions for a workload's exact sizes.
+
+Neither makes a user's file worse. A winner in a file that is passed stays, unless the selector's
+own timings ran it against a faster solution.
+"""
 
 import logging
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from mlp_select.data.notes import warn_about
-from mlp_select.data.readers.tunableop import TunableFile, read_tunableop
+from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, read_tunableop
 from mlp_select.errors import InputError, option, within
-from mlp_select.exporters.choices import Call, Choice, Chooser, chooser, is_same_revision
-from mlp_select.exporters.override import encode_override, override_rows
-from mlp_select.exporters.tunableop import (
-    DEFAULT,
-    Key,
-    check_build,
-    encode_tunableop,
-    key_of,
-    seen_to_run,
-    winners,
-)
+from mlp_select.exporters import tunableop
+from mlp_select.exporters.choices import Choice, Chooser, chooser, is_same_revision
+from mlp_select.exporters.override import OverrideRow, encode_override, override_row, read_override
 from mlp_select.files.text import PathLike
 from mlp_select.gemm import epilogue
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.workspace import BENCH_WORKSPACE
+from mlp_select.gemm.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, as_bytes
+from mlp_select.hipblaslt.call import Call
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile.stock import open_library
-from mlp_select.workloads.workload import Workload, read_workload
+from mlp_select.workloads.sources import text_files
+from mlp_select.workloads.workload import Sources, Workload, read_workload
 
 log = logging.getLogger(__name__)
 
+Named = Sequence[tuple[str, Selector]]
+Served = tuple[Call, Chooser | None]  # A call, and the selector for its problem type.
+
 
 class Encoded(NamedTuple):
+    """A file's content, and what it covers."""
+
     content: bytes
-    rows: int  # that name a solution
-    left: int  # calls that are left to the library's own choice
+    rows: int  # The rows that name a solution.
+    left: int  # The calls that are left to the library's own choice.
 
 
-def choosers(
-    selectors: Sequence[tuple[str, Selector]], library: PathLike | None, workspace: int
-) -> list[Chooser]:
-    """One that cannot be exported is left out with a warning, unless all are."""
+def _choosers(selectors: Named, library: PathLike | None, workspace: int) -> list[Chooser]:
+    """A selector that cannot be exported is left out with a warning, unless none can be."""
     stock = None if library is None else open_library(library).source
     found, faults = [], []
     for name, selector in selectors:
@@ -60,37 +63,32 @@ def choosers(
 
 
 def _serving(call: Call, offered: Sequence[Chooser]) -> Chooser | None:
-    """One that was timed with this very epilogue goes first."""
+    """Return the selector for a call, preferring one that was timed on just such calls."""
     operands = Problem(call.problem.transposes, call.problem.types)
-    fitting = [
-        x
-        for x in offered
-        if operands.is_compatible(x.problem)
-        and epilogue.serves(x.problem.epilogue or epilogue.PLAIN, call.problem.epilogue)
-    ]
     wanted = epilogue.words(call.problem.epilogue)
-    return min(
-        fitting,
-        key=lambda x: (
-            len(epilogue.words(x.problem.epilogue) ^ wanted),
-            call.size not in x.measured,
-        ),
-        default=None,
+
+    def distance(own: Chooser) -> tuple[int, bool, bool]:
+        other_words = len(epilogue.words(own.problem.epilogue) ^ wanted)
+        return other_words, call.size not in own.measured, own.problem.family != call.problem.family
+
+    fitting = (
+        own
+        for own in offered
+        if operands.is_compatible(own.problem)
+        and epilogue.serves(own.problem.epilogue or epilogue.PLAIN, call.problem.epilogue)
     )
+    return min(fitting, key=distance, default=None)
 
 
-def _calls(
-    workload: Workload | None, offered: Sequence[Chooser]
-) -> Iterator[tuple[Call, Chooser | None]]:
-    """Without a workload, the measured sizes. Sizes of no stated type are for every selector."""
+def _calls(workload: Sources | None, offered: Sequence[Chooser]) -> Iterator[Served]:
+    """Yield a workload's calls, or the measured ones. An untyped size is for every selector."""
     if workload is None:
-        yield from ((Call(x.problem, size, {}), x) for x in offered for size in x.measured)
+        yield from ((call, own) for own in offered for call in own.measured_calls())
         return
-    rows = zip(
-        workload.problems, workload.sizes.tolist(), workload.arguments, workload.calls, strict=True
-    )
-    for problem, (m, n, batch, k), arguments, number in rows:
-        call = Call(problem, (m, n, batch, k), arguments, float(number))
+    read = read_workload(workload)
+    warn_about(() if isinstance(workload, Workload) else read.notes)
+    for call in read.distinct_calls():
+        problem = call.problem
         if not (problem.transposes and problem.types):
             agreeing = [x for x in offered if problem.is_compatible(x.problem)]
             yield from ((call._replace(problem=problem | x.problem), x) for x in agreeing)
@@ -100,12 +98,24 @@ def _calls(
             yield call._replace(problem=replace(problem, device=problem.device | device)), own
 
 
-def _read(workload: PathLike | Workload | None) -> Workload | None:
-    if workload is None or isinstance(workload, Workload):
-        return workload
-    read = read_workload(workload)
-    warn_about(read.notes)
-    return read
+def _files(workload: Sources | None) -> list[Path]:
+    """Return the workload's files, which may hold winners of their own."""
+    sources = workload if isinstance(workload, list | tuple) else [workload]
+    return [path for x in sources if isinstance(x, str | os.PathLike) for path in text_files(x)]
+
+
+def _warn_of_runners_up(choices: Iterable[Choice]) -> None:
+    if count := sum(choice.is_runner_up for choice in choices):
+        log.warning(
+            "at %d sizes the fastest kernel may need more than %s, or cannot be asked for by its "
+            "index alone; the next best is used",
+            count,
+            option("workspace"),
+        )
+
+
+def _warn_of_another_build(path: Path) -> None:
+    log.warning("%s: its winners are of another build, so only its calls are used", path)
 
 
 def _revision(offered: Sequence[Chooser], given: str | None) -> str:
@@ -119,38 +129,62 @@ def _revision(offered: Sequence[Chooser], given: str | None) -> str:
     return known[0].strip() if known else ""
 
 
-def _warn_of_runners_up(choices: Iterable[Choice]) -> None:
-    if count := sum(choice.is_runner_up for choice in choices):
-        log.warning(
-            "at %d sizes the fastest kernel may need more than %s, or cannot be asked for by its "
-            "index alone; the next best is used",
-            count,
-            option("workspace"),
-        )
+def _own_override_rows(files: Iterable[Path], revision: str) -> Iterator[OverrideRow]:
+    for path in files:
+        with within(path):
+            rows = read_override(path)
+        if all(is_same_revision(revision, x.call.problem.device.revision) for x in rows):
+            yield from rows
+        else:
+            _warn_of_another_build(path)
 
 
 def override_file(
-    offered: Sequence[Chooser], workload: PathLike | Workload | None, revision: str | None
+    selectors: Named,
+    *,
+    workload: Sources | None = None,
+    revision: str | None = None,
+    library: PathLike | None = None,
+    workspace: int | str = LEAST_WORKSPACE,
 ) -> Encoded:
-    """hipBLASLt checks a row's solution against the call, so a network's pick is safe here."""
-    calls = list(_calls(_read(workload), offered))
-    chosen = [(call, choice) for call, own in calls if own and (choice := own.best(call.size))]
-    if not (rows := override_rows(chosen)):
+    """Return hipBLASLt's override file. It checks each row's solution, so a prediction is safe."""
+    offered = _choosers(selectors, library, as_bytes(workspace))
+    calls, revision = list(_calls(workload, offered)), _revision(offered, revision)
+    chosen = [(call, choice) for call, own in calls if own and (choice := own.best(call))]
+    ours, theirs = defaultdict(list), defaultdict(list)
+    for call, choice in sorted(chosen, key=lambda pair: -pair[0].number):
+        if row := override_row(call, choice):
+            ours[row.key].append(row)
+    for row in _own_override_rows(_files(workload), revision):
+        theirs[row.key].append(row)
+
+    def is_beaten(row: OverrideRow) -> bool:
+        own = _serving(row.call, offered)
+        return row.key in ours and own is not None and own.beats(row.call, row.solution)
+
+    # Older versions try only one row of a key, so the most frequent call gets it.
+    rows = {key: own[:1] for key, own in ours.items()}
+    kept = {key: own for key, own in theirs.items() if not all(map(is_beaten, own))}
+    if not (rows := rows | kept):
         raise InputError(
-            "no call is of a selector's problem type and near its measured sizes, so there is "
-            "nothing to override"
+            "no call is of a selector's problem type and near its measured sizes, with a solution "
+            "of hipBLASLt's, so there is nothing to override"
+        )
+    if shared := sum(len({x.solution for x in ours[key]}) > 1 for key in ours.keys() - kept.keys()):
+        log.warning(
+            "at %d sizes, calls that differ in strides or epilogue have different winners, but an "
+            "override file cannot tell them apart; the most frequent call's winner is used",
+            shared,
         )
     _warn_of_runners_up(choice for _, choice in chosen)
-    return Encoded(
-        encode_override(rows, _revision(offered, revision)), len(rows), len(calls) - len(chosen)
-    )
+    left = sum(OverrideRow(call, 0, "").key not in rows for call, _ in calls)
+    content = encode_override((row for own in rows.values() for row in own), revision)
+    return Encoded(content, len(rows), left)
 
 
-def _tunable(path: PathLike | Workload | None) -> TunableFile:
-    if path is None or isinstance(path, Workload):
-        return TunableFile({}, [])
+def _tunable(path: PathLike) -> TunableFile:
     with within(path):
-        return read_tunableop(Path(path))
+        return read_tunableop(path)
 
 
 def _warn_of_doubts(offered: Sequence[Chooser], choices: Sequence[Choice]) -> None:
@@ -169,30 +203,65 @@ def _warn_of_doubts(offered: Sequence[Chooser], choices: Sequence[Choice]) -> No
         )
 
 
+def _keyed(
+    workload: Sources | None,
+    listed: Sequence[TunableFile],
+    offered: Sequence[Chooser],
+    validators: dict[str, str],
+) -> dict[tunableop.Key, list[Served]]:
+    """Group the calls by PyTorch's key. Keys that PyTorch wrote itself are copied as they are."""
+    keyed = defaultdict(list)
+    rows = [row for file in listed for row in file.rows]
+    for row in rows:
+        keyed[row.operator, row.signature].append((row.call, _serving(row.call, offered)))
+    copied = {row.call.problem.family for row in rows}
+    for call, own in _calls(workload, offered):
+        if call.problem.family not in copied and (key := tunableop.key_of(call, validators)):
+            keyed[key].append((call, own))
+    return keyed
+
+
 def tunableop_file(
-    offered: Sequence[Chooser], workload: PathLike | Workload | None, validators: PathLike | None
+    selectors: Named,
+    *,
+    workload: Sources | None = None,
+    validators: PathLike | None = None,
+    library: PathLike | None = None,
+    workspace: int | str = LEAST_WORKSPACE,
 ) -> Encoded:
-    """The validators are the workload's own, unless another file is given."""
-    calls, listed = list(_calls(_read(workload), offered)), _tunable(workload)
-    theirs = listed if validators is None else _tunable(validators)
+    """Return TunableOp's result file. By default its validators are the workload's own."""
+    # PyTorch refuses a kernel that needs all of its workspace.
+    offered = _choosers(selectors, library, max(as_bytes(workspace) - 1, 0))
+    listed = {path: _tunable(path) for path in _files(workload)}
+    files = listed if validators is None else {Path(validators): _tunable(validators)} | listed
+    stated = (file.validators for file in files.values() if file.validators or validators)
+    target = next(stated, {})
+    keyed = _keyed(workload, list(listed.values()), offered, target)
     for own in offered:
-        check_build(theirs.validators, own)
-    keyed: list[tuple[Key | None, Call, Chooser | None]]
-    if listed.rows:  # their keys are PyTorch's own spelling, and differ in more than a workload's
-        own_calls = [Call(x.call.problem, x.call.size, x.call.arguments) for x in listed.rows]
-        keys = [(x.operator, x.signature) for x in listed.rows]
-        keyed = [(key, x, _serving(x, offered)) for key, x in zip(keys, own_calls, strict=True)]
-    else:
-        keyed = [(key_of(call, theirs.validators), call, own) for call, own in calls]
-    chosen = [
-        (key, seen_to_run(own, call, key) if own else None) for key, call, own in keyed if key
-    ]
-    if not (choices := [choice for _, choice in chosen if choice]):
+        tunableop.check_build(target, own)
+    usable = [x for x in files.values() if tunableop.has_same_solutions(x.validators, target)]
+    for path, file in files.items():
+        if file not in usable and tunableop.measured_rows([file]):
+            _warn_of_another_build(path)
+    kept = {
+        key: row
+        for key, row in tunableop.measured_rows(usable).items()
+        if key not in keyed or not tunableop.is_beaten(row, _serving(row.call, offered))
+    }
+    winners, chosen = {}, []
+    for key, calls in keyed.items():
+        choices = [own and tunableop.seen_to_run(own, call, key) for call, own in calls]
+        winners[key] = tunableop.shared_winner(choices, key, target)
+        chosen += [choice for choice in choices if choice and key not in kept]
+    for key, row in tunableop.measured_rows(usable).items():
+        if key in kept or winners[key].name == DEFAULT:
+            winners[key] = tunableop.kept_winner(row)
+    if not chosen and not kept:
         log.warning(
             "no call was timed with its own size, types and epilogue, so none gets our pick"
         )
-    _warn_of_doubts(offered, choices)
-    _warn_of_runners_up(choices)
-    names = winners(chosen, theirs)
-    left = list(names.values()).count(DEFAULT)
-    return Encoded(encode_tunableop(theirs.validators, names), len(names) - left, left)
+    if chosen:
+        _warn_of_doubts(offered, chosen)
+    _warn_of_runners_up(chosen)
+    left = sum(winner.name == DEFAULT for winner in winners.values())
+    return Encoded(tunableop.encode_tunableop(target, winners), len(winners) - left, left)

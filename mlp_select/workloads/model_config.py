@@ -17,6 +17,7 @@ from mlp_select.workloads.model_layers import HEAD, Layer, Model, family_of, lay
 from mlp_select.workloads.tokens import DECODE_TOKENS, PREFILL_TOKENS
 
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 # The multimodal Gemma 3 configs omit the fields that have the defaults of Transformers' class.
 _GEMMA3_DEFAULTS = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 _GEMMA3_DEFAULTS |= {"vocab_size": 262_208}
@@ -130,3 +131,14 @@ def model_calls(path: Path, tp: int, tokens: Sequence[int] | None, log: ReadLog)
         for count in tokens or (DECODE_TOKENS if is_head else (*DECODE_TOKENS, *PREFILL_TOKENS)):
             size = (layer.outputs, count, 1, layer.inputs)
             yield Call(problem, size, layer.count, layer=layer.name, per_step=layer.count)
+
+
+def expert_shape(path: Path, tp: int) -> tuple[int, int]:
+    """Return a model's number of routed experts, and one expert's intermediate size on one rank."""
+    config = _load(path)
+    fields = next(filter(None, (_part(config, name) for name in _TEXT_PARTS)), config)
+    model = Model(fields, "", tp)
+    if not (counts := [name for name in _EXPERT_COUNTS if fields.get(name)]):
+        raise InputError(f"the model has no experts: found none of {', '.join(_EXPERT_COUNTS)}")
+    width = "moe_intermediate_size" if fields.get("moe_intermediate_size") else "intermediate_size"
+    return model.number(counts[0]), model.split(model.number(width), width)

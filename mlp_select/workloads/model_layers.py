@@ -4,6 +4,7 @@ Both fuse the query, key and value projections into one GEMM, and the gate and u
 into another. Tensor parallelism splits the outputs of those, and the inputs of the layer after.
 """
 
+import numbers
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -58,6 +59,12 @@ class Model:
     config: Mapping[str, Any]
     family: str
     tp: int
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.tp, numbers.Integral) and self.tp >= 1):
+            raise InputError(
+                f"{option('tp')} must be a whole number from 1, found {quote(self.tp)}"
+            )
 
     @property
     def has_experts(self) -> bool:

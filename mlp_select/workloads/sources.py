@@ -11,21 +11,25 @@ from mlp_select import limits
 from mlp_select.data.discovery import PARQUET_ENDINGS, Frame, find_files, source_name
 from mlp_select.data.notes import Note, ReadLog, note
 from mlp_select.data.readers import tunableop
+from mlp_select.data.readers.bench_log import bench_calls
 from mlp_select.data.readers.calls import table_calls
 from mlp_select.data.readers.size_list import SIZE_FORMS, listed_calls
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import PathLike, ending, open_stream, read_lines
 from mlp_select.hipblaslt.call import Call
 from mlp_select.hipblaslt.call_log import has_call, joined_lines, logged_calls
+from mlp_select.hipblaslt.columns import TUNING_FILE
 from mlp_select.workloads.model_config import model_calls
 from mlp_select.workloads.tally import tallied
 from mlp_select.workloads.torch_trace import trace_calls
 from mlp_select.workloads.workload_file import find_workload_header, written_calls
 
-# A "log" or a "trace" records a running program. A "list" is any other list or table of sizes.
-Kind = Literal["model", "trace", "log", "list"]
+# A "log" or a "trace" records a running program. A "tuned" file is TunableOp's or hipBLASLt's, and
+# a "list" is a list or a table of sizes.
+Kind = Literal["model", "trace", "log", "tuned", "list"]
 
 _MOST_CALLS = 2**53  # A float holds every whole number up to this.
+_DROPPED_ROWS = ("bad_dimension", "too_large", "cut_row")  # Kinds of notes.
 _CONFIG = "config.json"
 _PROCESS_ID = "%i"  # hipBLASLt replaces this in HIPBLASLT_LOG_FILE.
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*["}]')
@@ -76,12 +80,28 @@ def _files(source: PathLike) -> dict[Path, bool]:
     return find_files(path if path.exists() else os.fspath(source).replace(_PROCESS_ID, "*"))
 
 
+def text_files(source: PathLike) -> list[Path]:
+    """Return a source's files of text, other than traces and configs."""
+    files = (x for x in _files(source) if ending(x) not in PARQUET_ENDINGS)
+    return [path for path in files if not is_model_or_trace(path) and _is_text(path)]
+
+
+def _is_text(path: Path) -> bool:
+    try:
+        next(read_lines(path), "")
+    except InputError:
+        return False
+    return True
+
+
 def _text_calls(path: Path, log: ReadLog) -> tuple[Kind, Iterator[Call]]:
     if table := find_workload_header(path):
         return "list", written_calls(table, log)
-    for _, line in joined_lines(path):
+    for number, line in joined_lines(path):
         if tunableop.LINE.search(line):  # This goes first, as such a line can end in a logged call.
-            return "list", (row.call for row in tunableop.read_tunableop(path, log).rows)
+            return "tuned", (row.call for row in tunableop.read_tunableop(path, log).rows)
+        if number == 1 and TUNING_FILE.match(line):  # ROCm 6.4 writes it with no header.
+            return "tuned", iter(bench_calls(path, log))
         if has_call(line):
             return "log", logged_calls(path)
     calls = table_calls(path, log)
@@ -158,3 +178,18 @@ def read_source(
                     raise
                 cause = str(error).removeprefix(f"{path}: ")
                 yield Reading("list", [], [note("skipped_file", 1, file=str(path), detail=cause)])
+
+
+def listed_rows(path: Path) -> Reading | None:
+    """Return every row of a list or a table of sizes, with repeats. Other sources give None."""
+    if not path.is_file():
+        return None
+    log = ReadLog()
+    with within(path):
+        kind, calls = _calls(path, log, 1, None)
+        if kind != "list":
+            return None
+        rows = list(_admitted(calls, log))
+        if dropped := [own for own in log.notes("") if own.kind in _DROPPED_ROWS]:
+            raise InputError(f"{dropped[0]}; mend or remove them, so that the rows stay in step")
+    return Reading(kind, rows, log.notes(str(path))) if rows else None

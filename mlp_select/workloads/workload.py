@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
+from mlp_select.data import discovery
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.discovery import Frame
 from mlp_select.data.notes import Note, note
@@ -15,7 +17,7 @@ from mlp_select.gemm.epilogue import serves
 from mlp_select.gemm.problem import Problem, choose
 from mlp_select.gemm.sizes import find_rows
 from mlp_select.hipblaslt.call import Call
-from mlp_select.workloads.sources import Reading, no_sizes, read_source
+from mlp_select.workloads.sources import Reading, listed_rows, no_sizes, read_source
 from mlp_select.workloads.tally import rows_of
 from mlp_select.workloads.tokens import Tokens, decode_note, token_counts, weighted_for_decode
 
@@ -120,14 +122,12 @@ def source_name(sources: Sources) -> str:
     """Return what messages call these files, tables in memory or workloads."""
     listed = _listed(sources)
     return first_few(
-        f"the {type(x).__name__}" if isinstance(x, Frame | Workload) else x for x in listed
+        "the Workload" if isinstance(x, Workload) else discovery.source_name(x) for x in listed
     )
 
 
 def _readings(sources: Sequence[Source], tp: int | None, tokens: Tokens | None) -> list[Reading]:
     """Read every file once, though several sources may name it."""
-    if tp is not None and not (isinstance(tp, int | np.integer) and tp >= 1):
-        raise InputError(f"{option('tp')} must be a whole number from 1, found {quote(tp)}")
     counts = None if tokens is None else token_counts(tokens)
     readings: list[Reading] = []
     seen: set[object] = set()
@@ -135,11 +135,33 @@ def _readings(sources: Sequence[Source], tp: int | None, tokens: Tokens | None) 
         if isinstance(source, Workload):
             readings.append(Reading("list", list(source.distinct_calls()), source.notes))
         else:
-            readings += read_source(source, int(tp or 1), counts, seen)
+            readings += read_source(source, 1 if tp is None else tp, counts, seen)
     if (tp, counts) != (None, None) and all(reading.kind != "model" for reading in readings):
         name = option("tokens" if tp is None else "tp")
         raise InputError(f"{name} applies to a model's config.json, and no source is one")
     return readings
+
+
+def _of_type(calls: Sequence[Call], problem_type: str | None, name: str) -> list[Call]:
+    """Keep the calls of one problem type. A list of sizes states none, so it is kept whole."""
+    problems = {call.problem for call in calls}
+    with within(name):
+        chosen = set(choose(problems, problem_type if problems != {Problem()} else None, None))
+    return [call for call in calls if call.problem in chosen]
+
+
+def _workload(merged: Iterable[tuple[Call, tuple[Call, ...]]], notes: Iterable[Note]) -> Workload:
+    rows, variants = zip(*merged, strict=True)
+    return Workload(
+        np.array([row.size for row in rows], np.int64),
+        np.array([row.number for row in rows], np.float64),
+        tuple(row.problem for row in rows),
+        tuple(dict.fromkeys(notes)),
+        tuple(dict(row.arguments) for row in rows),
+        tuple(row.layer for row in rows),
+        np.array([row.per_step for row in rows], np.int64),
+        variants,
+    )
 
 
 def read_workload(
@@ -187,20 +209,15 @@ def read_workload(
         )
     else:
         calls = weighted_for_decode(calls, decode_weight)
-    problems = {call.problem for call in calls}
-    with within(source_name(sources)):
-        chosen = set(choose(problems, problem_type if problems != {Problem()} else None, None))
-    rows, variants = zip(*rows_of(call for call in calls if call.problem in chosen), strict=True)
-    return Workload(
-        np.array([row.size for row in rows], np.int64),
-        np.array([row.number for row in rows], np.float64),
-        tuple(row.problem for row in rows),
-        tuple(dict.fromkeys(notes)),
-        tuple(dict(row.arguments) for row in rows),
-        tuple(row.layer for row in rows),
-        np.array([row.per_step for row in rows], np.int64),
-        variants,
-    )
+    return _workload(rows_of(_of_type(calls, problem_type, source_name(sources))), notes)
+
+
+def read_rows(path: PathLike, *, problem_type: str | None = None) -> Workload:
+    """Read a workload as `read_workload` does, but keep every row of a list or table, in order."""
+    if (listed := listed_rows(Path(path))) is None:
+        return read_workload(path, problem_type=problem_type)
+    calls = _of_type(listed.calls, problem_type, str(path))
+    return _workload([(call, ()) for call in calls], listed.notes)
 
 
 def weighted_by(benchmarks: Benchmarks, workload: Workload, file: str) -> Benchmarks:

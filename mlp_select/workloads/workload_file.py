@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from mlp_select.data.discovery import PARQUET_ENDINGS
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.readers.csv_text import CsvFile, find_header, fitted, header_cells
+from mlp_select.data.readers.csv_text import CsvFile, find_header
+from mlp_select.data.readers.tables.rows import whole_rows
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.atomic import write_file
 from mlp_select.files.fields import key, plain_spaces
@@ -101,17 +102,9 @@ def _call(cells: Mapping[str, str], table: CsvFile, line: int) -> Call:
 
 def written_calls(table: CsvFile, log: ReadLog) -> Iterator[Call]:
     """Yield a call for each row of a file that `find_workload_header` has recognised."""
-    rows = table.rows()
-    keys = [key(cell) for cell in header_cells(next(rows))]
-    if repeated := [name for name, count in Counter(keys).items() if name and count > 1]:
-        raise InputError(f"line {table.header_line}: two columns are named {repeated[0]}")
-    for row in rows:
+    for header, row in whole_rows(table, (), log):
+        keys = list(map(key, header.cells))
+        if repeated := [name for name in keys if name and keys.count(name) > 1]:
+            raise InputError(f"line {header.line}: two columns are named {repeated[0]}")
         with within(f"line {row.line}"):
-            if (cells := fitted(row, len(keys))) is None:
-                log.add("cut_row", row.line)
-            elif [key(cell) for cell in cells[: len(keys)]] == keys:
-                log.add("repeated_header", row.line)
-            else:
-                yield _call(
-                    dict(zip(keys, map(plain_spaces, cells), strict=False)), table, row.line
-                )
+            yield _call(dict(zip(keys, map(plain_spaces, row.cells), strict=True)), table, row.line)

@@ -9,6 +9,8 @@ import stock
 from stock import ALL, MIB, best, call
 
 import mlp_select as ms
+from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
+from mlp_select.gemm.kernels import without_indices
 
 SIZES = stock.measured_sizes(60)
 FIRST, SECOND = SIZES[10], SIZES[40]
@@ -99,6 +101,13 @@ def test_a_library_gives_indices_to_names(export, tmp_path):
     assert all(found[x] == best(x) for x in SIZES if best(x) not in (101, 107))
 
 
+def runnable(size):
+    """The solutions that run the size with no workspace, the slowest first."""
+    fitting = (x for x in ALL.values() if stock.holds(x["problemPredicate"], size))
+    ordered = sorted(fitting, key=lambda x: -stock.seconds(x, size))
+    return [x["index"] for x in ordered if not stock.workspace(x, size)]
+
+
 def key(size, operator="GemmTunableOp_Half_NN", lda=0):
     m, n, _, k = size
     return f"{operator},nn_{m}_{n}_{k}_ld_{lda or m}_{k}_{m}"
@@ -118,6 +127,7 @@ def test_tunableop_names_only_what_was_seen_to_run(export):
         f"{key(UNSEEN)},Default,0\n"
         f"{key(FIRST, 'GemmAndBiasTunableOp_Half_NN')},Default,0\n"
         f"{key(SECOND, lda=8192)},Gemm_Hipblaslt_{best(SECOND)},0\n"
+        f"{key(SECOND, lda=1 << 24)},Default,0\n"
         "GemmStridedBatchedTunableOp_Half_NN,nn_512_512_512_B_64_ld_512_512_512,Default,0\n"
     )
 
@@ -137,11 +147,67 @@ def test_calls_that_share_a_key_must_all_have_been_timed(export, selector):
     assert export("tunableop", *lines, selector=biased).endswith(",Default,0\n")
 
 
-def test_a_result_file_keeps_its_keys_and_its_own_winners(export):
-    keys = [key(FIRST), key(FIRST, lda=8192), key(FIRST, lda=1 << 24), key(UNSEEN)]
-    text = export("tunableop", VALIDATORS, *(f"{x},Gemm_Rocblas_7,0.1\n" for x in keys))
-    names = [f"Gemm_Hipblaslt_{best(FIRST)}"] * 2 + ["Gemm_Rocblas_7"] * 2
-    assert text == VALIDATORS + "".join(f"{x},{y},0\n" for x, y in zip(keys, names, strict=True))
+def test_a_users_winner_stays_unless_it_was_timed_and_lost(export):
+    slower = next(i for i in runnable(FIRST) if i != best(FIRST))
+    theirs = [
+        f"{key(FIRST)},Gemm_Hipblaslt_{slower},0.1\n",
+        f"{key(FIRST, lda=8192)},Gemm_Hipblaslt_{slower},0.2\n",
+        f"{key(SECOND)},Gemm_Rocblas_7,0.3\n",
+        f"{key(SIZES[20])},Default,0.4\n",
+        f"{key(SIZES[21])},Gemm_Hipblaslt_999999,0.5\n",
+        f"{key(UNSEEN)},Gemm_Rocblas_8,0.6\n",
+    ]
+    expected = VALIDATORS + f"{key(FIRST)},Gemm_Hipblaslt_{best(FIRST)},0\n" + "".join(theirs[1:])
+    assert export("tunableop", VALIDATORS, *theirs) == expected
+    assert export("tunableop", call(FIRST), validators=VALIDATORS + "".join(theirs)) == expected
+
+
+def test_winners_of_another_build_are_not_carried_over(selector, tmp_path, cli):
+    ms.save(selector, tmp_path / "s")
+    rows = f"{key(FIRST)},Gemm_Rocblas_7,0.1\n{key(UNSEEN)},Gemm_Hipblaslt_5,0.1\n"
+    (tmp_path / "old.csv").write_text(VALIDATORS.replace("1a2b3c4d", "0ld") + rows)
+    (tmp_path / "new.csv").write_text(VALIDATORS)
+    options = ["--workload", tmp_path / "old.csv", "--validators", tmp_path / "new.csv"]
+    assert "another build" in cli("export", tmp_path / "s", *options, "-o", tmp_path / "o.csv").err
+    assert (tmp_path / "o.csv").read_text() == VALIDATORS + (
+        f"{key(FIRST)},Gemm_Hipblaslt_{best(FIRST)},0\n{key(UNSEEN)},Default,0\n"
+    )
+
+
+def tuning_row(size, index, lda=0):
+    m, n, _, k = size
+    fields = f"N,N,0,1,{m},{n},{k},1,{lda or m},0,0,{k},0,{m},0,{m},0,{'f16_r,' * 4}f32_r"
+    return f"{fields},0,0,0,0,0,none,0,f32_r,512,900,80,3.5,{index},gfx942,304\n"
+
+
+@pytest.mark.parametrize("revision", ["1a2b3c4d5e", "0ld"])
+def test_an_override_files_own_winners_stay(export, revision):
+    slower = next(i for i in runnable(FIRST) if i != best(FIRST))
+    theirs = [tuning_row(FIRST, slower), tuning_row(SECOND, 9999), tuning_row((9, 9, 1, 9), 8)]
+    text = export("override", f"Git Version: {revision}\n", *theirs)
+    is_kept = revision != "0ld"
+    assert [row in text for row in theirs] == [False, is_kept, is_kept]
+    assert overrides(text)[FIRST] == best(FIRST)
+    strided = [tuning_row(FIRST, slower, lda=4096), tuning_row(FIRST, slower)]
+    text = export("override", "Git Version: 1a2b3c4d5e\n", *strided)
+    assert text.splitlines(keepends=True)[2::2] == strided
+
+
+def test_what_tune_decided_holds_in_the_exports(export, selector):
+    other = next(i for i in runnable(SECOND) if i != best(SECOND))
+    exact = {SECOND: ms.Kernel(ALL[other]["name"], index=other)}
+    decided = with_overrides(selector, Overrides({FIRST}, True, exact))
+    lines = map(call, (FIRST, SECOND, UNSEEN))
+    assert overrides(export("override", *lines, selector=decided)) == {SECOND: other}
+    assert export("tunableop", call(FIRST), selector=decided).endswith(",Default,0\n")
+
+
+def test_an_index_does_not_outlive_its_build(export, selector):
+    upgraded = selector.replace(
+        solutions=without_indices(selector.solutions), problem=selector.problem.on(revision="ffff")
+    )
+    with pytest.raises(ms.InputError, match="no solution index"):
+        export("override", selector=upgraded)
 
 
 def test_pytorch_before_2_7_has_other_signatures(export):
@@ -176,3 +242,13 @@ def test_the_command(cli, selector, tmp_path):
     assert "--validators" in cli(*start, tmp_path / "c", "--to", "tunableop").err
     assert cli("export", tmp_path / "all/one", "-o", tmp_path / "c.h", "--prefix", "gemm").code == 0
     assert "gemm_pick(" in (tmp_path / "c.h").read_text()
+
+
+def test_without_a_format_the_flags_tell_it_or_the_choices_are_named(cli, selector, tmp_path):
+    ms.save(selector, tmp_path / "s")
+    start = ["export", tmp_path / "s", "-o"]
+    assert cli(*start, tmp_path / "a.csv", "--revision", "1a2b3c", "--json").json["rows"]
+    for name in ("lib.yaml", "b.csv", "folder"):
+        result = cli(*start, tmp_path / name)
+        assert result.code == 2
+        assert all(f"--to '{x}'" in result.err for x in ("logic", "override", "vllm", "c"))

@@ -104,7 +104,7 @@ def test_the_banner_names_the_target_device_and_its_chip():
         [
             "hipBLASLt git version: 1a2b3c",
             "Query device success: there are 2 devices. (Target device ID is 1)",
-            "Device ID 1 : AMD Instinct MI355X gfx950:sramecc+:xnack- (PCI Chip ID: 0x75a3)",
+            "Device ID 1 : AMD Instinct MI355X VF gfx950:sramecc+:xnack- (PCI Chip ID: 0x75a3)",
             "Device ID 0 : AMD Radeon Graphics gfx1036",
         ]
     )

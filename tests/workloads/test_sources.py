@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import mlp_select as ms
+from mlp_select.workloads.workload import read_rows
 
 MODEL = {"model_type": "qwen2", "hidden_size": 256, "intermediate_size": 704, "dtype": "bfloat16"}
 MODEL |= {"num_hidden_layers": 3, "num_attention_heads": 8, "vocab_size": 1000}
@@ -131,3 +132,13 @@ def test_an_edited_size_loses_the_strides_of_the_old_one(cli, tmp_path):
     workload = ms.read_workload("all.csv")
     assert (workload.sizes[0, 1], workload.arguments[0]) == (9, {})
     assert workload.problems[0].type_label == "TN bf16 plain"
+
+
+@pytest.mark.usefixtures("server")
+def test_a_tables_rows_can_be_kept_in_step(tmp_path):
+    (tmp_path / "a.csv").write_text("m,n,k\n1,2,3\n4,5,6\n1,2,3\n")
+    assert read_rows("a.csv").sizes[:, 0].tolist() == [1, 4, 1]
+    assert len(read_rows("logs/calls.102.log").sizes) == 2
+    (tmp_path / "a.csv").write_text("m,n,k\n1,2,3\n0,5,6\n1,2,3\n")
+    with pytest.raises(ms.InputError, match="line 3"):
+        read_rows("a.csv")

@@ -1,10 +1,13 @@
 """Read PyTorch's TunableOp files: a winner for each call, or a list of untuned calls."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from mlp_select.data.benchmarks import StridedWinner
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, kernel_name, tables_of_cells
 from mlp_select.errors import InputError, quote, within
@@ -18,6 +21,8 @@ from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
 from mlp_select.hipblaslt.arguments import call_problem
 from mlp_select.hipblaslt.call import Call
+
+DEFAULT = "Default"  # The name of the path that PyTorch takes without tuning.
 
 _OPERATOR = re.compile(r"([A-Za-z]{0,40}TunableOp)_([\w:<>]{1,200})_([NTC]{2})")
 LINE = re.compile(rf'(?<![\w:])"?(?:Validator|{_OPERATOR.pattern})"? *(?P<separator>[,;\t])')
@@ -121,16 +126,36 @@ def read_tunableop(path: PathLike, log: ReadLog | None = None) -> TunableFile:
     return found
 
 
-def _winner(name: str) -> Kernel:
+def winner_kernel(name: str) -> Kernel:
+    """Return the kernel that a winner's name stands for. Only hipBLASLt's have an index."""
     found = _INDEXED.fullmatch(name)
     return Kernel(name, index=int(found[1]) if found else None)
+
+
+def _strided_winners(rows: Iterable[TunableRow]) -> tuple[StridedWinner, ...]:
+    """Return each layout's winner, at the sizes that do not have just one packed call."""
+    by_size = defaultdict(list)
+    for row in rows:
+        by_size[row.call.size].append(row)
+    apart = (own for own in by_size.values() if len(own) > 1 or not own[0].call.is_packed)
+    return tuple(
+        StridedWinner(x.call.size, x.call.leading_dimensions, x.winner)
+        for own in apart
+        for x in own
+    )
 
 
 def tunableop_winners(path: Path, log: ReadLog) -> list[RawTable]:
     """Return a result file's winners. A list of untuned calls has none."""
     rows = read_tunableop(path, log).rows
-    named = (row for row in rows if row.winner != UNNAMED)
-    cells = [Cell(x.call.problem, x.call.size, _winner(x.winner), 1) for x in named]
-    if cells:
-        log.add("unnamed_kernel", count=len(rows) - len(cells))
-    return tables_of_cells(cells, "winners", log)
+    named = [row for row in rows if row.winner != UNNAMED]
+    if named:
+        log.add("unnamed_kernel", count=len(rows) - len(named))
+    cells = [Cell(x.call.problem, x.call.size, winner_kernel(x.winner), 1) for x in named]
+    return [
+        replace(
+            table,
+            strided_winners=_strided_winners(x for x in named if x.call.problem == table.problem),
+        )
+        for table in tables_of_cells(cells, "winners", log)
+    ]

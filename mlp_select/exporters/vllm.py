@@ -1,0 +1,172 @@
+"""Work out the entries of vLLM's tuned files from a selector for its fused experts kernel."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlp_select.data.fastest import fastest_runnable
+from mlp_select.data.packing import unpack_timings
+from mlp_select.data.readers.vllm import DIMENSIONS, FAMILY, UNQUANTIZED, FileName, Settings
+from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.files.fields import key
+from mlp_select.gemm.elements import element_type
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
+from mlp_select.inference.selector import Selector
+
+# The token counts at which vLLM's own tuner, benchmark_moe.py, tunes.
+TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+
+# What a user's own table may call each dimension, as `key` spells it.
+_NAMES = {
+    "experts": ("e", "experts", "numexperts", "nexperts", "numlocalexperts"),
+    "intermediate": ("n", "intermediate", "intermediatesize", "moeintermediatesize"),
+    "tokens": ("m", "tokens", "numtokens", "ntokens", "tokencount", "batch", "batchsize"),
+    "device": ("device", "devicename", "gpu"),
+    "dtype": ("dtype",),
+    "block_shape": ("blockshape",),
+}
+_ROLE_OF = {name: role for role, names in _NAMES.items() for name in names}
+_REQUIRED = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
+_OPTIONAL = ("SPLIT_K", "num_warps", "num_stages", "num_ctas", "maxnreg")
+_ROCM_ONLY = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+_SPELLING = {name.lower(): name for name in (*_REQUIRED, *_OPTIONAL, *_ROCM_ONLY)}
+# vLLM's word for a data type, by our label. A quantised type such as int8_w8a16 is its own word.
+_DTYPES = dict.fromkeys(("", "none", "auto", "bf16", "fp16"), UNQUANTIZED)
+_DTYPES |= {"fp32": "float32", "fp8": "fp8_w8a8", "fp8>bf16": "fp8_w8a8", "fp8>fp16": "fp8_w8a8"}
+
+Shape = tuple[int, int]  # The number of experts, and one expert's intermediate size on one rank.
+
+
+class TunedEntry(NamedTuple):
+    """The settings for one token count of one file."""
+
+    file: FileName
+    tokens: int
+    settings: Settings
+    is_measured: bool  # They won a timing of this shape and count on this device.
+
+
+def _dimension_of(selector: Selector) -> dict[str, str]:
+    """Return the name of the selector's dimension for each role that it has."""
+    roles = {_ROLE_OF.get(key(name), ""): name for name in reversed(selector.space.names)}
+    if selector.space.is_gemm or not roles.keys() >= set(DIMENSIONS):
+        raise InputError(
+            f"vLLM's files are by {', '.join(DIMENSIONS)} (or E, N and M), but this selector picks "
+            f"by {selector.space}; train on a folder of vLLM's files, or on timings with those dims"
+        )
+    return roles
+
+
+def _settings(kernel: Kernel, problem: Problem) -> Settings:
+    """Return a kernel's settings in vLLM's spelling and order. vLLM passes each to the kernel."""
+    named = {_SPELLING.get(x.lower(), x): y for x, y in kernel.settings.items() if y is not None}
+    if problem.family != FAMILY:  # What came from vLLM's own files suits it.
+        if lacking := [name for name in _REQUIRED if name not in named]:
+            raise InputError(f"the kernel {quote(kernel.name)} has no {', '.join(lacking)}")
+        if unknown := named.keys() - _SPELLING.values():
+            raise InputError(
+                f"vLLM's kernel has no setting {first_few(map(quote, sorted(unknown)))}"
+            )
+    return {name: named[name] for name in _SPELLING.values() if name in named} | named
+
+
+def _device_name(name: str) -> str:
+    """Return a GPU's name as vLLM puts it into a file's name. All H200s share their files."""
+    name = re.sub(r"[\s/]+", "_", name.strip())
+    if not re.fullmatch(r"[\w().+-]{1,120}", name):
+        raise InputError(f"{quote(name)} is no device name as PyTorch reports one")
+    return "NVIDIA_H200" if "H200" in name.split("_") else name
+
+
+def _timed_device(problem: Problem, stated: object) -> str:
+    """Return the name of the GPU that was timed, or "" if only its architecture is known."""
+    if problem.family == FAMILY and not stated:
+        return problem.gpu
+    name = str(stated or (problem.model if problem.gpu.startswith("gfx") else problem.gpu))
+    if re.fullmatch(r"MI\d+[A-Z]?", name := name or problem.model):
+        name = f"AMD Instinct {name}"
+    return _device_name(name) if name and not name.startswith("gfx") else ""
+
+
+def _file_name(problem: Problem, values: Mapping[str, object]) -> FileName:
+    """Return the name for one problem, whose values are given by role. The device may be ""."""
+    stated = str(values.get("dtype", problem.types))
+    dtype = _DTYPES.get(element_type(stated).label, stated)
+    if (
+        not re.fullmatch(rf"{UNQUANTIZED}|float32|\w*w\d+a\d+\w*", dtype)
+        and problem.family != FAMILY
+    ):
+        raise InputError(f"vLLM has no files for the type {quote(dtype)}; it has such as fp8_w8a8")
+    details = [x for x in problem.epilogue.split("+") if problem.family == FAMILY and x != "plain"]
+    if len(block := re.findall(r"[1-9]\d*", str(values.get("block_shape", "")))) == 2:
+        details.insert(0, f"block_shape=[{block[0]},{block[1]}]")
+    shape = (values[role] for role in ("experts", "intermediate"))
+    device = _timed_device(problem, values.get("device"))
+    return FileName(*shape, device, dtype, tuple(details))  # type: ignore[arg-type]
+
+
+def _named_for(file: FileName, device_name: str | None) -> tuple[FileName, bool]:
+    """Return the name for the device that the user asks for, and whether that one was timed."""
+    if device_name is None and not file.device:
+        raise InputError(
+            f"the selector does not know its GPU's name; pass {option('device_names')} with what "
+            "torch.cuda.get_device_name() gives"
+        )
+    device = file.device if device_name is None else _device_name(device_name)
+    is_timed = set(file.device.lower().split("_")) - {""} <= set(device.lower().split("_"))
+    named = file._replace(device=device)
+    if "/" in str(named) or FileName.parse(str(named)) != named:
+        raise InputError(f"{quote(str(named), 200)} is no name that vLLM looks for")
+    return named, is_timed
+
+
+def _predicted(
+    selector: Selector, problem: Mapping[str, object], ran: Collection[str]
+) -> Kernel | None:
+    """Return the network's favourite among the kernels that were seen to run with this type."""
+    kernels = dict(zip(selector.kernels, selector.solutions, strict=True))
+    return next((kernels[name] for name in selector.ranking(**problem) if name in ran), None)
+
+
+def vllm_entries(
+    selector: Selector, shapes: Sequence[Shape], device_name: str | None
+) -> Iterator[TunedEntry]:
+    """Yield the measured winners, and predictions for those of `shapes` that were not measured."""
+    dimension_of, space = _dimension_of(selector), selector.space
+    if (packed := unpack_timings(selector.provenance.packed_timings, space)) is None:
+        raise InputError(f"its kernels lack vLLM's settings, such as {', '.join(_REQUIRED)}")
+    timings = packed.benchmarks
+    in_shape = {dimension_of[role] for role in DIMENSIONS}
+    # Files that differ only in shape are of one kind. A context holds the further dimensions.
+    context_of: dict[FileName, dict[str, object]] = {}
+    ran, measured = defaultdict(set), set()
+    for row, speeds in zip(timings.sizes, timings.speed, strict=True):
+        problem = dict(zip(space.names, space.decode(row), strict=True))
+        values = {role: problem[name] for role, name in dimension_of.items()}
+        file, is_timed = _named_for(_file_name(selector.problem, values), device_name)
+        kind = file._replace(experts=0, intermediate=0)
+        context = {name: value for name, value in problem.items() if name not in in_shape}
+        context_of.setdefault(kind, context)
+        earlier = context_of.setdefault(file, context)
+        if differing := [name for name in context if context[name] != earlier[name]]:
+            raise InputError(
+                f"{file} cannot hold winners for several values of {quote(differing[0])}, since "
+                "vLLM's names do not state it; train on the timings of one value"
+            )
+        ran[kind] |= {timings.solutions[i].name for i in np.flatnonzero(speeds > 0)}
+        if (column := fastest_runnable(speeds, lambda _: True)) is not None:
+            measured.add(file)
+            settings = _settings(timings.solutions[column], selector.problem)
+            yield TunedEntry(file, int(values["tokens"]), settings, is_timed)
+    for kind, names in ran.items():
+        for experts, intermediate in shapes:
+            file = kind._replace(experts=experts, intermediate=intermediate)
+            for tokens in TOKEN_COUNTS if file not in measured else ():
+                asked = zip(DIMENSIONS, (experts, intermediate, tokens), strict=True)
+                problem = context_of[kind] | {dimension_of[role]: x for role, x in asked}
+                if kernel := _predicted(selector, problem, names):
+                    yield TunedEntry(file, tokens, _settings(kernel, selector.problem), False)
