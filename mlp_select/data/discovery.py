@@ -54,14 +54,16 @@ def paths_and_frames(data: Data) -> tuple[list[PathLike], list[Frame]]:
 
 
 def _is_data(path: Path) -> bool:
-    return ending(path) in _DATA_ENDINGS or plain_path(path).name.lower().endswith(TRITON_ENDING)
+    is_tuned = path.name.startswith("E=") and ending(path) == ".json"  # vLLM names its files so.
+    is_cache = plain_path(path).name.lower().endswith(TRITON_ENDING)
+    return ending(path) in _DATA_ENDINGS or is_cache or is_tuned
 
 
 def _in_folder(folder: Path) -> Iterator[Path]:
     """Yield the files that may hold data, leaving out hidden files and selector folders."""
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if not {"card.yaml", "library.yaml"} <= set(names):
+        if "card.yaml" not in names or {"library.yaml", "weights.npz"}.isdisjoint(names):
             paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
             yield from filter(_is_data, paths)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.discovery import PARQUET_ENDINGS, Frame
+from mlp_select.data.discovery import PARQUET_ENDINGS, Frame, source_name
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.options import ReadOptions
+from mlp_select.data.options import Names, ReadOptions
 from mlp_select.data.readers import bench_log
 from mlp_select.data.readers.csv_text import CsvFile, NumberFormat, find_header
 from mlp_select.data.readers.probe import Probe
@@ -68,7 +68,7 @@ def _calls(table: _Rows, log: ReadLog) -> Iterator[Call]:
         first = next(rows := iter(table.rows))
         layout = layout_of(names, ReadOptions(), lambda i: is_known(first.cells[places[i]]))
         counts = column(list(map(key, names)), COUNT_KEYS)
-    whole, or_one = table.numbers.whole, table.numbers.batch
+    whole, or_one = table.numbers.whole, table.numbers.whole_or_one
     numbers = list(zip((whole, whole, or_one, whole, or_one), (*layout.size, counts), strict=True))
     stating = [places[i] for i in layout.of(Role.PROBLEM)]
 
@@ -105,34 +105,58 @@ def table_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call] | None:
     return chain.from_iterable(_calls(table, log) for table in tables)
 
 
-def _problems(table: _Rows, space: Space, log: ReadLog) -> Iterator[list[int]]:
-    with within(table.place_of_header):
-        try:
-            columns = [named_column(table.header, name) for name in space.names]
-        except InputError as error:
-            raise InputError(f"{error}; the dimensions are {', '.join(space.names)}") from None
-    encoded = cache(table.numbers.encoded)
-    for row in table.rows:
-        with within(f"{log.line_word} {row.line}"):
-            own = [encoded(x, row.cells[i]) for x, i in zip(space.dimensions, columns, strict=True)]
-        yield own
+def _named_rows(
+    source: Path | Frame, dims: Sequence[str], log: ReadLog
+) -> Iterator[tuple[int, NumberFormat, list[str], str]]:
+    """Yield each row's line, its number format, its cells under `dims`, and its call count."""
+    keys = set(map(key, dims))
+    if not isinstance(source, Path) or ending(source) in PARQUET_ENDINGS:
+        tables = _frame_rows(source, log)
+    else:  # A header with only some of the dimensions gets an error that names a missing one.
+        csv_file = Probe(source, ReadOptions(dims=dims)).table
+        csv_file = csv_file or find_header(source, lambda found: not keys.isdisjoint(found))
+        if csv_file is None:
+            raise InputError(f"expected a header with the dimensions {', '.join(dims)}")
+        tables = _csv_rows(csv_file, dims, log)
+    for table in tables:
+        with within(table.place_of_header):
+            try:
+                columns = [named_column(table.header, name) for name in dims]
+            except InputError as error:
+                raise InputError(f"{error}; the dimensions are {', '.join(dims)}") from None
+            counts = column(list(map(key, table.header)), [x for x in COUNT_KEYS if x not in keys])
+        for line, cells, _ in table.rows:
+            count = "" if counts is None else cells[counts]
+            yield line, table.numbers, [cells[i].strip() for i in columns], count
+    if "cut_row" in log.first:  # Dropping it would shift every later pick by a row.
+        raise InputError(f"line {log.first['cut_row'][0]}: the row lacks a dimension")
+
+
+def read_named_calls(
+    source: Path | Frame, dims: Names | Space
+) -> tuple[Space, np.ndarray, np.ndarray]:
+    """Return the space of a table of problems, its encoded rows in order, and their call counts.
+
+    If `dims` has only names, the categories are found as they are in a table of timings.
+    """
+    log, names = ReadLog(), ReadOptions(dims=dims).dimensions
+    with within(source_name(source)):
+        if not (rows := list(_named_rows(source, names, log))):
+            raise InputError("the table has no rows")
+        space, numbers = dims, rows[0][1]
+        if not isinstance(space, Space):
+            columns = zip(*(cells for _, _, cells, _ in rows), strict=True)
+            space = Space(tuple(map(numbers.dimension, names, map(set, columns))))
+        encode, encoded, calls = cache(numbers.encoded), [], []
+        for line, _, cells, count in rows:
+            with within(f"{log.line_word} {line}"):
+                encoded.append(list(map(encode, space.dimensions, cells)))
+                calls.append(1 if space is dims else numbers.whole_or_one(count))
+                if calls[-1] < 0:
+                    raise InputError(f"a call count cannot be negative, found {quote(count)}")
+    return space, np.array(encoded, np.int64), np.array(calls, np.float64)
 
 
 def read_problems(path: Path, space: Space) -> np.ndarray:
     """Return a table's rows in their order, encoded for a space with named dimensions."""
-    log, keys = ReadLog(), set(map(key, space.names))
-    with within(path):
-        if ending(path) in PARQUET_ENDINGS:
-            tables = _frame_rows(path, log)
-        else:  # A header with only some of the dimensions gets an error that names a missing one.
-            csv_file = Probe(path, ReadOptions(dims=space)).table
-            csv_file = csv_file or find_header(path, lambda found: not keys.isdisjoint(found))
-            if csv_file is None:
-                raise InputError(f"expected a header with the dimensions {', '.join(space.names)}")
-            tables = _csv_rows(csv_file, space.names, log)
-        rows = [row for table in tables for row in _problems(table, space, log)]
-        if "cut_row" in log.first:  # Dropping it would shift every later pick by a row.
-            raise InputError(f"line {log.first['cut_row'][0]}: the row lacks a dimension")
-        if not rows:
-            raise InputError("the table has no rows")
-    return np.array(rows, np.int64)
+    return read_named_calls(path, space)[1]

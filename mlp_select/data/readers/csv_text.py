@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,9 @@ _HEADER_START = 1000  # This many characters nearly always tell. A header can be
 _SEPARATORS = ",;\t|"
 BLANK = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or 1.234.
+# A dimension with this many distinct numbers for each word is a number, and the words are typing
+# errors. One such as `window`, with "none", 128 and 256, is a category.
+_NUMBERS_FOR_EACH_WORD = 5
 _SPACES = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3})")
 
 
@@ -120,10 +123,18 @@ class NumberFormat:
     def size(self, cells: Sequence[str], columns: Sequence[int | None]) -> Size:
         """Parse (M, N, batch, K) from these columns. A batch that is absent or blank is 1."""
         m, n, batch, k = ("" if i is None else cells[i] for i in columns)
-        return self.whole(m), self.whole(n), self.batch(batch), self.whole(k)
+        return self.whole(m), self.whole(n), self.whole_or_one(batch), self.whole(k)
 
-    def batch(self, cell: str) -> int:
+    def whole_or_one(self, cell: str) -> int:
+        """Parse a batch or a count, which is 1 if the cell is blank."""
         return 1 if is_blank(cell) else self.whole(cell)
+
+    def dimension(self, name: str, cells: Collection[str]) -> Dimension:
+        """Return the dimension that has these distinct cells: a whole number or a category."""
+        filled = set(map(plain_spaces, cells)) - {""}
+        numbers = sum(map(self.is_number, filled))
+        is_number = numbers >= _NUMBERS_FOR_EACH_WORD * (len(filled) - numbers)
+        return Dimension(name) if is_number else Dimension.of(name, filled)
 
     def encoded(self, dimension: Dimension, cell: str) -> int:
         """Parse the value of a named dimension, and return its code."""
@@ -176,12 +187,6 @@ def check_width(row: Row, width: int) -> None:
             f"line {row.line}: {len(row.cells)} fields under a header of {width}; "
             "is there a decimal comma or a separator without quotes?"
         )
-
-
-def fitted(row: Row, width: int) -> list[str] | None:
-    """Return the cells of a row under a header of `width` columns, or None if it has fewer."""
-    check_width(row, width)
-    return row.cells if len(row.cells) >= width else None
 
 
 def header_cells(row: Row) -> list[str]:

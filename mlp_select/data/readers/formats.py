@@ -24,6 +24,7 @@ from mlp_select.data.readers import (
     triton,
     tunableop,
     tune_timings,
+    vllm,
     wide_csv,
 )
 from mlp_select.data.readers.csv_text import CsvFile, find_header, header_cells
@@ -213,6 +214,7 @@ FORMATS = (
         _ends_in(*PARQUET_ENDINGS),
         lambda x, log: read_frame(x.path, x.options, log),
     ),
+    Format("vLLM tuned file", lambda x: vllm.is_vllm_file(x.path), _log_reader(vllm.vllm_winners)),
     Format("Triton cache", _is_triton_cache, triton.read_cache),
     Format(
         "JSON",

@@ -1,5 +1,6 @@
 """The problem of each row: a GEMM's size, or the values of the named dimensions."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,14 +10,7 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import Coded
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import Table
-from mlp_select.errors import InputError
-from mlp_select.files.fields import plain_spaces
-from mlp_select.space.dimension import Dimension
 from mlp_select.space.space import GEMM, Space
-
-# A dimension with over this many numbers for each word is a number, and the words are typing
-# errors. One such as `window`, with "none", 128 and 256, is a category.
-_NUMBERS_FOR_EACH_WORD = 4
 
 
 class Sizes(NamedTuple):
@@ -28,28 +22,19 @@ class Sizes(NamedTuple):
     columns: tuple[str, ...]  # These are the names of the dimensions in the table.
 
 
-def _dimension(name: str, rows: Table, column: int) -> Dimension:
-    def filled(cell: str) -> str:
-        if not (text := plain_spaces(cell)):
-            raise InputError("a dimension has no value")
-        return text
-
-    cells = rows.parsed(column, filled).values
-    numbers = sum(map(rows.number_format.is_number, cells))
-    is_number = numbers > _NUMBERS_FOR_EACH_WORD * (len(cells) - numbers)
-    return Dimension(name) if is_number else Dimension.of(name, cells)
-
-
 def sizes_of(table: Table, layout: Layout, log: ReadLog) -> Sizes:
     """Parse the dimensions. Each distinct cell is parsed once, so the time is linear in rows."""
     codes, rows = table.distinct([i for i in layout.size if i is not None])
     numbers, space = table.number_format, GEMM
+    parsers: list[Callable[[str], int]]
     if layout.dims:
-        space = Space(tuple(_dimension(name, rows, i) for i, name in enumerate(layout.dims)))
+        space = Space(
+            tuple(numbers.dimension(x, rows.parsed(i).values) for i, x in enumerate(layout.dims))
+        )
         parsers = [partial(numbers.encoded, dimension) for dimension in space.dimensions]
     else:
-        parsers = [partial(x) for x in (numbers.whole, numbers.whole, numbers.batch, numbers.whole)]
-        parsers = [parse for parse, i in zip(parsers, layout.size, strict=True) if i is not None]
+        batch = [] if None in layout.size else [numbers.whole_or_one]
+        parsers = [numbers.whole, numbers.whole, *batch, numbers.whole]
     # These are Python's integers, since a GEMM's dimension may be past 2^63.
     parsed = (rows.parsed(i, parse) for i, parse in enumerate(parsers))
     columns = [np.array(values, object)[own].tolist() for own, values in parsed]
@@ -57,7 +42,8 @@ def sizes_of(table: Table, layout: Layout, log: ReadLog) -> Sizes:
         columns.insert(layout.size.index(None), [1] * len(rows))
     sizes = list(zip(*columns, strict=True))
     is_usable = np.ones(len(table), bool)
-    if space.is_gemm and (dropped := [i for i, x in enumerate(sizes) if not ReadLog().admits(x)]):
+    trial = ReadLog()  # Counting rows takes a pass over them, which good sizes are spared.
+    if space.is_gemm and (dropped := [i for i, x in enumerate(sizes) if not trial.admits(x)]):
         counts = np.bincount(codes)
         is_usable = ~np.isin(codes, dropped)
         for i in dropped:

@@ -29,6 +29,46 @@ def is_numeric(array: pa.ChunkedArray) -> bool:
     return bool(pa.types.is_floating(array.type) or pa.types.is_integer(array.type))
 
 
+def _firsts(codes: np.ndarray) -> np.ndarray | None:
+    """Return where each code first appears, if the codes appear in their own order."""
+    highest = np.maximum.accumulate(codes[: codes.argmax() + 1])
+    expected = np.arange(highest[-1] + 1, dtype=codes.dtype)
+    firsts = np.searchsorted(highest, expected)
+    return firsts if (codes[firsts] == expected).all() else None
+
+
+def _numbered(
+    columns: Sequence[tuple[np.ndarray, int]], rows: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Number the combinations of codes as they appear, and find the first row of each.
+
+    Each column comes with how many codes it has.
+    """
+    if not columns:
+        return np.zeros(rows, np.int32), np.zeros(1, np.int64)
+    if len(columns) == 1 and (firsts := _firsts(columns[0][0])) is not None:
+        return columns[0][0], firsts
+    # The rows of one problem mostly stand together, so only the first of a run is looked up.
+    is_new = np.zeros(rows, bool)
+    is_new[0] = True
+    for codes, _ in columns:
+        is_new[1:] |= codes[1:] != codes[:-1]
+    starts = np.flatnonzero(is_new) if 2 * np.count_nonzero(is_new) < rows else None
+    combined, possible = np.zeros(rows if starts is None else len(starts), np.int64), 1
+    for codes, count in columns:
+        if possible * count > INT64_MAX:
+            combined, possible = pd.factorize(combined)[0], rows
+        combined *= count
+        combined += codes if starts is None else codes[starts]
+        possible *= count
+    numbers = pd.factorize(combined, size_hint=_FIRST_HASH_TABLE)[0].astype(np.int32)
+    firsts = _firsts(numbers)
+    assert firsts is not None  # pandas numbers values as they appear.
+    if starts is None:
+        return numbers, firsts
+    return np.repeat(numbers, np.diff(starts, append=rows)), starts[firsts]
+
+
 @dataclass(frozen=True)
 class Table:
     """A table with at least one row. Columns are known by position, since names can repeat."""
@@ -56,31 +96,23 @@ class Table:
         return InputError(f"{self.line_word} {self.lines[row]}: {error}")
 
     def _encoded(self, column: int) -> tuple[np.ndarray, pa.Array]:
-        array = self.data.column(column).dictionary_encode(null_encoding="encode").combine_chunks()
-        return array.indices.to_numpy(), array.dictionary
+        chunks = self.data.column(column).dictionary_encode(null_encoding="encode")
+        array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        return array.indices.cast(pa.int32()).to_numpy(), array.dictionary
 
     def distinct(self, columns: Sequence[int]) -> tuple[np.ndarray, "Table"]:
         """Number the distinct rows of these columns. Return each row's number, and those rows."""
-        combined, possible = np.zeros(len(self), np.int64), 1
-        for codes, values in map(self._encoded, columns):
-            if possible * len(values) > INT64_MAX:
-                combined, possible = pd.factorize(combined)[0], len(self)
-            combined *= len(values)
-            combined += codes
-            possible *= len(values)
-        if possible > 1:
-            combined = pd.factorize(combined, size_hint=_FIRST_HASH_TABLE)[0]
-        codes = combined.astype(np.int32)
-        # Rows are numbered as they appear, so a new one is where the highest number so far grows.
-        highest = np.maximum.accumulate(codes[: codes.argmax() + 1])
-        firsts = np.searchsorted(highest, np.arange(highest[-1] + 1, dtype=np.int32))
+        varying = [(x, len(values)) for x, values in map(self._encoded, columns) if len(values) > 1]
+        codes, firsts = _numbered(varying, len(self))
         data = self.data.select(columns).take(firsts)
         return codes, replace(self, data=data, lines=self.lines[firsts])
 
     def cells(self, column: int) -> list[str]:
         """Return the text of a column, row by row."""
-        codes, values = self._encoded(column)
-        return list(np.array(list(map(as_text, values.to_pylist())), object)[codes])
+        array = self.data.column(column)
+        if pa.types.is_dictionary(array.type):  # Its dictionary may hold far more than these rows.
+            array = array.cast(array.type.value_type)
+        return list(map(as_text, array.to_pylist()))
 
     def described(self, columns: Sequence[int], describe: Callable[[dict[int, str]], Any]) -> Coded:
         """Call `describe` once for each distinct row of these columns, with its cells by column."""
