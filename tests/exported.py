@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 from samples import constant_node, random_selector, random_sizes, with_ranges
 
+import mlp_select as ms
 from mlp_select.gemm.predicates import Rule
 from mlp_select.inference import numpy_pick
+from mlp_select.network.weights import Block, Layer
+from mlp_select.space.dimension import Dimension
 from mlp_select.tensile.library import decode_node
 
 TOP = 2**31 - 1
@@ -63,6 +66,49 @@ def sparse():
 
     blocks = tuple(x._make(map(thinned, x)) for x in selector.network.blocks)
     return with_ranges(selector.replace(network=selector.network._replace(blocks=blocks)))
+
+
+SPACE = ms.Space(
+    (
+        Dimension("batch"),
+        Dimension("dtype", ("bfloat16", "float16", '=x */ "é", ??/')),
+        Dimension("seq len */ int"),
+        Dimension("causal", ("False", "True")),
+        Dimension("k"),
+    )
+)
+INVALID_PROBLEMS = np.array(
+    [[-1, 0, 8, 0, 8], [8, 3, 8, 0, 8], [8, -1, 8, 0, 8], [8, 0, 8, 2, 8], [8, 0, 8, 0, TOP + 1]]
+)
+
+
+def problems(count=600):
+    """Return encoded problems of `SPACE`, with zeros, powers of two and the largest number."""
+    rng = np.random.default_rng(0)
+    rows = (2 ** rng.uniform(0, 20, (count, 5))).astype(np.int64)
+    edges = rng.choice([0, 1, 64, 3 << 10, 1 << 30, TOP], rows.shape)
+    rows = np.where(rng.random(rows.shape) < 0.3, edges, rows)
+    rows[:, 1], rows[:, 3] = rng.integers(3, size=count), rng.integers(2, size=count)
+    return rows
+
+
+def named():
+    """Return a random selector of `SPACE`. Its kernels' GEMM conditions must be ignored."""
+    rng = np.random.default_rng(1)
+
+    def layer(inputs, outputs):
+        kernel = rng.normal(0, inputs**-0.5, (inputs, outputs))
+        return Layer(np.float32(kernel), np.float32(rng.normal(0, 0.1, outputs)))
+
+    mean = np.float32([12, 4, 0.3, 0.3, 0.3, 12, 4, 0.5, 0.5, 12, 4])
+    block = Block(layer(11, 16), layer(16, 24), layer(11, 24))
+    kernels = tuple(
+        ms.Kernel(settings={"BLOCK_M": 16 << i, "EVEN": i % 2 == 0, "f": 0.5, "mode": "007"})
+        for i in range(6)
+    )
+    kernels = (*kernels, ms.Kernel("plain", rule=Rule(multiple=(64, 64, 64, 64))))
+    network = ms.Network(mean, mean / 2, (block,), layer(24, len(kernels)))
+    return ms.Selector(network, kernels, space=SPACE)
 
 
 def selectors(tuned):

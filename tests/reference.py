@@ -96,3 +96,20 @@ def check_logic_file(text, sources):
     assert 0 not in mlp["scaler"]["scale"]
     assert len(logits(mlp, (64, 64, 1, 64))) == len(solutions)  # the shapes chain from 12 inputs
     return logic
+
+
+def named_features(categories, row):
+    """Return the features of an encoded problem. `categories` counts those of each dimension."""
+    found = []
+    for count, x in zip(categories, row, strict=True):
+        trailing_zeros = len(bin(x)) - len(bin(x).rstrip("0")) if x else 0
+        found += [x == i for i in range(count)] if count else [math.log2(1 + x), trailing_zeros]
+    return np.array(found, float)
+
+
+def network_logits(network, features):
+    """Return the logits of weights that are laid out as in Flax, computed in float64."""
+    x = (features - network.mean) / network.scale
+    for (kernel1, bias1), (kernel2, bias2), (kernel, bias) in network.blocks:
+        x = np.maximum(np.maximum(x @ kernel1 + bias1, 0) @ kernel2 + bias2 + x @ kernel + bias, 0)
+    return x @ network.dense.kernel + network.dense.bias

@@ -16,56 +16,65 @@ from mlp_select.errors import InputError
 
 if TYPE_CHECKING:
     from mlp_select.workflows.select import Selection
-    from mlp_select.workflows.select.network import Pick
+    from mlp_select.workflows.select.network import PickRecord
 
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
-_FEW_SIZES = 10  # whose lines fit a pipe's buffer, so that a closed one needs no handling
+_FEW_SIZES = 10  # The lines of this many fit a pipe's buffer, so a closed pipe needs no handling.
 
 
-def _inert(name: str | None) -> str:
-    """A spreadsheet runs a cell that starts like a formula, even a quoted one."""
-    return f"'{name}" if name and name[0] in "=+-@\t\r" else name or ""
+def _as_text(cell: object) -> object:
+    """Keep a spreadsheet from running a cell that starts like a formula, even a quoted one."""
+    is_formula = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r"))
+    return f"'{cell}" if is_formula else "" if cell is None else cell
+
+
+def _label(record: PickRecord) -> str:
+    """Return a record's problem as it could be typed."""
+    if "size" in record:
+        return output.size_label(record["size"])
+    return ",".join(f"{name}={value}" for name, value in record["problem"].items())
 
 
 def _print_csv(selection: Selection) -> None:
     writer = csvlib.writer(sys.stdout, quoting=csvlib.QUOTE_NONNUMERIC, lineterminator="\n")
     ranks, more = selection.ranks, ("index", "status") if selection.of_a_build else ()
     ranked = (f"rank{i + 1}" for i in range(ranks))
-    writer.writerow(["m", "n", "batch", "k", "kernel", *ranked, *more])
+    writer.writerow(map(_as_text, [*selection.space.names, "kernel", *ranked, *more]))
     for pick in selection.picks:
+        values = pick.get("size") or pick["problem"].values()
         names = [pick["kernel"], *pick["ranked"], *[""] * ranks][: ranks + 1]
-        writer.writerow([*pick["size"], *map(_inert, names), *(pick[key] for key in more)])
+        writer.writerow([*map(_as_text, [*values, *names]), *(pick[key] for key in more)])
 
 
-def _print(pick: Pick, selection: Selection) -> None:
+def _print(pick: PickRecord, selection: Selection) -> None:
     kernel = pick["kernel"] or f"({pick.get('status', 'none')})"
     if selection.of_a_build and pick["index"] is not None:
         kernel = f"{pick['index']}  {kernel}"
-    print(f"{output.size_label(pick['size'])}  {kernel}")
+    print(f"{_label(pick)}  {kernel}")
     for rank, name in enumerate(pick["ranked"] if selection.ranks else ()):
         logit = f"  (logit {pick['logits'][rank]:.2f})" if "logits" in pick else ""
         print(f"  {rank + 1}. {name}{logit}")
     if pick.get("margin") is not None:
         print(f"  margin over the runner-up: {pick['margin']:.2f}")
     for near in pick.get("nearest", ()):
-        print(
-            f"  nearest measured: {output.size_label(near['size'])}, "
-            f"{near['octaves']:.2f} octaves away"
-        )
+        print(f"  nearest measured: {_label(near)}, {near['octaves']:.2f} octaves away")
 
 
 def select(
     selector: flags.SelectorPath,
     sizes: Annotated[
-        list[str], Argument(help="MxNxK, MxNxBATCHxK, m=..,n=..,k=.., or files of sizes.")
+        list[str],
+        Argument(
+            help="Problems, as MxNxK, MxNxBATCHxK or name=value,name=value; or files of them."
+        ),
     ],
     top: Annotated[
-        int | None, Option(min=1, help="Also rank this many kernels that can run each size.")
+        int | None, Option(min=1, help="Also rank this many kernels that can run each problem.")
     ] = None,
     explain: Annotated[
-        bool, Option("--explain", help="Show runners-up, margin and nearest measured sizes.")
+        bool, Option("--explain", help="Show runners-up, margin and nearest measured problems.")
     ] = False,
     problem_type: flags.ProblemType = None,
     gpu: flags.Gpu = None,
@@ -75,7 +84,7 @@ def select(
     csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
     json: flags.Json = False,
 ) -> None:
-    """Show the kernel that the runtime would launch for each size."""
+    """Show the kernel that is picked for each problem."""
     from mlp_select.workflows.select import SelectOptions, select
 
     if csv and (json or explain):
@@ -93,15 +102,16 @@ def select(
             warnings += 1
             if warnings <= _MOST_WARNINGS:
                 sys.stdout.flush()
-                log.warning("%s: %s", output.size_label(pick["size"]), warning)
+                log.warning("%s: %s", _label(pick), warning)
     if warnings > _MOST_WARNINGS:
         log.warning("and %d more, which --json lists", warnings - _MOST_WARNINGS)
 
 
 def run_if_plain(arguments: list[str]) -> bool:
-    """Run `select PATH SIZE... [--json]` without Typer, and say whether that was the command.
+    """Run `select PATH SIZE... [--json]` without Typer, and return whether that was the command.
 
-    To convert any argument, Typer imports pydantic, which takes as long as the rest of the job.
+    Typer imports pydantic to convert even one argument, which makes this command take half as long
+    again. `benchmarks/speed.py --only start_up` times both ways, since `--top` goes through Typer.
     """
     json = arguments[-1:] == ["--json"]
     match arguments[:-1] if json else arguments:

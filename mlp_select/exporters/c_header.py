@@ -1,11 +1,10 @@
-"""A selector as one C99 header. `c_header.h.jinja` has the code; this module has its numbers."""
+"""A selector as one C99 header. The templates hold the code, and this module the numbers."""
 
 import hashlib
 import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from importlib.resources import files
 from typing import NamedTuple
 
 import jinja2
@@ -20,12 +19,11 @@ from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.sparsity import joined
 from mlp_select.network.weights import Layer, Network
-from mlp_select.space.features import FEATURES
 
 DEFAULT_PREFIX = "mlp_select"
 
-_LANES = 8  # floats in a vector of AVX, or in two of SSE and NEON
-_WIDEST_STRIP = 56  # floats that fit 14 of SSE's 16 registers
+_LANES = 8  # This many floats fill a vector of AVX, or two of SSE or NEON.
+_WIDEST_STRIP = 56  # This many floats fill 14 of SSE's 16 registers.
 # A layer is written out term by term if it is at most this full: a scalar term costs a little more
 # than one of SSE's vectors. The second limit keeps the compile quick.
 _SPARSE_SHARE = 1 / 5
@@ -38,7 +36,7 @@ class _Step(NamedTuple):
 
     start: int
     kernel: np.ndarray  # [in, out]
-    biases: np.ndarray  # [1, out], or [1 + boxes, out] in the block that the ranges shift
+    biases: np.ndarray  # [1, out], or [1 + boxes, out] in the block that the ranges change
     relu: bool
 
     @property
@@ -51,12 +49,12 @@ class _Step(NamedTuple):
 
     @property
     def strip(self) -> int:
-        """The outputs that are summed together, in whole vectors."""
+        """The number of outputs that are summed at once, rounded up to whole vectors."""
         return math.ceil(self.kernel.shape[1] / self.strips / _LANES) * _LANES
 
     @property
     def width(self) -> int:
-        """The outputs, padded to whole strips."""
+        """The number of outputs, padded to whole strips."""
         return self.strips * self.strip
 
     @property
@@ -69,7 +67,7 @@ class _Step(NamedTuple):
         return np.pad(rows, ((0, 0), (0, self.width - rows.shape[1])))
 
     def sums(self) -> Iterator[str]:
-        """Each output as an expression of the units `u`."""
+        """Yield each output as a C expression of the units `u`."""
         for column, bias in zip(self.kernel.T, self.biases[0], strict=True):
             terms = [f"{_number(column[i])} * u[{self.start + i}]" for i in np.flatnonzero(column)]
             if bias or not terms:
@@ -78,7 +76,7 @@ class _Step(NamedTuple):
 
 
 def _steps(network: Network, ranges: Ranges | None, order: np.ndarray) -> list[_Step]:
-    """The units are laid out as: features, hidden, outputs, hidden, outputs, ..., logits."""
+    """Return the layers, for units that lie as features, hidden, outputs, ..., and logits."""
     steps, start = [], 0
     for number, block in enumerate(network.blocks):
         variants = [block]
@@ -93,12 +91,12 @@ def _steps(network: Network, ranges: Ranges | None, order: np.ndarray) -> list[_
 
 
 def _number(value: object) -> str:
-    """A float has the fewest digits that preserve it as a float32."""
+    """Return a C literal. A float gets the fewest digits that preserve it as a float32."""
     return f"{np.float32(value)!s}f" if isinstance(value, float | np.floating) else str(value)
 
 
 def _numbers(values: Iterable[object]) -> str:
-    """The inside of an initialiser, on as many lines as it needs."""
+    """Return the inside of an initialiser, on as many lines as it needs."""
     flat = values.ravel() if isinstance(values, np.ndarray) else values
     text = ", ".join(map(_number, flat))
     return "\n    ".join(textwrap.wrap(text, 96, break_on_hyphens=False))
@@ -113,7 +111,7 @@ def _rule(rule: Rule) -> str:
 
 
 def _string(text: str) -> str:
-    """A literal that holds `text` in UTF-8. `?` could start a trigraph."""
+    """Return a literal that holds `text` in UTF-8. A `?` is escaped, as it can start a trigraph."""
     characters = (
         chr(byte) if ord(" ") <= byte <= ord("~") and byte not in b'"\\?' else f"\\{byte:03o}"
         for byte in text.encode(errors="backslashreplace")
@@ -121,8 +119,13 @@ def _string(text: str) -> str:
     return '"' + "".join(characters) + '"'
 
 
+def _argument(position: int, name: str) -> str:
+    """Return a C identifier for a dimension. With its number, it is no keyword or macro."""
+    return "_".join([f"d{position}", *re.findall(r"[A-Za-z0-9]+", name[:40])])
+
+
 def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
-    """A header whose `<prefix>_pick(m, n, batch, k)` gives what `selector.pick` gives."""
+    """Return a header whose `<prefix>_pick` and `<prefix>_rank` give what `pick` and `top_k` do."""
     if not isinstance(prefix, str) or not _PREFIX.fullmatch(prefix):
         raise InputError(
             f"{option('prefix')} must be a letter followed by letters, digits or underscores, "
@@ -132,13 +135,18 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
     order = runtime_order(selector.table)
     steps = _steps(network, ranges, order)
     environment = jinja2.Environment(
-        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader(__package__, "."),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters.update(numbers=_numbers, rule=_rule, string=_string)
-    source = files(__package__).joinpath("c_header.h.jinja").read_text()
-    code = environment.from_string(source).render(
+    template = "c_header_gemm.h.jinja" if selector.space.is_gemm else "c_header_named.h.jinja"
+    code = environment.get_template(template).render(
         p=prefix.rstrip("_"),
         problem=selector.problem.key,
+        dimensions=selector.space.dimensions,
+        arguments=[_argument(*x) for x in enumerate(selector.space.names)],
         names=[selector.kernels[i] for i in order],
         indices=sorted(selector.table),
         rules=rules,
@@ -147,7 +155,7 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
         network=network,
         steps=steps,
         units=max(step.end + step.width for step in steps),
-        features=FEATURES,
+        features=len(network.mean),
         clamp=CLAMP,
         widest_strip=_WIDEST_STRIP,
     )

@@ -65,6 +65,67 @@ def test_headers_compile_together_without_warnings_and_pick_as_the_selectors_do(
     assert names == [f"{index}:{foreign.name(index)}" for index in sorted(foreign.table)]
 
 
+RANKING = """
+#include <stdio.h>
+#include "selector.h"
+int main(void) {
+    int64_t x[WIDTH];
+    int i, count, ranked[MOST];
+    while (fread(x, sizeof x, 1, stdin) == 1) {
+        printf("%d", mlp_select_pick(ARGUMENTS));
+        count = mlp_select_rank(x, ranked, MOST);
+        for (i = 0; i < MOST; i++)
+            printf(" %d", i < count ? ranked[i] : -1);
+        printf("\\n");
+    }
+    return mlp_select_rank(x, NULL, 0);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "most", "language"), [("named", 3, "c"), ("named", 9, "c++"), ("foreign", 3, "c++")]
+)
+def test_the_pick_and_the_ranking_are_those_of_the_selector(tmp_path, name, most, language):
+    selector = getattr(exported, name)()
+    valid = exported.problems() if name == "named" else exported.sizes()
+    invalid = exported.INVALID_PROBLEMS if name == "named" else exported.INVALID
+    (tmp_path / "selector.h").write_bytes(encode_c(selector))
+    arguments = ", ".join(f"x[{i}]" for i in range(valid.shape[1]))
+    source = f"#define WIDTH {valid.shape[1]}\n#define MOST {most}\n#define ARGUMENTS {arguments}"
+    built = compile_c(tmp_path, source + RANKING, COMPILERS[language])
+    assert (built.returncode, built.stderr) == (0, "")
+
+    given = np.vstack([invalid, valid]).tobytes()
+    ran = subprocess.run(tmp_path / "main", input=given, capture_output=True, check=True)
+    refused, answers = np.split(np.loadtxt(ran.stdout.splitlines(), int), [len(invalid)])
+    assert (refused == -1).all()
+    exported.assert_same_picks(selector, valid, answers[:, 0])
+    expected = np.asarray(selector.top_k(valid, most))
+    expected = np.pad(expected, ((0, 0), (0, most - expected.shape[1])), constant_values=-1)
+    assert (answers[:, 1:] == expected).all(axis=1).mean() > 0.99  # The rest are near-ties.
+
+
+def test_dimensions_and_categories_stay_text_and_are_found_by_name(tmp_path):
+    (tmp_path / "selector.h").write_bytes(encode_c(exported.named(), prefix="s"))
+    source = """
+    #include <stdio.h>
+    #include "selector.h"
+    int main(int count, char **words) {
+        int i;
+        for (i = 1; i < count; i += 2)
+            printf("%d|", s_category(words[i], words[i + 1]));
+        return printf("%s", s_dimensions[2]) < 0;
+    }
+    """
+    built = compile_c(tmp_path, source)
+    assert (built.returncode, built.stderr) == (0, "")
+    odd = exported.SPACE.dimensions[1].categories[2]
+    words = ["dtype", odd, "causal", "True", "dtype", "True", "k", "float16", "other", "float16"]
+    ran = subprocess.run([tmp_path / "main", *words], capture_output=True, text=True, check=True)
+    assert ran.stdout == "2|1|-1|-1|-1|seq len */ int"
+
+
 def test_the_sizes_reach_every_kernel_the_fallback_and_no_kernel():
     selector, sizes = exported.foreign(), exported.sizes()
     picks = np.asarray(selector.pick(sizes))
@@ -105,6 +166,7 @@ def test_weights_that_are_not_finite_are_refused():
     selector.ranges.res[:] = np.nan
     with pytest.raises(ms.InputError, match="ranges have biases that are not finite"):
         encode_c(selector)
+    selector = exported.foreign()
     selector.network.dense.bias[1] = np.inf
-    with pytest.raises(ms.InputError, match=r"mlp\.dense\.bias\[1\] must be a finite"):
+    with pytest.raises(ms.InputError, match=r"dense\.bias must hold finite"):
         encode_c(selector)

@@ -32,6 +32,20 @@ def test_onnx_runtime_picks_as_the_selector_does(tuned, name):
     assert [len(x) for x in session.run(None, {"sizes": sizes[:0]})] == [0, 0]
 
 
+def test_a_model_of_named_dimensions_picks_as_the_selector_does_and_names_its_inputs():
+    selector, problems = exported.named(), exported.problems()
+    session = session_of(selector)
+    picks, logits = session.run(None, {"sizes": problems})
+    exported.assert_same_picks(selector, problems, picks)
+    np.testing.assert_allclose(logits, selector.logits(problems), rtol=1e-4, atol=1e-4)
+    assert session.run(["pick"], {"sizes": exported.INVALID_PROBLEMS})[0].tolist() == [-1] * 5
+
+    metadata = {x: json.loads(y) for x, y in session.get_modelmeta().custom_metadata_map.items()}
+    assert tuple(metadata["dimensions"]) == exported.SPACE.names
+    assert metadata["categories"]["dtype"][:2] == ["bfloat16", "float16"]
+    assert metadata["settings"][1] == {"BLOCK_M": 32, "EVEN": False, "f": 0.5, "mode": "007"}
+
+
 def test_the_metadata_names_each_logit():
     selector = exported.foreign()
     metadata = session_of(selector).get_modelmeta().custom_metadata_map

@@ -1,4 +1,4 @@
-"""The picks of a library that we did not train."""
+"""The picks of an installed library, or of shipped logic files."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,24 +10,25 @@ from mlp_select.inference.pick_rule import NONE
 from mlp_select.store.library import CANNOT_EVALUATE, Library, installed, warn_if_stale
 from mlp_select.tensile.stock.call import parse_problem
 from mlp_select.tensile.stock.folder import NoSuchProblem, open_library
-from mlp_select.workflows.select.network import Pick
+from mlp_select.workflows.select.network import PickRecord
 from mlp_select.workflows.select.request import Request
 
 
-def _no_pick(size: Sequence[int], status: str, reason: str) -> Pick:
-    nothing: Pick = {"kernel": None, "index": None, "ranked": []}
+def _no_pick(size: Sequence[int], status: str, reason: str) -> PickRecord:
+    nothing: PickRecord = {"kernel": None, "settings": None, "index": None, "ranked": []}
     return {"size": size, **nothing, "status": status, "warnings": [reason]}
 
 
-def library_pick(library: Library, size: Sequence[int]) -> Pick:
+def library_pick(library: Library, size: Sequence[int]) -> PickRecord:
+    """Return the library's pick for one size, or the reason why there is none."""
     index = library.lookup.pick(size)
     if index is None:
         return _no_pick(size, "unknown", CANNOT_EVALUATE)
     if index == NONE:
         return _no_pick(size, "none", "the library has no solution for this size")
-    name = library.name(index)
-    found = {"kernel": name, "index": index, "ranked": [name]}
-    return {"size": size, **found, "status": "ok", "warnings": []}
+    kernel = library.lookup.kernel(index)
+    found = {"kernel": kernel.name, "settings": dict(kernel.settings), "index": index}
+    return {"size": size, **found, "ranked": [kernel.name], "status": "ok", "warnings": []}
 
 
 def installed_picks(
@@ -36,8 +37,8 @@ def installed_picks(
     problem_type: str | None,
     gpu: str | None,
     workspace: int | str | None,
-) -> list[Pick]:
-    """Each call of a log goes by its own problem type, which the library may lack."""
+) -> list[PickRecord]:
+    """Look up each size under its own problem type, which the library may not have."""
     warn_if_stale(stock := open_library(folder))
     given = parse_problem(problem_type, gpu)
     limit = BENCH_WORKSPACE if workspace is None else as_bytes(workspace)
