@@ -1,30 +1,36 @@
 """A selector as the `early_config_prune` function of `triton.autotune`. Triton is not imported."""
 
+import logging
 import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.exporters.triton_keys import DTYPES, dimension_value, dtypes_of
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.shape import shape_of
 from mlp_select.inference import numpy_pick
 from mlp_select.inference.pick_rule import NONE
 from mlp_select.inference.selector import Selector, logit_positions
+from mlp_select.space.dimension import Dimension
 
-_PAIR = re.compile(r"(\w+)\s*[=:] ?(\([^()]*\)|\[[^\[\]]*\]|[^\s,;|]*)")
+log = logging.getLogger(__name__)
+
 _WORDS = {"true": 1.0, "false": 0.0, "none": None, "null": None, "nan": None, "": None}
+_DEFAULT_SOURCES = {"m": "M", "n": "N", "batch": 1, "k": "K"}
 
-Settings = dict[str, float | str | None]
-Dimension = str | int | Callable[[Mapping[str, Any]], int]
+# A dimension comes from the kernel argument of this name, is this number, or is computed.
+ValueSource = str | int | Callable[[Mapping[str, Any]], object]
 
 
 class _Config(Protocol):
     def all_kwargs(self) -> Mapping[str, object]: ...
 
 
-Config = TypeVar("Config", bound=_Config)
+ConfigT = TypeVar("ConfigT", bound=_Config)
 
 
 def _key(name: str) -> str:
@@ -32,7 +38,7 @@ def _key(name: str) -> str:
 
 
 def _value(value: object) -> float | str | None:
-    """The same for a setting and for whatever a table or a JSON file makes of it."""
+    """Return a value that is equal for a setting and for what a table or JSON makes of it."""
     text = re.sub(r"""[\s'"()\[\]]""", "", str(getattr(value, "value", value)).lower())
     if text in _WORDS:
         return _WORDS[text]
@@ -42,10 +48,9 @@ def _value(value: object) -> float | str | None:
         return text
 
 
-def _settings_of(kernel: Kernel, keys: Collection[str]) -> Settings:
-    """What the kernel's name, or else its shape, says about these keys of a config."""
-    pairs = _PAIR.findall(f"{kernel.plain_name},{kernel.config}")
-    named = {_key(key): _value(value) for key, value in pairs}
+def _settings_of(kernel: Kernel, keys: Collection[str]) -> dict[str, float | str | None]:
+    """Return what the kernel's settings, or else its shape, say about these keys of a config."""
+    named = {_key(key): _value(value) for key, value in kernel.settings.items()}
     settings = {}
     for key in keys:
         in_shape = [x for x, is_key in zip(kernel.shape, shape_of({key: 1}), strict=True) if is_key]
@@ -57,9 +62,12 @@ def _settings_of(kernel: Kernel, keys: Collection[str]) -> Settings:
 
 
 def _owners(kernels: Sequence[Kernel], configs: Sequence[_Config]) -> list[int]:
-    """For each config the kernel that agrees with it in the most settings, or `NONE`."""
+    """Return for each config the kernel that agrees with it in the most settings, or `NONE`.
+
+    This is looser than `match`, because a table often records only the settings that varied.
+    """
     wanted = [{_key(key): _value(x) for key, x in each.all_kwargs().items()} for each in configs]
-    keys = {"maxnreg"}.union(*wanted)  # `all_kwargs` leaves out a `maxnreg` of None
+    keys = {"maxnreg"}.union(*wanted)  # `all_kwargs` leaves out a `maxnreg` of None.
     described = [_settings_of(kernel, keys) for kernel in kernels]
     owners = []
     for settings in wanted:
@@ -84,43 +92,88 @@ def _owners(kernels: Sequence[Kernel], configs: Sequence[_Config]) -> list[int]:
     return [x if len(own) == fewest[x] else NONE for x, own in zip(owners, wanted, strict=True)]
 
 
-def _dimension(name: str, source: Dimension, arguments: Mapping[str, Any]) -> int:
-    if isinstance(source, str) and source not in arguments:
-        raise InputError(
-            f"the kernel has no argument {quote(source)}; set {option(name)} to one of "
-            f"{first_few(arguments, 30)}"
-        )
-    if isinstance(source, str):
-        value = arguments[source]
-    else:
-        value = source(arguments) if callable(source) else source
+def _look_up(source: ValueSource, arguments: Mapping[str, Any], remedy: str) -> Any:
+    if not isinstance(source, str):
+        return source(arguments) if callable(source) else source
+    alike = [source] if source in arguments else [x for x in arguments if _key(x) == _key(source)]
+    if len(alike) == 1:
+        return arguments[alike[0]]
+    if source == DTYPES:
+        return dtypes_of(arguments)
+    raise InputError(
+        f"the kernel has no argument {quote(source)}; set {remedy} to one of "
+        f"{first_few(arguments, 30)}"
+    )
+
+
+def _gemm_dimension(name: str, source: ValueSource, arguments: Mapping[str, Any]) -> int:
+    value = _look_up(source, arguments, option(name))
     try:
-        return max(operator.index(value), 1)  # any config will do for an empty product
+        return max(operator.index(value), 1)  # Any config will do for an empty product.
     except TypeError:
         raise InputError(f"{option(name)} must give a whole number, found {quote(value)}") from None
+
+
+def _named_dimension(
+    dimension: Dimension, source: ValueSource, arguments: Mapping[str, Any]
+) -> int | None:
+    """Return the encoded value, or None for a category that the selector has never seen."""
+    value = _look_up(source, arguments, f"{option('dims')}[{dimension.name!r}]")
+    if not dimension.categories:
+        return dimension.encode(dimension_value(value))
+    for spelling in (value, dimension_value(value), str(value).removeprefix("torch.")):
+        with suppress(InputError):
+            return dimension.encode(spelling)
+    log.warning("the selector knows no %s %s, so Triton times all configs", dimension.name, value)
+    return None
+
+
+def _sources(
+    selector: Selector, gemm: Mapping[str, ValueSource], dims: Mapping[str, ValueSource]
+) -> list[ValueSource]:
+    """Return where each of the selector's dimensions comes from."""
+    names = {name.casefold(): name for name in selector.space.names}
+    stated = {name: x for name, x in gemm.items() if x != _DEFAULT_SOURCES[name]}
+    stated |= {name.casefold(): x for name, x in dims.items()}
+    if unknown := stated.keys() - names.keys():
+        raise InputError(f"the selector has no dimension {quote(min(unknown))}: {selector.space}")
+    defaults = _DEFAULT_SOURCES if selector.space.is_gemm else names
+    return [stated.get(name, defaults[name]) for name in names]
 
 
 def triton_pruner(
     selector: Selector,
     *,
     keep: int = 3,
-    m: Dimension = "M",
-    n: Dimension = "N",
-    k: Dimension = "K",
-    batch: Dimension = 1,
+    m: ValueSource = "M",
+    n: ValueSource = "N",
+    k: ValueSource = "K",
+    batch: ValueSource = 1,
+    dims: Mapping[str, ValueSource] | None = None,
 ) -> Callable[..., list[Any]]:
-    """A function for `triton.autotune(..., prune_configs_by={"early_config_prune": ...})`.
+    """Return a function for `triton.autotune(..., prune_configs_by={"early_config_prune": ...})`.
 
-    For each new size it leaves the configs of the `keep` best-scored kernels, best first, so that
-    Triton times those and not all. Keep at least two: Triton can only pass over a config that
-    exceeds the GPU's resources if there is another.
+    For each new problem it leaves the configs of the `keep` best-scored kernels, best first, so
+    that Triton times only those. A config belongs to the kernel whose settings have its values.
+    Configs that belong to no kernel are dropped. Several belong to one kernel if they differ only
+    in settings that it lacks, and then all of them are left.
 
-    Each of `m`, `n`, `k` and `batch` is the name of a kernel argument, a number, or a function of
-    the mapping of all arguments. They must mean what they meant in the training data.
+    Args:
+        selector: A selector of any space.
+        keep: How many kernels to leave. Keep at least two, so that Triton can pass over a config
+            that exceeds the GPU's resources.
+        m: Where a GEMM's M comes from: the name of a kernel argument, a number, or a function of
+            the mapping of all arguments. It must mean what it meant in the training data.
+        n: The same for N.
+        k: The same for K.
+        batch: The same for the batch.
+        dims: The same for named dimensions. One that is left out is the argument of its own name.
 
-    A config belongs to the kernel whose name has its values, such as `BLOCK_M=64,num_warps=4`.
-    Configs that belong to none are dropped. Several belong to one kernel if they differ only in
-    settings that its name lacks; then all of them are left.
+    Returns:
+        The pruning function. For a category that the selector never saw, it leaves all configs.
+
+    Raises:
+        InputError: `keep` is below 1, or `dims` names a dimension that the selector lacks.
 
     >>> import mlp_select as ms
     >>> kernels = tuple(ms.Kernel(f"BLOCK_M={16 << i}") for i in range(5))
@@ -129,15 +182,22 @@ def triton_pruner(
     """
     if not isinstance(keep, int) or keep < 1:
         raise InputError(f"{option('keep')} must be a whole number from 1 up, found {quote(keep)}")
-    sources = {"m": m, "n": n, "batch": batch, "k": k}
+    sources = _sources(selector, {"m": m, "n": n, "batch": batch, "k": k}, dims or {})
     masked = set(selector.provenance.masked)
-    owners_of: dict[str, list[int]] = {}  # Triton passes the same configs for every size
+    owners_of: dict[str, list[int]] = {}  # Triton passes the same configs every time.
 
     def prune(
-        configs: Sequence[Config], named: Mapping[str, Any], /, **keywords: Any
-    ) -> list[Config]:
+        configs: Sequence[ConfigT], named: Mapping[str, Any], /, **keywords: Any
+    ) -> list[ConfigT]:
         arguments = {**named, **keywords}
-        size = [_dimension(name, source, arguments) for name, source in sources.items()]
+        size: list[Any] = [
+            _gemm_dimension(dimension.name, source, arguments)
+            if selector.space.is_gemm
+            else _named_dimension(dimension, source, arguments)
+            for dimension, source in zip(selector.space.dimensions, sources, strict=True)
+        ]
+        if None in size:
+            return list(configs)
         description = repr([config.all_kwargs() for config in configs])
         if description not in owners_of:
             owners_of[description] = _owners(selector.solutions, configs)
@@ -148,6 +208,6 @@ def triton_pruner(
         kept = [
             x for each in best for x, owner in zip(configs, owners, strict=True) if owner == each
         ]
-        return kept or list(configs)  # where no kernel can run the size, Triton has to search
+        return kept or list(configs)  # Where no kernel can run the size, Triton has to search.
 
     return prune

@@ -1,5 +1,6 @@
 """Deploying into a made-up install, with simulated timings."""
 
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -169,7 +170,8 @@ def test_inspect_says_when_an_upgrade_has_made_it_stale(cli, selector, tmp_path)
     assert "has not changed" in cli("inspect", new).out
     (root / f"{GRID}.co").write_bytes(b"other code")
     assert f"changed in {root}: {GRID}.co" in cli("inspect", new).out
-    assert cli("inspect", new, "--json").json["stale"]
+    result = cli("inspect", new, "--json")
+    assert (result.code, json.loads(result.out)["stale"]) == (1, True)
     assert "stale" in cli("select", new, "64x64x64", "--problem-type", "NN").err
     shutil.rmtree(root)
     assert f"{root} is gone" in cli("inspect", new).out

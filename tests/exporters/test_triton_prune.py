@@ -7,6 +7,8 @@ from samples import random_selector, random_sizes
 import mlp_select as ms
 from mlp_select.gemm.predicates import Rule
 from mlp_select.inference.provenance import Provenance
+from mlp_select.network.weights import Layer, Network
+from mlp_select.space.features import feature_count
 
 triton = pytest.importorskip("triton")
 
@@ -120,3 +122,30 @@ def test_errors(name, options, message):
     selector = selector_of(name) if name else selector_of()
     with pytest.raises(ms.InputError, match=message):
         ms.triton_pruner(selector, **options)(CONFIGS, SIZE)
+
+
+def test_a_selector_of_named_dimensions(caplog):
+    space = ms.Space.of(["seq_len", "causal", "dtype"], [(1, True, "float16"), (2, False, "bf16")])
+    rng, inputs = np.random.default_rng(0), feature_count(space)
+    dense = Layer(*(rng.normal(size=x).astype(np.float32) for x in ((inputs, 8), 8)))
+    network = Network(np.zeros(inputs, np.float32), np.ones(inputs, np.float32), (), dense)
+    selector = ms.Selector(network, selector_of().solutions, space=space)
+    prune = ms.triton_pruner(selector, dims={"dtype": lambda x: x["q"]})
+    for seq_len, causal in ((0, True), (512, False), (77, True)):
+        ranking = selector.ranking(seq_len=seq_len, causal=causal, dtype="float16")[:3]
+        kept = prune(CONFIGS, {"q": "torch.float16", "SEQ_LEN": seq_len}, causal=causal)
+        assert [f"BLOCK_M={m},num_warps={w}" for m, w in settings(kept)] == ranking
+    assert prune(CONFIGS, {"q": "torch.int8", "seq_len": 1, "causal": True}) == CONFIGS
+    assert "knows no dtype torch.int8" in caplog.text
+    with pytest.raises(ms.InputError, match=r"no argument 'causal'; set `dims`\['causal'\]"):
+        prune(CONFIGS, {"q": "bf16", "seq_len": 1})
+    with pytest.raises(ms.InputError, match="has no dimension 'heads'"):
+        ms.triton_pruner(selector, dims={"heads": "H"})
+
+    for refused in (
+        lambda: ms.deploy(selector, "unused"),
+        lambda: ms.export_logic(selector, "unused.yaml"),
+        lambda: ms.export_runtime(selector, "unused.dat", into="unused.dat"),
+    ):
+        with pytest.raises(ms.InputError, match=r"needs a selector of GEMM sizes.*seq_len"):
+            refused()
