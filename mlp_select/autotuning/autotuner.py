@@ -18,6 +18,10 @@ _QUANTILES = (0.5, 0.2, 0.8)  # Triton asks `do_bench` for these, and goes by th
 _Arguments = Mapping[str, Any]
 
 
+def _unnamed_kernel() -> None:
+    """Stand in for the Python function that Triton expects at the bottom of every kernel."""
+
+
 class LearningAutotuner(triton.runtime.Autotuner):  # type: ignore[misc]
     """A Triton kernel that `autotune` has decorated.
 
@@ -28,8 +32,7 @@ class LearningAutotuner(triton.runtime.Autotuner):  # type: ignore[misc]
     """
 
     def __init__(self, fn: Any, configs: Any, *arguments: Any, **options: Any) -> None:
-        # Triton wants a Python function at the bottom, which a stand-in for a kernel may not have.
-        function = next(filter(inspect.isfunction, layers_of(fn)), type(fn).run)
+        function = next(filter(inspect.isfunction, layers_of(fn)), _unnamed_kernel)
         super().__init__(function, fn.arg_names, list(configs or ()), *arguments, **options)
         self.fn = fn
         self.timings_folder: Path | None = None

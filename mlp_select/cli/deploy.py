@@ -53,7 +53,7 @@ def deploy(
         str | None,
         Option(
             help="The least workspace that any caller gives: bytes, or as 64MiB. "
-            "[default: 76MiB for exact entries, 32MiB for the network]"
+            "[default: 32MiB, but 76MiB for the exact entries of tune's selectors]"
         ),
     ] = None,
     gpu: Annotated[

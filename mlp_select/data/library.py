@@ -1,4 +1,4 @@
-"""What an installed library adds to the timings of its kernels."""
+"""Add what an installed library knows about its kernels to their timings."""
 
 from dataclasses import replace
 
@@ -12,16 +12,17 @@ from mlp_select.tensile.stock import Lookup, StockLibrary
 from mlp_select.tensile.stock.catalogue import completed
 from mlp_select.tensile.stock.naming import find_kernels
 
-# Of mean efficiency. A network in an earlier shard hides the later ones from the exact entries.
+# A network hides all later shards from the exact entries. So an earlier shard gets the network only
+# if its kernels reach a mean efficiency that is higher by this much.
 _LEAD_OF_AN_EARLIER_SHARD = 0.01
 
 
 def _described(benchmarks: Benchmarks, lookup: Lookup, indices: list[int | None]) -> Benchmarks:
-    """With the library's names, shapes and predicates. Two logs may have named one solution."""
+    """Give the kernels the library's names, shapes and rules, and merge any that are the same."""
     in_library = {kernel.index: kernel for kernel in lookup.kernels}
 
     def described(kernel: Kernel, index: int | None) -> Kernel:
-        if index is None:  # its index, if it has one, may be another solution's here
+        if index is None:  # Any index that it has may be another solution's here.
             return replace(kernel, index=None)
         own = in_library[index]
         return replace(kernel, name=own.name, rule=own.rule, shape=own.shape, index=index)
@@ -32,7 +33,7 @@ def _described(benchmarks: Benchmarks, lookup: Lookup, indices: list[int | None]
 
 
 def _in_one_shard(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
-    """Only the kernels of the best shard may be picked."""
+    """Allow only the kernels of the best shard to be picked, since a network has one shard."""
     names, reach = {}, {}
     for shard in lookup.open_shards:
         own = np.isin(benchmarks.kernels, [kernel.name for kernel in lookup.shards[shard]])
@@ -50,7 +51,7 @@ def _in_one_shard(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
 
 
 def _with_stock_picks(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
-    """A log of the stock picks themselves is the better evidence, and stays."""
+    """Add the stock picks' speed as the baseline, where no log of them has given it already."""
     if benchmarks.kind != "timings":
         return benchmarks
     names = {kernel.index: kernel.name for kernel in lookup.kernels}
@@ -66,7 +67,7 @@ def _with_stock_picks(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:
 
 
 def with_library(benchmarks: Benchmarks, library: StockLibrary) -> Benchmarks:
-    """With its kernels' shapes and predicates, the stock picks as a baseline, and one shard."""
+    """Add the kernels' shapes and rules and the stock baseline, and limit picks to one shard."""
     library = library.source
     problem = completed(benchmarks.problem, library)
     lookup = library.lookup(problem)
@@ -79,7 +80,7 @@ def with_library(benchmarks: Benchmarks, library: StockLibrary) -> Benchmarks:
             f"({first_few((quote(x, 100) for x in benchmarks.kernels), 1)}); is it another build?"
         )
     problem = problem.on(architecture=lookup.call.device.architecture)
-    if found.renumbered:  # the indices are now this library's, whose revision is unknown
+    if found.renumbered:  # The indices are now this library's, whose revision is unknown.
         problem = problem.on(revision="")
     benchmarks = _described(replace(benchmarks, problem=problem), lookup, found.indices)
     benchmarks = with_note(benchmarks, "not_in_library", len(missing), first_few(missing, 1))

@@ -1,4 +1,4 @@
-"""The logic file that a hipBLASLt build takes."""
+"""Export the logic file that a hipBLASLt build takes."""
 
 import logging
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def _with_solutions(selector: Selector, known: tuple[Kernel, ...]) -> Selector:
-    """A kernel that had parameters in training keeps its rule, which the data may have eased."""
+    """Add parameters to the kernels. One that had them in training keeps the rule learnt there."""
     kernels = []
     for kernel, i in zip(selector.solutions, match(selector.solutions, known), strict=True):
         if i < 0 or kernel.parameters is not None:
@@ -52,9 +52,20 @@ def export_logic(
 ) -> None:
     """Write the logic file for a hipBLASLt build.
 
-    `solutions` are files or folders with the parameters that the selector lacks. `architecture`
-    and `tensile_version` are needed only if the solutions do not give them. `cu_count` and
-    `device_names` should be those of the shipped file that this one is to override::
+    Args:
+        selector: A selector of GEMM sizes.
+        path: The file to write. Its name must end in `.yaml`.
+        solutions: Files or folders with the kernels' parameters, if the selector lacks them.
+        architecture: The GPU, such as "gfx942", if the solutions do not give it.
+        cu_count: The `CUCount` of the shipped file that this one is to override.
+        tensile_version: The version of Tensile, if the solutions do not give it.
+        force: Whether to replace an existing file.
+        device_names: The `DeviceNames` of the shipped file that this one is to override.
+
+    Raises:
+        InputError: The selector is of another space, or something that the file needs is unknown.
+
+    Example::
 
         selector = ms.fit(ms.read_benchmarks("tuning/"))
         ms.export_logic(selector, "Logic/Experimental/gfx942_mlp.yaml", cu_count=304)

@@ -1,4 +1,4 @@
-"""A built runtime file, with a new network in it."""
+"""Export a copy of a built runtime file with a new network in it."""
 
 import logging
 from pathlib import Path
@@ -21,8 +21,17 @@ def export_runtime(
 ) -> None:
     """Write a copy of the built runtime file `into`, with only its network replaced.
 
-    The selector must have that file's kernels, in the same order, which fine-tuning the file's own
-    network ensures::
+    Args:
+        selector: A selector with that file's kernels, in the same order. Fine-tuning the file's own
+            network gives one.
+        path: The file to write. Its ending chooses `.dat`, `.dat.zlib` or `.yaml`.
+        into: The runtime file to copy.
+        force: Whether to replace an existing file.
+
+    Raises:
+        InputError: The selector is of another space, or no network of the file has its kernels.
+
+    Example::
 
         config = ms.Config(keep_kernels=True)
         selector = ms.fit(ms.read_benchmarks("retuning/"), config, init=ms.load("built.dat"))

@@ -1,4 +1,4 @@
-"""Tensile's GridBased rule: the table that a network replaces."""
+"""Tensile's GridBased rule, which gives a size the kernel of a nearby row in a table."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _Key = tuple[int, ...]
 
 
 def _group(rows: list[_Key], start: int, size: _Key) -> tuple[int, int]:
-    """The rows from `start` on whose M, then N, then batch is the next one up from the size's."""
+    """Return the rows from `start` on whose M, then N, then batch is the size's, rounded up."""
     low, high = start, len(rows)
     prefix: _Key = ()
     for wanted in size[:3]:
@@ -43,7 +43,7 @@ class Grid:
         self._has_batches = bool((sizes[:, 2] > 1).any())
 
     def row(self, size: Sequence[int], usable: Callable[[int], bool]) -> int | None:
-        """The row that answers for a size, among those whose kernel is `usable` for it."""
+        """Return the row that answers for a size, among those whose kernel is `usable` for it."""
 
         def search(key: _Key) -> int | None:
             return _search(self._rows, key, lambda row: usable(self._order[row]))
@@ -58,7 +58,7 @@ class Grid:
 def gridbased_picks(
     grid: np.ndarray, winners: np.ndarray, kernels: Sequence[Kernel], sizes: np.ndarray
 ) -> np.ndarray:
-    """For each size a position in `kernels`, or -1. `winners` has one for each `grid` row."""
+    """Return each size's position in `kernels`, or -1. `winners` has one for each `grid` row."""
     table, kernel_of = Grid(grid), winners.tolist()
 
     def pick(size: list[int], in_int32: list[int]) -> int:

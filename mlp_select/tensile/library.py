@@ -1,4 +1,4 @@
-"""The `MLPClassification` node, to and from a selector."""
+"""Convert between a selector and the `MLPClassification` node of a Tensile library."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from mlp_select.tensile.validation import LIBRARY_TYPE, PROBLEM_FEATURES, node_f
 
 
 def _encode_network(network: Network) -> dict[str, Any]:
-    for layer in network.layers:  # the flat layout would hide this fault
+    for layer in network.layers:  # The file's flat layout would hide this fault.
         if layer.kernel.shape[1:] != layer.bias.shape or layer.bias.ndim != 1:
             raise InputError(f"a kernel {layer.kernel.shape} has a bias {layer.bias.shape}")
     return {
@@ -30,7 +30,7 @@ def _encode_network(network: Network) -> dict[str, Any]:
 
 
 def encode_node(selector: Selector) -> dict[str, Any]:
-    """The node of a selector. Every writer gets it here, so nothing invalid is written."""
+    """Return a selector's node, once it is checked. Every writer gets its node from here."""
     require_gemm(selector, "a Tensile library")
     with within("the selector cannot be written"):
         node = {
@@ -44,7 +44,7 @@ def encode_node(selector: Selector) -> dict[str, Any]:
 
 
 def decode_network(mlp: dict[str, Any]) -> Network:
-    """The network of an `mlp` that has no faults."""
+    """Return the network of an `mlp` mapping that has been checked."""
     return Network(
         layout.decode_vector(mlp["scaler"]["mean"]),
         layout.decode_vector(mlp["scaler"]["scale"]),
@@ -57,14 +57,14 @@ def decode_network(mlp: dict[str, Any]) -> Network:
 
 
 def decode_node(node: Any, *, known: Collection[int] | None = None) -> Selector:
-    """A selector from a node alone, which names no kernels. Logit i scores `table[i]`."""
+    """Return the selector of a bare node, which names no kernels. Logit i scores `table[i]`."""
     raise_faults(node_faults(node, known=known))
     kernels = tuple(Kernel(f"solution {index}") for index in node["table"])
     return Selector(decode_network(node["mlp"]), kernels, tuple(node["table"]))
 
 
 def logit_order(logits: Sequence[Any], paths: Sequence[str]) -> list[int]:
-    """The solutions' positions in logit order, given the logit that each names at its path."""
+    """Return the solutions' positions in the order of their logits. `paths` are for errors."""
     owner: dict[int, int] = {}
     faults = []
     for position, (logit, path) in enumerate(zip(logits, paths, strict=True)):

@@ -1,4 +1,4 @@
-"""The picks of shipped logic files, in the order in which a build would try their tables."""
+"""Pick from shipped logic files, trying their tables in the order in which a build would."""
 
 from collections.abc import Sequence
 
@@ -15,18 +15,18 @@ _KINDS_IN_ORDER = ("Equality", "Range", "Prediction", "GridBased", "FreeSize")
 
 
 def _kind(logic: Logic) -> str:
-    return logic.kind or "GridBased"  # older files name no kind, and answer for every size
+    return logic.kind or "GridBased"  # Older files name no kind, and answer for every size.
 
 
 def _priority(logic: Logic) -> tuple[bool, int]:
-    """A file for a CU count is tried before one for the whole architecture."""
+    """Return a key that sorts a file for a CU count before one for the whole architecture."""
     kind = _kind(logic)
     rank = _KINDS_IN_ORDER.index(kind) if kind in _KINDS_IN_ORDER else len(_KINDS_IN_ORDER)
     return logic.problem.device.cu_count is None, rank
 
 
 class LogicLookup:
-    """The files of one problem type. An index counts through their solutions, file after file."""
+    """The logic files of one problem type. Their solutions are numbered on, file after file."""
 
     def __init__(self, logics: Sequence[Logic]) -> None:
         self._logics = logics
@@ -46,6 +46,7 @@ class LogicLookup:
         return self.by_index[index]
 
     def pick(self, size: Sequence[int]) -> Pick:
+        """Return the solution index, -1 if there is none, or None if it cannot be known."""
         m, n, batch, k = as_int32(np.asarray(size)).tolist()
         return self._pick((m, n, batch, k))
 

@@ -1,4 +1,4 @@
-"""Reading logic files, in the list layout or the mapping layout, of any kind."""
+"""Read logic files, in the list layout or the mapping layout, of any kind."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ from mlp_select.tensile.solutions import kernels_of, problem_of, version_in
 from mlp_select.tensile.validation import LIBRARY_TYPE as MLP
 from mlp_select.tensile.validation import node_faults
 
-PROVENANCE = "MlpSelect"  # our top-level key, which Tensile ignores
+PROVENANCE = "MlpSelect"  # This is our own top-level key, which Tensile ignores.
 
 _WITHOUT_TABLE = ("FreeSize", "Prediction", MLP)
 _SOURCE_KEYS = ("MinimumRequiredVersion", "ScheduleName", "ArchitectureName", "DeviceNames")
-# What the items of the list layout are called in the mapping layout.
+# These are the mapping layout's names for the items of the list layout.
 _LIST_KEYS = (
     *_SOURCE_KEYS,
     *("ProblemType", "Solutions", "IndexOrder", "ExactLogic", "RangeLogic", "TileSelection"),
@@ -32,17 +32,17 @@ class SizeRange(NamedTuple):
 
     low: Size
     high: Size
-    winner: int  # a position in `Logic.kernels`
+    winner: int  # A position in `Logic.kernels`.
 
 
 class Logic(NamedTuple):
     """What a logic file holds."""
 
-    kind: str  # Equality, GridBased, Range, FreeSize, Prediction or MLPClassification; or empty
+    kind: str  # Equality, GridBased, Range, FreeSize, Prediction, MLPClassification, or empty.
     problem: Problem
     kernels: tuple[Kernel, ...]
-    sizes: list[list[int]]  # of an Equality or GridBased table
-    winners: list[int]  # for each size a position in `kernels`
+    sizes: list[list[int]]  # The rows of an Equality or GridBased table.
+    winners: list[int]  # Each size's position in `kernels`.
     ranges: list[SizeRange]
 
 
@@ -56,7 +56,7 @@ def _source(version: Any, schedule: Any, architecture: Any, devices: Any, cu_cou
 
 
 def _kernels(document: dict[str, Any], path: str) -> tuple[Kernel, ...]:
-    """Each solution gets the file's defaults and problem type, as in Tensile's newer parsers."""
+    """Return the solutions, each with the file's defaults and problem type, as Tensile does."""
     solutions, defaults = document.get("Solutions"), document.get("DefaultSolution") or {}
     if not isinstance(solutions, list) or not solutions:
         raise InputError(f"{path} must be a list of solutions, found {quote(solutions)}")
@@ -73,6 +73,7 @@ def _kernels(document: dict[str, Any], path: str) -> tuple[Kernel, ...]:
 
 
 def is_list_logic(document: Any) -> bool:
+    """Return whether a document is a logic file in the older layout, which is a list."""
     return isinstance(document, list) and len(document) > 2 and isinstance(document[1], str)
 
 
@@ -81,12 +82,12 @@ def _is_mapping_logic(document: Any) -> bool:
 
 
 def is_logic(document: Any) -> bool:
-    """Whether it is a logic file, of either layout and any kind."""
+    """Return whether a document is a logic file, of either layout and any kind."""
     return is_list_logic(document) or _is_mapping_logic(document)
 
 
 def is_mlp_logic(document: Any) -> bool:
-    """Whether it is a logic file that holds a network, or is meant to."""
+    """Return whether a document is a logic file that holds a network, or is meant to."""
     if not _is_mapping_logic(document):
         return False
     library = document.get("Library")
@@ -102,7 +103,7 @@ def _as_mapping(items: list[Any]) -> dict[str, Any]:
 
 
 def _entries(rows: Any, kernels: int, path: str) -> list[tuple[list[int], int]]:
-    """The key and the winner of each row of a table."""
+    """Return the key and the winner of each row of a table."""
     entries = []
     for position, row in enumerate(rows if isinstance(rows, list) else []):
         match row:
@@ -119,12 +120,12 @@ def _entries(rows: Any, kernels: int, path: str) -> list[tuple[list[int], int]]:
 
 
 def _size(key: list[int]) -> list[int]:
-    """Leading dimensions may follow the size, and an unbatched size has three numbers."""
+    """Return a key's size. It may lack the batch, and leading dimensions may follow it."""
     return [*key[:2], 1, key[2]] if len(key) in (3, 7) else key[:4]
 
 
 def _range(key: list[int], winner: int, path: str) -> SizeRange:
-    """-1 leaves an end open."""
+    """Return the range of a key, in which -1 leaves an end open."""
     if len(key) != 8:
         raise InputError(f"{path}: a range has 8 numbers, found {len(key)}")
     m, n, batch, k = (max(least, 1) for least in key[::2])
@@ -134,7 +135,7 @@ def _range(key: list[int], winner: int, path: str) -> SizeRange:
 
 
 def read_logic(document: Any) -> Logic:
-    """From the parsed YAML of a logic file, in either layout."""
+    """Return what the parsed YAML of a logic file holds, in either layout."""
     if not is_logic(document):
         raise InputError("not a logic file")
     solutions_path, table_path = "Solutions", "ExactLogic"
@@ -147,7 +148,7 @@ def read_logic(document: Any) -> Logic:
     if kind == MLP:
         kernels = _with_provenance(kernels, document.get(PROVENANCE))
     entries = [] if kind in _WITHOUT_TABLE else _entries(rows, len(kernels), table_path)
-    # Hand-written kernels have names that tell no family.
+    # The name of a hand-written kernel does not give the family, so another kernel is preferred.
     problem = problem_of(next((x for x in kernels if x.name.startswith("Ci")), kernels[0]))
     if kind == "Range":
         ranges = [_range(*entry, f"{table_path}[{i}]") for i, entry in enumerate(entries)]
@@ -157,7 +158,7 @@ def read_logic(document: Any) -> Logic:
 
 
 def _with_provenance(kernels: tuple[Kernel, ...], provenance: Any) -> tuple[Kernel, ...]:
-    """What we noted about our own kernels, where edits have not moved or changed them."""
+    """Restore the names and rules that we noted, for kernels that have not been edited since."""
 
     def restored(kernel: Kernel, noted: Any) -> Kernel:
         match noted:
@@ -174,11 +175,15 @@ def _with_provenance(kernels: tuple[Kernel, ...], provenance: Any) -> tuple[Kern
 
 
 def mlp_logic_kernels(document: dict[str, Any]) -> tuple[Kernel, ...]:
+    """Return the kernels of a logic file that holds a network."""
     return _with_provenance(_kernels(document, "Solutions"), document.get(PROVENANCE))
 
 
 def decode_logic(document: dict[str, Any]) -> Selector:
-    """A solution's index is its position in the file, and `SolutionIndex` names its logit."""
+    """Return the selector in a logic file.
+
+    A solution's index is its position in the file, and its `SolutionIndex` names its logit.
+    """
     if (kind := document.get("LibraryType")) != MLP:
         raise InputError(f"LibraryType must be {MLP}, found {quote(kind)}")
     kernels = mlp_logic_kernels(document)

@@ -1,4 +1,4 @@
-"""The logic file that a hipBLASLt build takes."""
+"""Write the logic file that a hipBLASLt build takes."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _NAME_KEYS = ("SolutionNameMin", "KernelNameMin", "CustomKernelName")
 
 
 def is_retyped(text: str) -> bool:
-    """Whether Tensile's loader makes a number or a boolean of this text, even in quotes."""
+    """Return whether Tensile's loader reads this text as a number or a boolean, even in quotes."""
     try:
         float(text)
     except ValueError:
@@ -30,7 +30,7 @@ def is_retyped(text: str) -> bool:
 
 
 def export_errors(selector: Selector) -> list[str]:
-    """Why no logic file can be written for this selector, with the argument that would help."""
+    """Return why no logic file can be written for this selector, and what would help."""
     kernels = selector.solutions
     if bare := [kernel.name for kernel in kernels if kernel.parameters is None]:
         return [
@@ -58,7 +58,7 @@ def export_errors(selector: Selector) -> list[str]:
 
 
 def export_warnings(selector: Selector) -> list[str]:
-    """What the user should know before building this selector's logic file."""
+    """Return what the user should know before building this selector's logic file."""
     kernels = selector.solutions
     solutions = [kernel.parameters or {} for kernel in kernels]
     target, found = build_target(selector.device, kernels), []
@@ -91,7 +91,7 @@ def export_warnings(selector: Selector) -> list[str]:
 
 
 def _in_runtime_order(selector: Selector) -> Selector:
-    """The same picks, with logit i scoring the solution at position i."""
+    """Return a selector with the same picks, in which logit i scores solution i."""
     order = np.argsort(selector.table)
     dense = Layer(*(np.asarray(x)[..., order] for x in selector.network.dense))
     return selector.replace(
@@ -110,6 +110,7 @@ def _provenance(kernel: Kernel) -> dict[str, Any]:
 
 
 def encode_logic(selector: Selector) -> bytes:
+    """Return the content of a selector's logic file."""
     raise_faults(export_errors(selector))
     selector = _in_runtime_order(selector)
     node, target = encode_node(selector), build_target(selector.device, selector.solutions)

@@ -1,4 +1,4 @@
-"""Tensile's tables of sizes, in a built library or in a logic file, and how each picks."""
+"""How Tensile's tables of sizes pick, in a built library or in a logic file."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -11,23 +11,25 @@ from mlp_select.tensile.gridbased import Grid
 
 NO_SOLUTION = -1
 
-# A solution's index, or NO_SOLUTION; or None, where it turns on something that we cannot evaluate.
+# A pick is a solution's index or NO_SOLUTION. It is None if it depends on something unknown here.
 Pick = int | None
 PickFunction = Callable[[Size], Pick]
-Verdict = bool | None
-CanRun = Callable[[int, Size], Verdict]  # of a solution's index
+Verdict = bool | None  # None means that it cannot be known.
+CanRun = Callable[[int, Size], Verdict]  # It takes a solution's index.
 
 
 def cannot_evaluate(size: Size) -> Pick:
+    """Stand in for a row whose picks cannot be worked out here."""
     return None
 
 
 def first_answer(pickers: Sequence[PickFunction]) -> PickFunction:
-    """Rows are tried in order, and one that finds nothing passes the size on."""
+    """Combine rows. They are tried in order, and one that finds nothing passes the size on."""
     return lambda size: next((x for row in pickers if (x := row(size)) != NO_SOLUTION), NO_SOLUTION)
 
 
 def first_that_runs(indices: Iterable[int], size: Size, can_run: CanRun) -> Pick:
+    """Return the first of these solutions that runs the size, or None if that is in doubt."""
     for index in indices:
         if (verdict := can_run(index, size)) is not False:
             return index if verdict else None
@@ -55,7 +57,7 @@ def _grid(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
 
 
 def _ranges(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> PickFunction:
-    """A key has a least and a greatest value for each dimension, and -1 is no bound."""
+    """Pick from a table whose keys have each dimension's least and greatest value, or -1."""
     bounds = np.array(keys, np.int64).reshape(len(keys), 4, 2)
     low, high = bounds[..., 0], bounds[..., 1]
 
@@ -72,6 +74,6 @@ def _ranges(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanR
 def table_picker(
     kind: str, keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
 ) -> PickFunction:
-    """For a table of this kind. Origami (`Prediction`) and other models cannot be evaluated."""
+    """Return the function that picks from a table. Models such as Origami cannot be evaluated."""
     build = {"Equality": _equality, "GridBased": _grid, "Range": _ranges}.get(kind)
     return cannot_evaluate if build is None else build(keys, indices, can_run)

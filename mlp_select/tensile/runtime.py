@@ -1,4 +1,4 @@
-"""Built runtime files, in MessagePack or YAML: finding their networks, and replacing one."""
+"""Find the networks in a built runtime file, in MessagePack or YAML, and replace one."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ from mlp_select.tensile.validation import LIBRARY_TYPE, node_faults
 
 log = logging.getLogger(__name__)
 
-# Parameters that a build copies into `sizeMapping` unchanged.
+# A build copies these parameters into `sizeMapping` unchanged.
 _SIZE_MAPPING = {
     "DepthU": "depthU",
     "GlobalSplitU": "globalSplitU",
@@ -33,10 +33,12 @@ _SIZE_MAPPING = {
 }
 
 
-class _Found(NamedTuple):
+class _BuiltNetwork(NamedTuple):
+    """A network in a runtime file."""
+
     node: dict[str, Any]
     selector: Selector
-    solutions: list[dict[str, Any]]  # in logit order
+    solutions: list[dict[str, Any]]  # In the order of their logits.
 
 
 def require_plain(document: object) -> None:
@@ -46,7 +48,7 @@ def require_plain(document: object) -> None:
 
 
 def _mappings(node: Any, path: str, depth: int) -> Iterator[tuple[str, dict[Any, Any]]]:
-    """Every mapping at or below `node`, with its key path."""
+    """Yield every mapping at or below `node`, with its key path."""
     limits.check(limits.NESTING - depth, limits.NESTING, "levels of nesting")
     if isinstance(node, dict):
         yield path, node
@@ -59,10 +61,12 @@ def _mappings(node: Any, path: str, depth: int) -> Iterator[tuple[str, dict[Any,
 
 
 def is_runtime(document: Any) -> bool:
+    """Return whether a document is a runtime file."""
     return isinstance(document, dict) and "library" in document and "solutions" in document
 
 
 def operands_of(solution: dict[str, Any]) -> Operands:
+    """Return the transposes and the element types of a built solution."""
     given = solution.get("problemType")
     get = given.get if isinstance(given, dict) else {}.get
     a, b, out, compute = (element_type(get(f"{x}Type")) for x in ("a", "b", "d", "compute"))
@@ -82,7 +86,7 @@ def _problem(solution: dict[str, Any]) -> Problem:
     )
 
 
-def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _Found:
+def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _BuiltNetwork:
     position_of = {
         solution["index"]: position
         for position, solution in enumerate(solutions)
@@ -104,10 +108,12 @@ def _decode(node: dict[str, Any], path: str, solutions: list[Any]) -> _Found:
     used = [solutions[positions[i]] for i in order]
     table = tuple(solution["index"] for solution in used)
     network = decode_network(node["mlp"])
-    return _Found(node, Selector(network, tuple(kernels), table, problem=_problem(used[0])), used)
+    return _BuiltNetwork(
+        node, Selector(network, tuple(kernels), table, problem=_problem(used[0])), used
+    )
 
 
-def _networks(document: dict[str, Any]) -> list[_Found]:
+def _networks(document: dict[str, Any]) -> list[_BuiltNetwork]:
     if not isinstance(solutions := document["solutions"], list):
         raise InputError(f"solutions must be a list, found {quote(solutions)}")
     nodes = list(_mappings(document["library"], "library", limits.NESTING))
@@ -122,6 +128,7 @@ def _networks(document: dict[str, Any]) -> list[_Found]:
 
 
 def decode_runtime(document: dict[str, Any], problem_type: str | None, gpu: str | None) -> Selector:
+    """Return the file's only network, or the one that `problem_type` and `gpu` name."""
     selectors = [found.selector for found in _networks(document)]
     if len(selectors) > 1:
         chosen = choose((selector.problem for selector in selectors), problem_type, gpu)
@@ -136,7 +143,10 @@ def _name_scheme(name: str) -> list[str]:
 
 
 def _is_built_as(kernel: Kernel, solution: dict[str, Any]) -> bool:
-    """By name or, since a build may name solutions by a scheme of its own, by launch parameters."""
+    """Return whether a built solution is this kernel.
+
+    A build may name solutions by a scheme of its own. Then the launch parameters decide.
+    """
     name = str(solution.get("name"))
     if name in (kernel.name, kernel.plain_name):
         return True
@@ -148,7 +158,7 @@ def _is_built_as(kernel: Kernel, solution: dict[str, Any]) -> bool:
     return _name_scheme(name) != _name_scheme(kernel.name) and all(x == y for x, y in pairs)
 
 
-def _difference(selector: Selector, found: _Found) -> str | None:
+def _difference(selector: Selector, found: _BuiltNetwork) -> str | None:
     ours, theirs = selector.solutions, found.selector.kernels
     if not selector.problem.is_compatible(found.selector.problem):
         return f"the selector is for {selector.problem}, the file for {found.selector.problem}"

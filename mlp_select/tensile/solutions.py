@@ -1,4 +1,4 @@
-"""Kernels from Tensile's solution mappings, and the solutions file of a benchmark."""
+"""Make kernels of Tensile's solution mappings, and read the solutions file of a benchmark."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ from mlp_select.gemm.shape import shape_of
 from mlp_select.tensile.parameters import is_stream_k, rule_from_parameters
 from mlp_select.tensile.types import built_problem, name_prefix, operands, problem_of_prefix
 
-# Keys that say where a solution stands, what it is called or what code generation found. Cards
-# store identities, so the digest may not change.
+# These keys say where a solution stands, what it is called or what code generation found, so they
+# are no part of its identity. Cards store identities, so this list must not change.
 _NOT_IDENTITY = frozenset(
     {"SolutionIndex", "SolutionNameMin", "KernelNameMin", "BaseName", "ProblemType", "CUCount"}
     | {"CUOccupancy", "MathClocksUnrolledLoop", "SolutionUID"}
@@ -30,7 +30,7 @@ _ENTRY_START = re.compile(r"\n  (?=[^\s#-])")
 
 
 def identity(parameters: Mapping[str, Any]) -> str:
-    """A digest of the parameters. Tensile writes the same flag as `true` or `1`, so both are 1."""
+    """Return a digest of the parameters. Tensile writes a flag as `true` or `1`, so both are 1."""
     kept = dict(parameters)
     for key in _NOT_IDENTITY:
         kept.pop(key, None)
@@ -42,7 +42,7 @@ def identity(parameters: Mapping[str, Any]) -> str:
 
 
 def architecture(parameters: Mapping[str, Any]) -> str:
-    """`ISA: [9, 0, 10]` is gfx90a. Empty if the solution names none."""
+    """Return the solution's architecture, such as gfx90a for `ISA: [9, 0, 10]`, or else ""."""
     match parameters.get("ISA"):
         case [int(major), int(minor), int(step)] if major > 0:
             return f"gfx{major}{minor}{step:x}"
@@ -50,12 +50,12 @@ def architecture(parameters: Mapping[str, Any]) -> str:
 
 
 def is_classic(parameters: Mapping[str, Any]) -> bool:
-    """Whether classic Tensile, not TensileLite, wrote this solution."""
+    """Return whether classic Tensile, not TensileLite, wrote this solution."""
     return any(key in parameters for key in _CLASSIC_KEYS)
 
 
 def kernel_of(parameters: Any, source: Source) -> Kernel:
-    """A kernel that its parameters do not name is named after its identity."""
+    """Return the kernel with these parameters. If they give no name, its identity does."""
     if not isinstance(parameters, dict):
         raise InputError(f"a solution must be a mapping, found {quote(parameters)}")
     digest = identity(parameters)
@@ -70,6 +70,7 @@ def kernel_of(parameters: Any, source: Source) -> Kernel:
 
 
 def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Kernel, ...]:
+    """Return the kernels of a list of solutions. `path` names the list in errors."""
     limits.check(len(solutions), limits.KERNELS, "kernels")
     kernels = []
     for position, parameters in enumerate(solutions):
@@ -79,7 +80,7 @@ def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Ker
 
 
 def problem_of(kernel: Kernel) -> Problem:
-    """The problem type and GPU, from the parameters where known and else from the name."""
+    """Return the problem type and GPU, from the parameters where known and else from the name."""
     named = problem_of_prefix(name_prefix(kernel.name))
     if kernel.parameters is None:
         return named
@@ -87,7 +88,7 @@ def problem_of(kernel: Kernel) -> Problem:
 
 
 def problems_of(kernels: Iterable[Kernel]) -> Iterator[Problem]:
-    """`problem_of` each. Neighbours nearly always share theirs, which is then worked out once."""
+    """Yield each kernel's problem. Neighbours nearly always share theirs, so it is reused."""
     previous, problem = None, Problem()
     for kernel in kernels:
         facts = (name_prefix(kernel.name), kernel.problem_type, kernel.source)
@@ -97,7 +98,7 @@ def problems_of(kernels: Iterable[Kernel]) -> Iterator[Problem]:
 
 
 def _items_by_entry(text: str) -> list[Any]:
-    """A block list of mappings, where each distinct `key: value` text is parsed only once.
+    """Parse a block list of mappings, parsing each distinct `key: value` text only once.
 
     Solutions repeat nearly all their lines, so this is many times faster than parsing the file
     whole, and the solutions share their values.
@@ -118,13 +119,13 @@ def _items_by_entry(text: str) -> list[Any]:
         if len(items[-1]) < len(entries):
             raise InputError("a key is repeated")
         for entry in new:
-            if "*" in entry or "&" in entry:  # its meaning depends on its place
+            if "*" in entry or "&" in entry:  # An anchor or an alias depends on its place.
                 del parsed[entry]
     return items
 
 
 def parse_list(text: str) -> Any:
-    """`parse_yaml`, with a fast path for the layout in which Tensile writes solutions files."""
+    """Parse YAML, with a fast path for the layout in which Tensile writes solutions files."""
     if "\n  ProblemType:" in text:
         # Another layout or a fault is left to the whole parse, which reports the right line.
         with suppress(InputError):
@@ -133,17 +134,19 @@ def parse_list(text: str) -> Any:
 
 
 def is_solutions_file(document: Any) -> bool:
+    """Return whether a document is the list of solutions that a benchmark run writes."""
     return isinstance(document, list) and any(
         isinstance(item, dict) and "ProblemType" in item for item in document
     )
 
 
 def version_in(items: Sequence[Any]) -> str:
+    """Return the version of Tensile that the first item of a file states, or else ""."""
     first = items[0] if isinstance(items[0], dict) else {}
     return str(first.get("MinimumRequiredVersion") or "")
 
 
 def solutions_file_kernels(document: list[Any]) -> tuple[Kernel, ...]:
-    """The solutions follow two to four header items."""
+    """Return the kernels of a solutions file, which follow two to four header items."""
     solutions = [item for item in document if isinstance(item, dict) and "ProblemType" in item]
     return kernels_of(solutions, Source(version=version_in(document)), "solution")

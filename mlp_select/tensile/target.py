@@ -18,7 +18,7 @@ _SCHEDULES = {
     "gfx90a": "aldebaran",
     "gfx942": "aquavanjaram",
 }
-# As in hipBLASLt's own logic files. Only on gfx950 do the names matter to the runtime: there, rows
+# These are the names in hipBLASLt's own logic files. They matter only on gfx950. There, rows
 # with a chip id are tried first, so a file with another name would never answer.
 _DEVICE_NAMES = {"gfx950": ("Device 75a0",)}
 _ANY_DEVICE = ("Device 0049", "Device 0050")
@@ -32,7 +32,7 @@ def _agreed(values: Iterable[T], unknown: T) -> T:
 
 
 def _device_of(kernels: Sequence[Kernel]) -> Device:
-    """What the kernels' files agree on."""
+    """Return the device, as far as the kernels' files agree on it."""
     devices = {kernel.source.device for kernel in kernels}
     return Device(
         _agreed((x.architecture for x in devices), ""),
@@ -42,8 +42,8 @@ def _device_of(kernels: Sequence[Kernel]) -> Device:
 
 
 def build_target(device: Device, kernels: Sequence[Kernel]) -> Source:
-    """`device`, completed from the kernels' files. Of several Tensile versions, the latest."""
-    if not _ARCHITECTURE.fullmatch(device.architecture):  # a table may call its GPU anything
+    """Complete `device` from the kernels' files, and take the latest of their Tensile versions."""
+    if not _ARCHITECTURE.fullmatch(device.architecture):  # A table may call its GPU anything.
         device = replace(device, architecture="")
     device |= _device_of(kernels)
     versions = [x.source.version for x in kernels if _VERSION.fullmatch(x.source.version)]
@@ -54,7 +54,7 @@ def build_target(device: Device, kernels: Sequence[Kernel]) -> Source:
 
 
 def device_names(device: Device) -> tuple[str, ...]:
-    """Newer builds refuse a logic file without `DeviceNames`."""
+    """Return the `DeviceNames` to write. Newer builds refuse a logic file without them."""
     return device.names or _DEVICE_NAMES.get(device.architecture, _ANY_DEVICE)
 
 
@@ -78,7 +78,7 @@ class Target:
                 raise InputError(f"{option(name)} must look like {example}, found {quote(text)}")
 
     def problem(self, problem: Problem, kernels: Sequence[Kernel]) -> Problem:
-        """`problem` on the target's device, which these kernels must be for."""
+        """Return `problem` on the target's device, which these kernels must be for."""
         device = problem.device | _device_of(kernels)
         found = build_target(device, kernels).device.architecture
         if found and self.architecture not in (None, found):
@@ -92,7 +92,7 @@ class Target:
         return replace(problem, device=given | device)
 
     def kernels(self, kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
-        """The kernels, as written by the target's version of Tensile."""
+        """Return the kernels as if written by the target's version of Tensile."""
         if (version := self.tensile_version) is None:
             return tuple(kernels)
         return tuple(replace(x, source=replace(x.source, version=version)) for x in kernels)

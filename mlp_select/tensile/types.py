@@ -1,4 +1,4 @@
-"""Tensile's problem types, from a `ProblemType` mapping or from the start of a kernel's name."""
+"""Read Tensile's problem types from a `ProblemType` mapping or from a kernel's name."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -22,14 +22,14 @@ _TRANSPOSES = {
     "ijk": ({"ilk": "N", "lik": "T"}, {"ljk": "N", "jlk": "T"}),
     "ij": ({"ik": "N", "ki": "T"}, {"kj": "N", "jk": "T"}),
 }
-# Keys of a `ProblemType`, and the word that each gives if it is on.
+# Each of these keys of a `ProblemType` adds this word to the epilogue if it is on.
 _SWITCHES = {
     "UseBias": "bias",
     "GroupedGemm": "grouped",
     "Gradient": "gradient",
     "UseScaleCD": "scaled-cd",
     "UseScaleAlphaVec": "scaled-alpha",
-    "UseScaleDVec": "scaled-alpha",  # its name in 2023
+    "UseScaleDVec": "scaled-alpha",  # This was its name in 2023.
     "OutputAmaxD": "amax",
     "UseE": "aux",
     "Sparse": "sparse",
@@ -39,11 +39,11 @@ _SWITCHES = {
     "ComplexConjugateB": "conjugate-b",
     "StochasticRounding": "stochastic",
 }
-# Keys that are a detail of the type where they do not have this value.
+# Each of these keys becomes part of the problem type only if it has another value than this.
 _USUAL = {"UseBeta": 1, "StridedBatched": 1, "ActivationNoGuard": 0, "BiasSrc": "D"}
 _NEWER_SWITCH = re.compile(r"Use[A-Z]\w*|Fused\w*|Output\w*")
 _NOT_NEWER = frozenset({*_SWITCHES, *_USUAL, "UseScaleAB"})
-_MX_BLOCK = 32  # elements that share a scale in the microscaling formats
+_MX_BLOCK = 32  # This many elements share a scale in the microscaling formats.
 
 
 class Operands(NamedTuple):
@@ -58,13 +58,14 @@ class Operands(NamedTuple):
 
     @property
     def problem(self) -> Problem:
+        """The problem type with these transposes and types."""
         transposes = "NT"[self.transpose_a] + "NT"[self.transpose_b]
         a, b = inputs(self.a, self.b)
         return Problem(transposes, type_label(a.label, b.label, self.out.label))
 
 
 def operands(problem_type: Any) -> Operands:
-    """From the `ProblemType` of a solution or logic file."""
+    """Return the operands in the `ProblemType` of a solution or logic file."""
     if not isinstance(problem_type, Mapping):
         raise InputError(f"ProblemType must be a mapping, found {quote(problem_type)}")
     get = problem_type.get
@@ -82,7 +83,7 @@ def _switch_words(given: Mapping[str, Any]) -> Iterator[str]:
     for key, word in _SWITCHES.items():
         if value := given.get(key):
             yield word
-            if value != 1:  # along another dimension, or of the other operand
+            if value != 1:  # It applies along another dimension, or to the other operand.
                 yield f"{key}={value}"
     yield from (f"{x}={given[x]}" for x, usual in _USUAL.items() if given.get(x, usual) != usual)
     for key in given.keys() - _NOT_NEWER:
@@ -105,12 +106,12 @@ def _activation_words(given: Mapping[str, Any]) -> Iterator[str]:
     if not given.get("Activation", kind != "none"):
         return
     yield epilogue.ANY_ACTIVATION if kind in ("none", "all", "hipblaslt_all") else kind
-    if kind == "all":  # more of them than hipBLASLt can ask for
+    if kind == "all":  # These are more activations than hipBLASLt can ask for.
         yield "activations=all"
 
 
 def _type_words(given: Mapping[str, Any], types: Operands) -> Iterator[str]:
-    """The types beside those of A, B and D, where they are not the usual ones."""
+    """Yield words for the types other than those of A, B and D, where they are unusual."""
     if element_type(given.get("F32XdlMathOp")).label == "xf32":
         yield "xf32"
     yield epilogue.compute_word(types.compute.label, types.a.label, types.out.label)
@@ -127,7 +128,7 @@ def _type_words(given: Mapping[str, Any], types: Operands) -> Iterator[str]:
 
 
 def built_problem(problem_type: Any) -> Problem:
-    """The problem that a `ProblemType` states. Mappings of one type give equal problems.
+    """Return the problem that a `ProblemType` states. Mappings of one type give equal problems.
 
     How a kernel takes its arguments (`SupportUserArgs`) is no part of it.
     """
@@ -142,7 +143,7 @@ def built_problem(problem_type: Any) -> Problem:
 
 
 def _types_in(words: str) -> str:
-    """`_BBS_BH...` is bf16, `_SB` fp32, and `_HF8_HHS...` fp16 times fp8."""
+    """Return the types in a name: `_BBS_BH` is bf16, `_SB` fp32, `_HF8_HHS` fp16 times fp8."""
     if not (found := _TYPE_WORDS.match(words)):
         return ""
     a, b, both, out, _, only = found.groups()
@@ -153,7 +154,7 @@ def _types_in(words: str) -> str:
 
 
 def name_prefix(kernel_name: str) -> str:
-    """The part of a Tensile kernel name that gives its problem type. Empty for other names."""
+    """Return the part of a Tensile kernel's name that gives its problem type, or else ""."""
     if kernel_name[:2].lower() != "ci":
         return ""
     tile = _TILE.search(kernel_name)
@@ -162,7 +163,7 @@ def name_prefix(kernel_name: str) -> str:
 
 @lru_cache(maxsize=1024)
 def problem_of_prefix(prefix: str) -> Problem:
-    """The problem type that a `name_prefix` gives."""
+    """Return the problem type that a `name_prefix` gives."""
     if not (found := _INDICES.match(prefix)):
         return Problem()
     c, a, b = (indices.lower() for indices in found.groups()[1:])

@@ -1,4 +1,4 @@
-"""Every fault of an `MLPClassification` node, each with its key path.
+"""List every fault of an `MLPClassification` node, each with its key path.
 
 This covers what Tensile's reader refuses, and also what it accepts only to crash or to pick
 nonsense later.
@@ -18,14 +18,14 @@ from mlp_select.tensile.layout import decode_vector, kernel_shape
 
 LIBRARY_TYPE = "MLPClassification"
 PROBLEM_FEATURES = ("FreeSizeA", "FreeSizeB", "BatchSize", "BoundSize")
-_LISTED = 10  # faulty entries of one list that get a line each
+_LISTED = 10  # No more faulty entries of one list get a line each.
 
 Faults = list[str]
 Shape = tuple[int, int]
 
 
 def _has_keys(faults: Faults, node: Any, path: str, keys: Sequence[str]) -> bool:
-    """Whether `node` is a mapping. Its missing keys are found when they are looked at."""
+    """Note unknown keys, and return whether `node` is a mapping. Missing keys are noted later."""
     if not isinstance(node, dict):
         faults.append(f"{path} must be a mapping of {', '.join(keys)}, found {quote(node)}")
         return False
@@ -40,7 +40,7 @@ def _entry_faults(faults: Faults, values: list[Any], path: str, bad: Any, expect
 
 
 def _length(faults: Faults, values: Any, path: str, *, nonzero: bool = False) -> int | None:
-    """Check a flat list of finite float32 numbers, and give its length if it is a list."""
+    """Check a flat list of finite float32 numbers, and return its length if it is a list."""
     if not isinstance(values, list) or not values:
         faults.append(f"{path} must be a list of numbers, found {quote(values)}")
         return None
@@ -147,7 +147,7 @@ def _check_features(faults: Faults, features: Any, path: str) -> None:
 def node_faults(
     node: Any, *, path: str = "", known: Collection[int] | None = None, built: bool = False
 ) -> Faults:
-    """The faults of a node whose keys are at `path`.
+    """Return the faults of a node whose keys are at `path`.
 
     `known` holds the solution indices that exist, if that is known. A node that is `built` into a
     logic or runtime file must have its `problemFeatures`.

@@ -6,7 +6,7 @@ from mlp_select.errors import first_few, option, within
 from mlp_select.exporters.deploy.job import deploy_selectors
 from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.workspace import as_bytes
+from mlp_select.gemm.workspace import LEAST_WORKSPACE, as_bytes
 from mlp_select.inference.picker import require_gemm
 from mlp_select.store.loading import Selectors, load_all
 from mlp_select.tensile.stock import StockLibrary, find_library, installs, open_library
@@ -52,7 +52,7 @@ def deploy(
         library: The install's folder, which is never written to. By default it is looked for in
             `HIPBLASLT_TENSILE_LIBPATH`, below `ROCM_PATH`, and in PyTorch's wheel.
         workspace: The least workspace that any caller gives, in bytes or as text such as "64MiB".
-            By default exact entries count on PyTorch's 76 MiB, and the network on 32 MiB.
+            The default is 32 MiB. For selectors from `tune`, exact entries may use PyTorch's 76.
         gpu: The GPU, such as "gfx942 304cu", if the selectors do not say or differ.
         check: Whether to skip a selector that is no better than stock on its held-out sizes.
         force: Whether `output` may hold other files.
@@ -76,6 +76,8 @@ def deploy(
     if not any(selector.space.is_gemm for _, selector in named):
         with within(named[0][0]):
             require_gemm(named[0][1], "deploying")
+    if workspace is None and not any(selector.provenance.overrides for _, selector in named):
+        workspace = LEAST_WORKSPACE
     return deploy_selectors(
         named,
         output,

@@ -11,7 +11,7 @@ import samples
 import stock
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM
+from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM, best
 
 import mlp_select as ms
 from mlp_select.data.library import with_library
@@ -23,10 +23,6 @@ from mlp_select.tensile.stock.naming import find_kernels
 
 SIZES = stock.measured_sizes()
 CONFIG = samples.TINY.replace(steps=400)
-
-
-def best(size):
-    return stock.best(size, 76 * MIB)
 
 
 @pytest.fixture(scope="module")
@@ -339,7 +335,7 @@ def test_hand_backs_and_chosen_kernels_survive_saving_and_deploying(selector, tm
     assert list(map(picker(new), stays)) == list(map(before, stays))
     assert "at 2 sizes the kernel that tune chose cannot be used" in entry.notes[-1]
     assert picker(new)((16, 16, 1, 4096)) == 107
-    assert picker(new)(SIZES[0]) == best(SIZES[0])
+    assert picker(new)(SIZES[0]) == best(SIZES[0], 76 * MIB)
 
     without_network = with_overrides(selector, Overrides(exact_only=True))
     ms.deploy(without_network, new, library=library, check=False)
@@ -357,12 +353,12 @@ def test_a_hand_back_does_not_fall_through_to_another_selector(selector, tmp_pat
 def test_our_entries_answer_under_the_prediction_library(deployed, install, monkeypatch):
     shard = stock.read(deployed.libpath / f"{GRID}.dat")
     for size in (x for x in SIZES if best(x) >= 100):
-        assert stock.added_rows_answer(shard, size, 1, 76 * MIB, prediction=True) == [best(size)]
+        assert stock.added_rows_answer(shard, size, 1, 32 * MIB, prediction=True) == [best(size)]
     monkeypatch.setenv("TENSILE_PREDICTION_LIB", "1")
     assert picker(install)(IN_EXACT) == 101
 
 
-def test_by_default_entries_use_pytorchs_workspace_and_the_network_is_safe_with_less(
+def test_tunes_entries_use_pytorchs_workspace_and_the_network_is_safe_with_less(
     selector, install, tmp_path
 ):
     size = (1536, 2048, 1, 4096)

@@ -89,7 +89,10 @@ def deploy_selectors(
     link: bool = False,
     wishes: Mapping[int, Overrides] | None = None,
 ) -> Deployment:
-    """Do the work of `deploy`, for selectors that are loaded and named."""
+    """Do the work of `deploy`, for selectors that are loaded and named.
+
+    With no `workspace`, exact entries are for PyTorch's, and the network is safe with the least.
+    """
     selectors = [
         (name, with_overrides(x, wishes[i]) if wishes and i in wishes else x)
         for i, (name, x) in enumerate(selectors)

@@ -42,8 +42,7 @@ def with_overrides(selector: Selector, overrides: Overrides) -> Selector:
             for (name, index), sizes in sizes_of.items()
         ],
     }
-    scores = {**selector.provenance.scores, "overrides": stored}
-    return selector.replace(provenance=replace(selector.provenance, scores=scores))
+    return selector.replace(provenance=replace(selector.provenance, overrides=stored))
 
 
 def _size(values: list[int]) -> Size:
@@ -53,7 +52,7 @@ def _size(values: list[int]) -> Size:
 
 def overrides_of(selector: Selector) -> Overrides:
     """Return the overrides that are stored with a selector."""
-    if not (stored := selector.provenance.scores.get("overrides")):
+    if not (stored := selector.provenance.overrides):
         return Overrides()
     try:
         exact = {

@@ -69,12 +69,3 @@ def read_manifest(folder: Path) -> Manifest | None:
                     architecture = str(rest.get("architecture", ""))
                     return Manifest(Path(library), architecture, files, patched, details)
         raise InputError("is damaged; remove the folder and deploy again")
-
-
-def staleness(manifest: Manifest) -> list[str]:
-    """Return how the install has changed. `staleness.staleness` replaces this."""
-    from mlp_select.tensile.stock.staleness import _comparison, _install_changes
-
-    if not manifest.library.is_dir():
-        return [f"{manifest.library} is gone"]
-    return _install_changes(manifest, manifest.library, _comparison(manifest.patched))
