@@ -88,7 +88,7 @@ def compare(
             return do_bench(*args, **options)
 
         os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
-        jitted, picks = triton.jit(function), []
+        jitted, picks = triton.jit(function), list[Launch]()
         kernel = autotune(configs, key=[*"MNK"[: len(sizes[0])]], do_bench=counted)(jitted)
         start = time.perf_counter()
         for size in sizes:

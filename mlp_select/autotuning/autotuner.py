@@ -22,7 +22,7 @@ def _unnamed_kernel() -> None:
     """Stand in for the Python function that Triton expects at the bottom of every kernel."""
 
 
-class LearningAutotuner(triton.runtime.Autotuner):  # type: ignore[misc]
+class LearningAutotuner(triton.runtime.Autotuner):
     """A Triton kernel that `autotune` has decorated.
 
     Hooks, pruning and `warmup` are inherited, so they behave just as in the installed Triton.

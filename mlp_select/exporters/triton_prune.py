@@ -20,10 +20,11 @@ from mlp_select.space.dimension import Dimension
 log = logging.getLogger(__name__)
 
 _WORDS = {"true": 1.0, "false": 0.0, "none": None, "null": None, "nan": None, "": None}
-_DEFAULT_SOURCES = {"m": "M", "n": "N", "batch": 1, "k": "K"}
 
 # A dimension comes from the kernel argument of this name, is this number, or is computed.
 ValueSource = str | int | Callable[[Mapping[str, Any]], object]
+
+_DEFAULT_SOURCES: dict[str, ValueSource] = {"m": "M", "n": "N", "batch": 1, "k": "K"}
 
 
 class _Config(Protocol):
@@ -137,7 +138,7 @@ def _sources(
     stated |= {name.casefold(): x for name, x in dims.items()}
     if unknown := stated.keys() - names.keys():
         raise InputError(f"the selector has no dimension {quote(min(unknown))}: {selector.space}")
-    defaults = _DEFAULT_SOURCES if selector.space.is_gemm else names
+    defaults: Mapping[str, ValueSource] = _DEFAULT_SOURCES if selector.space.is_gemm else names
     return [stated.get(name, defaults[name]) for name in names]
 
 
