@@ -17,7 +17,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import CANNOT_RUN
 from mlp_select.gemm.kernels import Kernel
-from mlp_select.tuning.sizes import places
+from mlp_select.surrogate.features import coordinates as places
 
 _TREES = 24
 _SHARPNESS = 3  # trees learn efficiency to this power, so they separate the good kernels

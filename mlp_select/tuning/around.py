@@ -1,23 +1,29 @@
-"""Sizes that a workload is likely to call on another day: token counts vary, and weights do not."""
+"""Invent the sizes that a workload is likely to call on another day.
+
+A model's token counts vary from call to call, and the dimensions of its weights do not.
+"""
 
 from collections import Counter
 
 import numpy as np
 
 from mlp_select.gemm.sizes import DIMENSIONS, find_rows
-from mlp_select.surrogate.sampling import alignment
+from mlp_select.surrogate.features import alignment
 
 _M, _N, _BATCH, _K = range(4)
-_HINT = 4  # a sign of tokens is worth this many values; a layer has about four shapes of weights
-_WEIGHT_MULTIPLE = 64
-_FEWEST_TOKENS_SHARE, _MOST_TOKENS_SHARE = 1 / 16, 2  # of the workload's own least and most
-_LEAST_MOST_TOKENS = 64  # a log of decoding alone has one or two tokens
+# A sign that a dimension counts tokens is worth this many distinct values of it, because a layer
+# has about four shapes of weights.
+_HINT = 4
+_WEIGHT_MULTIPLE = 64  # The dimensions of weights are nearly always multiples of this.
+# Invented token counts lie between these multiples of the workload's least and most.
+_FEWEST_TOKENS_SHARE, _MOST_TOKENS_SHARE = 1 / 16, 2
+_LEAST_MOST_TOKENS = 64  # They reach at least this, since a log of decoding has one or two tokens.
 
 
 def token_dimension(sizes: np.ndarray, transposes: str) -> str:
-    """The dimension that takes the most values while the others stay, given what is usual.
+    """Return the dimension that counts tokens: it takes many values while the others stay.
 
-    For hipBLASLt that is N, and K in the gradient of the weights, which is NT.
+    In doubt it is N, as hipBLASLt is called, or K in the gradient of the weights, which is NT.
 
     >>> layer = [[m, 512, 1, 4096] for m in (4096, 6144, 28672, 128256)]
     >>> token_dimension(np.array(layer), "TN"), token_dimension(np.array(layer), "NT")
@@ -40,14 +46,14 @@ def token_dimension(sizes: np.ndarray, transposes: str) -> str:
 def around(
     sizes: np.ndarray, demand: np.ndarray, dimension: str, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Up to `count` distinct sizes, each one of `sizes` with another value in `dimension`.
+    """Return up to `count` distinct sizes, each one of `sizes` with another value in `dimension`.
 
     Half of the values lie near the size's own, and half anywhere in the workload's range or a
     little beyond. Half keep its alignment. In a batch, as in attention, a dimension that equals
     the token count changes with it.
     """
     column, draws = DIMENSIONS.index(dimension), 4 * count
-    weights = np.sqrt(demand / demand.max()) + 1e-6  # so that light sizes get some neighbours too
+    weights = np.sqrt(demand / demand.max()) + 1e-6  # Light sizes get some neighbours too.
     drawn = sizes[rng.choice(len(sizes), draws, p=weights / weights.sum())]
     own = drawn[:, column]
     least = max(sizes[:, column].min() * _FEWEST_TOKENS_SHARE, 1)

@@ -1,82 +1,76 @@
-"""The loop: choose sizes, choose kernels for them, time those, and learn from the answers."""
+"""The search: in rounds, choose sizes, choose kernels for them, time those, and learn."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import CANNOT_RUN
 from mlp_select.data.timings.table import Table
 from mlp_select.data.timings.timing import Pair
 from mlp_select.tuning.campaign import Campaign, as_size
-from mlp_select.tuning.pairs import choose_pairs, width
-from mlp_select.tuning.sizes import choose_sizes
+from mlp_select.tuning.pairs import Cell, Planner, width
+from mlp_select.tuning.sizes import size_order
 
-_ROUNDS = 10  # for the whole budget, and the first ones are smaller
-_LEAST_ROUND, _MOST_ROUND = 32, 2000  # timings
-_FIRST_PACE = 1.0  # timings a second, until a round has shown it
-_FIRST_WIDER = 3  # times as many kernels at the first sizes, where nothing is known
-_NEW_SHARE = 0.9  # of a round goes to new sizes, while there are any
-_HEAVY_SHARE = 0.95  # of a workload's time: those sizes come before any that only add coverage
-_LEAST_GAIN, _PATIENCE = 0.001, 3  # the search ends after this many rounds that gain less,
-_LEAST_SIZES = 100  # but not before it has been to this many sizes
-_SIZES_TO_CHOOSE_A_SHARD = 50
-# On a simulated table of 600 kernels, these took the unusable picks from 9% to 1%. With more
-# timings for each kernel, or with no failures, narrowing only lost speed.
-_LEADERS_BONUS, _NARROWING_SHARE, _TIMINGS_FOR_A_KERNEL, _RARE_FAILURES = 0.2, 0.6, 12, 0.02
+# These were chosen on replays of the A100, the H100 and the simulated tables.
+_ROUNDS = 16  # A round takes this part of the budget. The first rounds are smaller.
+_FIRST_ROUNDS = 48  # The first round takes this part.
+_LEAST_ROUND, _MOST_ROUND = 32, 2000  # Timings for each GPU.
+_FEWEST_ROUNDS = 8  # A budget of few timings has smaller rounds, of at least this many timings.
+_FIRST_PACE = 1.0  # Timings a second on each GPU, until a round has shown the pace.
+_FIRST_WIDER = 3  # The first sizes get this many times as many kernels, since nothing is known.
+_NEW_SHARE = 0.9  # This much of a round goes to new sizes, while there are any.
+# The search ends once this many rounds in a row have gained less than this share of the speed,
+# but not before it has been to this many sizes.
+_PATIENCE, _LEAST_GAIN, _LEAST_SIZES = 4, 0.001, 100
+_SIZES_TO_CHOOSE_A_GROUP = 50
 
 
-def size_order(sizes: np.ndarray, demand: np.ndarray, called: int, known: np.ndarray) -> list[int]:
-    """The rows that are not `known` (a mask), in the order in which they are worth timing.
-
-    The first `called` sizes are a workload's own, the heaviest first.
-    """
-    before = np.cumsum(demand[:called]) - demand[:called]
-    heavy = np.flatnonzero((before < _HEAVY_SHARE * demand[:called].sum()) & ~known[:called])
-    covered = np.concatenate([sizes[known], sizes[heavy]])
-    return [*heavy.tolist(), *choose_sizes(sizes, demand, covered, len(sizes))]
+class _Round(NamedTuple):
+    before: Benchmarks  # What was known when the round was planned.
+    cells: list[Cell]
 
 
 def plan_round(
-    order: Sequence[int], kernels: int, count: int, total: float, *, first: bool
-) -> tuple[np.ndarray, int]:
-    """The new rows of a round of `count` timings, and how many kernels each of them gets."""
+    order: Sequence[int], kernels: int, count: int, total: float, *, first: bool, workers: int = 1
+) -> tuple[list[int], int]:
+    """Return the new rows of a round of `count` timings, and how many kernels each should get.
+
+    All kernels of one size are timed on one GPU, so there is a multiple of `workers` of rows.
+    """
     each = width(kernels, total)
     if first:
-        each = max(min(_FIRST_WIDER * each, kernels, count // 2), each)
+        each = max(min(_FIRST_WIDER * each, kernels, count // (2 * workers)), each)
     share = 1 if first or each == kernels else _NEW_SHARE
-    return np.array(order[: math.ceil(count * share / each)], np.int64), each
+    return list(order[: workers * math.ceil(count * share / each / workers)]), each
 
 
-def _wanted(campaign: Campaign, table: Table) -> np.ndarray | None:
-    """A network picks within one shard. Once one leads, others serve only the workload's sizes."""
-    shards = np.array([campaign.shards.get(name, "") for name in table.benchmarks.kernels])
-    if len(set(shards)) == 1 or table.searched.sum() < _SIZES_TO_CHOOSE_A_SHARD:
-        return None
-    efficiency = table.benchmarks.take(table.searched).efficiency
-    leader = max(np.unique(shards), key=lambda x: efficiency[:, shards == x].max(axis=1).mean())
-    is_called = np.arange(len(campaign.sizes)) < campaign.called
-    return is_called[:, None] | (shards == leader)
+def _in_leading_group(campaign: Campaign, table: Table) -> np.ndarray:
+    """Return a mask of the cells that are worth timing, given that a selector keeps to one group.
 
-
-def _leaders_bonus(table: Benchmarks, used: int, total: float) -> float:
-    """Where no rule tells a kernel's limits, only many timings of it do.
-
-    So if kernels fail, and timings are too few to go round, the field narrows as they are spent.
+    Once a group leads, the others serve only the workload's own sizes.
     """
-    fail = (table.speed == CANNOT_RUN).sum() > _RARE_FAILURES * used
-    if not fail or total > _TIMINGS_FOR_A_KERNEL * len(table.solutions):
-        return 0
-    return _LEADERS_BONUS * min(used / total / _NARROWING_SHARE, 1)
+    benchmarks = table.benchmarks
+    groups = np.array(
+        [(campaign.groups or campaign.shards).get(name, "") for name in benchmarks.kernels]
+    )
+    if len(set(groups)) == 1 or table.searched.sum() < _SIZES_TO_CHOOSE_A_GROUP:
+        return np.ones(benchmarks.speed.shape, bool)
+    efficiency = benchmarks.take(table.searched).efficiency
+    leader = max(np.unique(groups), key=lambda x: efficiency[:, groups == x].max(axis=1).mean())
+    is_called = np.arange(len(campaign.sizes)) < campaign.called
+    return is_called[:, None] | (groups == leader)
 
 
-def _gain(before: Benchmarks, after: Benchmarks, cells: Sequence[tuple[int, int]]) -> float:
-    """How much speed a round found, over what would have been picked without it."""
-    if after.kernels != before.kernels:  # one was left out, so the columns have moved
+def _gain(done: _Round, after: Benchmarks) -> float:
+    """Return the share of speed that a round found, over what would have been picked without it."""
+    before = done.before
+    if after.kernels != before.kernels:  # A faulty kernel was left out, so the columns have moved.
         return math.inf
-    expected, favourite = before.best.copy(), dict(reversed(cells))
+    expected, favourite = before.best.copy(), dict(reversed(done.cells))
     for row, column in favourite.items():
         if (before.speed[row] > 0).sum() <= 1:
             expected[row] = np.fmax(expected[row], after.speed[row, column])
@@ -86,6 +80,91 @@ def _gain(before: Benchmarks, after: Benchmarks, cells: Sequence[tuple[int, int]
     return np.average(1 - expected[rows] / after.best[rows], weights=after.calls[rows] + 1e-30)
 
 
+class _Search:
+    """The state of one call of `search`."""
+
+    def __init__(
+        self, campaign: Campaign, max_timings: float, deadline: float, seed: int, workers: int
+    ) -> None:
+        self.campaign, self.max_timings, self.deadline = campaign, max_timings, deadline
+        self.seed, self.workers = seed, workers
+        self.used = sum(x.stage == "search" for x in campaign.timings)
+        self.pace, self.idle_rounds = _FIRST_PACE * workers, 0
+        self.table = table = campaign.table()
+        done = table.searched & (table.benchmarks.best > 0) | table.fatal
+        self.order = size_order(
+            campaign.sizes, campaign.demand, campaign.called, done, campaign.space
+        )
+        self.planner: Planner | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the budget is spent, nothing more is gained, or no sound kernel is left."""
+        is_spent = self.used >= self.max_timings or time.monotonic() > self._cutoff
+        return is_spent or self.idle_rounds >= _PATIENCE or not self.table.benchmarks.solutions
+
+    @property
+    def _cutoff(self) -> float:
+        """The deadline, which does not hold until there is a timing to fit a selector to."""
+        return self.deadline if self.used else math.inf
+
+    def prepare(self, pending: Sequence[Cell] = ()) -> Callable[[], _Round]:
+        """Choose a round's new sizes, and return a function that chooses its pairs.
+
+        The function times nothing, so it can run while the cells `pending` are being timed.
+        """
+        campaign, used = self.campaign, self.used + len(pending)
+        left = self.pace * max(self.deadline - time.monotonic(), 0)
+        total = min(self.max_timings, self.used + left)
+        least = min(
+            _LEAST_ROUND * self.workers, max(self.max_timings / _FEWEST_ROUNDS, _FEWEST_ROUNDS)
+        )
+        usual = min(total / _ROUNDS, max(used / 2, total / _FIRST_ROUNDS))
+        count = int(min(max(usual, least), _MOST_ROUND * self.workers, self.max_timings - used))
+        kernels, is_first = len(self.table.benchmarks.solutions), not used and not campaign.prior
+        new, each = plan_round(
+            self.order, kernels, count, total, first=is_first, workers=self.workers
+        )
+        del self.order[: len(new)]
+        if campaign.has_stock:
+            campaign.time_stock(campaign.sizes[new], self._cutoff)
+            self.table = campaign.table()
+        table, rng = self.table, np.random.default_rng([self.seed, used])
+        if not count or not table.benchmarks.solutions:
+            return lambda: _Round(table.benchmarks, [])
+        planner = self.planner = self.planner or Planner(
+            table.benchmarks, campaign.prior, self.seed
+        )
+        wanted = _in_leading_group(campaign, table) & ~table.fatal[:, None]
+        wanted[[row for row, _ in pending]] = False
+
+        def choose() -> _Round:
+            cells = planner.choose(
+                table.benchmarks, new, count, each, rng, wanted=wanted, own=campaign.called
+            )
+            return _Round(table.benchmarks, cells)
+
+        return choose
+
+    def run(self, planned: _Round, started: float) -> None:
+        """Time a round's pairs, and take stock of what it found."""
+        before, campaign = planned.before, self.campaign
+        sound = {kernel.key for kernel in self.table.benchmarks.solutions}
+        pairs = [Pair(as_size(before.sizes[i]), before.solutions[j]) for i, j in planned.cells]
+        pairs = [pair for pair in pairs if pair.kernel and pair.kernel.key in sound]
+        if taken := len(campaign.time(pairs, "search", self._cutoff)):
+            self.used, self.pace = self.used + taken, taken / max(time.monotonic() - started, 1e-9)
+
+        table = self.table = campaign.table()
+        no_kernel_yet = (table.benchmarks.best <= 0) & ~table.fatal
+        self.order += [row for row in dict(planned.cells) if no_kernel_yet[row] and taken]
+        is_early = self.order and (
+            self.order[0] < campaign.called or table.searched.sum() < _LEAST_SIZES
+        )
+        gained = taken and _gain(planned, table.benchmarks) >= _LEAST_GAIN
+        self.idle_rounds = 0 if gained or is_early else self.idle_rounds + 1
+
+
 def search(
     campaign: Campaign,
     *,
@@ -93,49 +172,23 @@ def search(
     deadline: float = math.inf,
     seed: int = 0,
     on_round: Callable[[int], None] = lambda timings: None,
+    workers: int = 1,
 ) -> None:
     """Time pairs until `max_timings` or the `deadline` is reached, or nothing more is gained.
 
     Earlier timings in the campaign's file count, and no pair is asked for twice. `on_round` is
     told how many there are. If there are none, one round is run whatever the deadline.
+
+    `workers` is the number of GPUs that share a round. With several, the next round is planned
+    while they work, so that they do not wait. A single one waits, and gets better choices.
     """
-    used = sum(x.stage == "search" for x in campaign.timings)
-    idle, pace = 0, _FIRST_PACE
-    table = campaign.table()
-    done = table.searched & (table.benchmarks.best > 0) | table.fatal
-    order = size_order(campaign.sizes, campaign.demand, campaign.called, done)
-    while used < max_timings and idle < _PATIENCE and table.benchmarks.solutions:
-        now = time.monotonic()
-        if now > deadline and used:
-            return
-        total = min(max_timings, used + pace * max(deadline - now, 0))
-        count = min(total / _ROUNDS, max(used, total / _ROUNDS / 2), _MOST_ROUND)
-        count = int(min(max(count, _LEAST_ROUND), max_timings - used))
-
-        kernels = len(table.benchmarks.solutions)
-        new, each = plan_round(order, kernels, count, total, first=not used)
-        order = order[len(new) :]
-        if campaign.has_stock:
-            campaign.time_stock(campaign.sizes[new], deadline if used else math.inf)
-            table = campaign.table()
-        before, rng = table.benchmarks, np.random.default_rng([seed, used])
-        cells = choose_pairs(
-            before,
-            new[~table.fatal[new]],
-            count,
-            each,
-            rng,
-            wanted=_wanted(campaign, table),
-            leaders_bonus=0 if campaign.has_stock else _leaders_bonus(before, used, total),
-        )
-        pairs = [Pair(as_size(before.sizes[i]), before.solutions[j]) for i, j in cells]
-        taken = len(campaign.time(pairs, "search", deadline if used else math.inf))
-        used, pace = used + taken, max(taken, 1) / (time.monotonic() - now)
-        on_round(used)
-
-        table = campaign.table()
-        no_kernel_yet = (table.benchmarks.best <= 0) & ~table.fatal
-        order += [row for row in dict(cells) if no_kernel_yet[row]]
-        too_early = order and (order[0] < campaign.called or table.searched.sum() < _LEAST_SIZES)
-        gained = cells and _gain(before, table.benchmarks, cells) >= _LEAST_GAIN
-        idle = 0 if gained or too_early else idle + 1
+    state = _Search(campaign, max_timings, deadline, seed, workers)
+    upcoming: Future[_Round] | None = None
+    with ThreadPoolExecutor(1) as background:
+        while not state.is_over:
+            started = time.monotonic()
+            planned = upcoming.result() if upcoming else state.prepare()()
+            if workers > 1:
+                upcoming = background.submit(state.prepare(planned.cells))
+            state.run(planned, started)
+            on_round(state.used)

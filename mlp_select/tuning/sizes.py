@@ -1,7 +1,7 @@
-"""Which sizes are worth timing: those that bring the most demand close to a measurement."""
+"""Choose the sizes that are worth timing: those that bring the most demand near a measurement."""
 
 import heapq
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,19 +9,16 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from mlp_select.errors import InputError, option
-from mlp_select.gemm.sizes import as_sizes, find_rows
-from mlp_select.surrogate.sampling import alignment
+from mlp_select.gemm.sizes import find_rows
+from mlp_select.space.space import GEMM, Space
+from mlp_select.surrogate.features import coordinates
 
-MOST_CANDIDATES = 3000  # the distances between them are held in memory
-
-
-def places(sizes: np.ndarray) -> np.ndarray:
-    """Sizes as points, in octaves. Alignment counts half, up to the widest vector load."""
-    return np.hstack([np.log2(sizes), np.log2(np.minimum(alignment(sizes[:, [0, 1, 3]]), 16)) / 2])
+MOST_CANDIDATES = 3000  # The distances between all candidates are held in memory.
+_HEAVY_SHARE = 0.95  # The sizes that make up this much of a workload's time are searched first.
 
 
 def covering(points: np.ndarray, demand: np.ndarray, known: np.ndarray, count: int) -> list[int]:
-    """Up to `count` rows of `points`, the most useful first.
+    """Return up to `count` rows of `points`, the most useful first.
 
     Each is the one that most lowers the squared distance from a point to the nearest chosen or
     `known` one, summed with the weights `demand`. A gain can only shrink, so few are recomputed.
@@ -47,13 +44,17 @@ def covering(points: np.ndarray, demand: np.ndarray, known: np.ndarray, count: i
 
 
 def most_wanted(
-    sizes: ArrayLike,
+    sizes: Any,
     calls: ArrayLike | None,
     rng: np.random.Generator,
     without: np.ndarray | None = None,
+    space: Space = GEMM,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct sizes and their summed calls, the highest first, and not too many."""
-    given = as_sizes(sizes).reshape(-1, 4).astype(np.int64)
+    """Return the most called of the distinct `sizes`, encoded, and their summed calls.
+
+    The encoded sizes `without` are left out, and at most `MOST_CANDIDATES` are kept.
+    """
+    given = space.rows(sizes).reshape(-1, len(space.names))
     demand = np.ones(len(given)) if calls is None else np.asarray(calls, np.float64).ravel()
     if len(demand) != len(given) or not (np.isfinite(demand) & (demand >= 0)).all():
         raise InputError(f"{option('calls')} must be {len(given)} numbers from 0 up, one a size")
@@ -65,13 +66,17 @@ def most_wanted(
     return distinct[rows[:MOST_CANDIDATES]], total[rows[:MOST_CANDIDATES]]
 
 
-def choose_sizes(
-    sizes: np.ndarray,
-    demand: np.ndarray,
-    known: np.ndarray,
-    count: int,
-    describe: Callable[[np.ndarray], np.ndarray] = places,
+def size_order(
+    sizes: np.ndarray, demand: np.ndarray, called: int, known: np.ndarray, space: Space = GEMM
 ) -> list[int]:
-    """Up to `count` rows of `sizes` that are not among the sizes `known`, the most useful first."""
-    rows = np.flatnonzero(find_rows(sizes, known) < 0)
-    return rows[covering(describe(sizes[rows]), demand[rows], describe(known), count)].tolist()
+    """Return the rows outside the mask `known`, in the order in which they are worth timing.
+
+    The first `called` sizes are a workload's own, the heaviest first.
+    """
+    before = np.cumsum(demand[:called]) - demand[:called]
+    heavy = np.flatnonzero((before < _HEAVY_SHARE * demand[:called].sum()) & ~known[:called])
+    covered = known.copy()
+    covered[heavy] = True
+    points, rest = coordinates(sizes, space), np.flatnonzero(~covered)
+    ranked = covering(points[rest], demand[rest], points[covered], len(rest))
+    return [*heavy.tolist(), *rest[ranked].tolist()]
