@@ -132,7 +132,7 @@ class Chooser:
 
     @cached_property
     def by_strides(self) -> dict[Size, dict[tuple[int, int, int], Choice | None]]:
-        """The winners by leading dimensions, at sizes that TunableOp tuned with unusual ones."""
+        """TunableOp's winners at each size, by the leading dimensions that they were tuned with."""
         found: dict[Size, dict[tuple[int, int, int], Choice | None]] = defaultdict(dict)
         if self.timings is not None:
             winners = self.timings.strided_winners

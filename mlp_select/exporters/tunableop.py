@@ -112,7 +112,7 @@ def seen_to_run(chooser: Chooser, call: Call, key: Key) -> Choice | None:
     if "TunableOp" in timed.family and "_ld_" in key[1]:  # It tuned each layout by itself.
         if call.size in chooser.by_strides:
             choice = chooser.by_strides[call.size].get(call.leading_dimensions)
-        elif not call.is_packed:
+        elif not call.is_packed:  # Cards of earlier releases do not record the layouts.
             return None
     else:
         packed = call._replace(arguments={}).leading_dimensions

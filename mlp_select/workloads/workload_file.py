@@ -73,8 +73,13 @@ def write_workload(workload: Workload, path: PathLike, *, force: bool = False) -
 
 
 def find_workload_header(path: Path) -> CsvFile | None:
-    """Return the file's header if it has a problem type, the sizes, and no foreign column."""
-    return find_header(path, lambda keys: {"problemtype", *"mnk"} <= set(keys) <= {"", *_KEYS})
+    """Return the file's header if `workload` wrote it. Other tables have a reader of their own."""
+
+    def is_header(keys: list[str]) -> bool:
+        is_ours = set(keys) <= {"", *_KEYS} or "callsperstep" in keys or "arguments" in keys
+        return is_ours and {"problemtype", *"mnk"} <= set(keys)
+
+    return find_header(path, is_header)
 
 
 def _arguments(cell: str, problem: Problem, size: Size) -> Mapping[str, str]:

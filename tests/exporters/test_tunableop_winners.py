@@ -11,8 +11,8 @@ VALIDATORS = (
 )
 OPERATOR = "GemmTunableOp_BFloat16_TN"
 WINNERS = {
-    "tn_512_64_256_ld_256_768_512": "Gemm_Hipblaslt_31",
     "tn_512_64_256_ld_256_256_512": "Gemm_Hipblaslt_32",
+    "tn_512_64_256_ld_256_768_512": "Gemm_Hipblaslt_31",
     "tn_512_64_256_ld_256_256_1024": "Gemm_Rocblas_-9",
     "tn_128_16_640_ld_640_1280_128": "Gemm_Hipblaslt_33",
     "tn_2048_8_64_ld_64_64_2048": "Gemm_Rocblas_5",
@@ -21,10 +21,13 @@ WINNERS = {
 
 
 def trained(folder, winners):
-    rows = "".join(f"{OPERATOR},{x},{name},0.01\n" for x, name in winners.items())
-    (folder / "results0.csv").write_text(VALIDATORS + rows)
+    """The first winner comes from another device's file than the rest."""
+    first, *rest = (f"{OPERATOR},{x},{name},0.01\n" for x, name in winners.items())
+    (folder / "results0.csv").write_text(VALIDATORS + "".join(rest))
+    (folder / "results1.csv").write_text(VALIDATORS + first)
     (folder / "validators.csv").write_text(VALIDATORS)
-    ms.save(ms.fit(ms.read_benchmarks(folder / "results0.csv"), samples.TINY), folder / "selector")
+    benchmarks = ms.read_benchmarks(folder / "results*.csv")
+    ms.save(ms.fit(benchmarks, samples.TINY.replace(samples=0)), folder / "selector")
     return folder
 
 
@@ -44,7 +47,7 @@ def exported(folder, signatures=None, **options):
 
 
 def test_each_layout_keeps_its_own_winner(tuned):
-    assert exported(tuned, workload=tuned / "results0.csv") == WINNERS
+    assert exported(tuned, workload=tuned / "results*.csv") == WINNERS
     assert exported(tuned, WINNERS) == WINNERS
     assert exported(tuned) == WINNERS
 

@@ -112,6 +112,8 @@ def test_what_is_written_reads_back_the_same(cli, tmp_path):
     original = ms.read_workload(sources, tokens="8,16")
     assert contents(ms.read_workload("all.csv")) == contents(original)
     assert ms.read_workload("all.csv").arguments == original.arguments
+    pd.read_csv("all.csv").assign(remark="x").to_csv("saved.csv", sep=";", index=False)
+    assert contents(ms.read_workload("saved.csv")) == contents(original)
     assert "--force" in cli("workload", "model", "-o", "all.csv").err
     assert "name it .csv" in cli("workload", "model", "-o", "all.parquet").err
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -132,30 +132,17 @@ def winner_kernel(name: str) -> Kernel:
     return Kernel(name, index=int(found[1]) if found else None)
 
 
-def _strided_winners(rows: Iterable[TunableRow]) -> tuple[StridedWinner, ...]:
-    """Return each layout's winner, at the sizes that do not have just one packed call."""
-    by_size = defaultdict(list)
-    for row in rows:
-        by_size[row.call.size].append(row)
-    apart = (own for own in by_size.values() if len(own) > 1 or not own[0].call.is_packed)
-    return tuple(
-        StridedWinner(x.call.size, x.call.leading_dimensions, x.winner)
-        for own in apart
-        for x in own
-    )
-
-
 def tunableop_winners(path: Path, log: ReadLog) -> list[RawTable]:
-    """Return a result file's winners. A list of untuned calls has none."""
+    """Return a result file's winners. A list of untuned calls has none.
+
+    A table has one row for a size, so it also lists each winner with its leading dimensions.
+    """
     rows = read_tunableop(path, log).rows
-    named = [row for row in rows if row.winner != UNNAMED]
-    if named:
-        log.add("unnamed_kernel", count=len(rows) - len(named))
-    cells = [Cell(x.call.problem, x.call.size, winner_kernel(x.winner), 1) for x in named]
-    return [
-        replace(
-            table,
-            strided_winners=_strided_winners(x for x in named if x.call.problem == table.problem),
-        )
-        for table in tables_of_cells(cells, "winners", log)
-    ]
+    cells, by_strides = [], defaultdict(list)
+    for call, name in ((row.call, row.winner) for row in rows if row.winner != UNNAMED):
+        cells.append(Cell(call.problem, call.size, winner_kernel(name), 1))
+        by_strides[call.problem].append(StridedWinner(call.size, call.leading_dimensions, name))
+    if cells:
+        log.add("unnamed_kernel", count=len(rows) - len(cells))
+    tables = tables_of_cells(cells, "winners", log)
+    return [replace(table, strided_winners=tuple(by_strides[table.problem])) for table in tables]

@@ -15,6 +15,7 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import Cell, RawTable, tables_of_cells
 from mlp_select.data.readers.refusals import NotBenchmarks, refused_as
 from mlp_select.errors import InputError, quote, within
+from mlp_select.files.fields import whole
 from mlp_select.files.text import plain_path, read_lines, read_text
 from mlp_select.gemm import epilogue
 from mlp_select.gemm.device import Device
@@ -30,6 +31,7 @@ UNQUANTIZED = "unquantized"  # The type of a file that names none, which serves 
 PREDICTIONS = "predictions.jsonl"
 
 _VERSION_KEY = "triton_version"
+_COUNTS = ("BLOCK_SIZE_", "GROUP_SIZE_", "num_")  # Settings that start so are whole numbers.
 _NAME = re.compile(
     r"E=(\d{1,9}),N=(\d{1,9}),device_name=([^,]+?)(?:,dtype=(\w+?))?"
     r"((?:,\w+=(?:\[[\d, ]*\]|[\w.-]+?))*)(_down)?\.json"
@@ -98,6 +100,19 @@ def _parsed(text: str) -> Any:
         raise InputError(f"not valid JSON: {error}") from None
 
 
+def _settings(entry: object) -> Settings:
+    if not isinstance(entry, dict) or not entry:
+        raise InputError(f"expected settings such as BLOCK_SIZE_M, found {quote(entry)}")
+    settings = dict(entry)
+    for name, value in entry.items():
+        if name.startswith(_COUNTS):
+            with within(name):
+                settings[name] = whole(str(value))
+        elif isinstance(value, dict | list):
+            raise InputError(f"{quote(name)} must be one value, found {quote(value)}")
+    return settings
+
+
 def read_tuned_file(path: Path) -> TunedFile:
     """Read a tuned file, and check it as far as vLLM needs."""
     document = _parsed(read_text(path, limit=limits.CONFIG_BYTES))
@@ -107,15 +122,9 @@ def read_tuned_file(path: Path) -> TunedFile:
     for tokens, settings in document.items():
         if not re.fullmatch(r"\s*[0-9]{1,10}\s*", tokens) or int(tokens) > INT32_MAX:
             raise InputError(f"a key must be a token count, found {quote(tokens)}")
-        is_flat = isinstance(settings, dict) and not any(
-            isinstance(value, dict | list) for value in settings.values()
-        )
-        if not (is_flat and settings):
-            raise InputError(
-                f"{tokens}: expected settings such as BLOCK_SIZE_M, found {quote(settings)}"
-            )
-        entries[int(tokens)] = settings
-    return TunedFile(entries, version)
+        with within(f"{tokens} tokens"):
+            entries[int(tokens)] = _settings(settings)
+    return TunedFile(dict(sorted(entries.items())), version)
 
 
 def predicted_counts(path: Path, tuned: TunedFile) -> set[int]:
