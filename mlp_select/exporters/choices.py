@@ -131,15 +131,15 @@ class Chooser:
         return {size: self._fastest(size) for size in self._speeds}
 
     @cached_property
-    def by_strides(self) -> dict[Size, dict[tuple[int, int, int], Choice | None]]:
+    def by_strides(self) -> dict[tuple[int, ...], dict[tuple[int, ...], Choice | None]]:
         """TunableOp's winners at each size, by the leading dimensions that they were tuned with."""
-        found: dict[Size, dict[tuple[int, int, int], Choice | None]] = defaultdict(dict)
+        found: dict[tuple[int, ...], dict[tuple[int, ...], Choice | None]] = defaultdict(dict)
         if self.timings is not None:
             winners = self.timings.strided_winners
             columns = match([Kernel(winner.kernel) for winner in winners], self.timings.solutions)
-            for (size, leading, _), column in zip(winners, columns, strict=True):
+            for ((m, n, batch, k), leading, _), column in zip(winners, columns, strict=True):
                 kernel = self._timed_kernels[column] if column >= 0 else None
-                found[size].setdefault(leading, self._choice(kernel, size))
+                found[m, n, batch, k].setdefault(leading, self._choice(kernel, (m, n, batch, k)))
         return dict(found)
 
     def measured_calls(self) -> list[Call]:

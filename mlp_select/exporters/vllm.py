@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def _timed_device(problem: Problem, stated: object) -> str:
     return _device_name(name) if name and not name.startswith("gfx") else ""
 
 
-def _file_name(problem: Problem, values: Mapping[str, object]) -> FileName:
+def _file_name(problem: Problem, values: Mapping[str, Any]) -> FileName:
     """Return the name for one problem, whose values are given by role. The device may be ""."""
     stated = str(values.get("dtype", problem.types))
     dtype = _DTYPES.get(element_type(stated).label, stated)
@@ -104,9 +104,8 @@ def _file_name(problem: Problem, values: Mapping[str, object]) -> FileName:
     details = [x for x in problem.epilogue.split("+") if problem.family == FAMILY and x != "plain"]
     if len(block := re.findall(r"[1-9]\d*", str(values.get("block_shape", "")))) == 2:
         details.insert(0, f"block_shape=[{block[0]},{block[1]}]")
-    shape = (values[role] for role in ("experts", "intermediate"))
     device = _timed_device(problem, values.get("device"))
-    return FileName(*shape, device, dtype, tuple(details))  # type: ignore[arg-type]
+    return FileName(values["experts"], values["intermediate"], device, dtype, tuple(details))
 
 
 def _named_for(file: FileName, device_name: str | None) -> tuple[FileName, bool]:
@@ -142,8 +141,9 @@ def vllm_entries(
     timings = packed.benchmarks
     in_shape = {dimension_of[role] for role in DIMENSIONS}
     # Files that differ only in shape are of one kind. A context holds the further dimensions.
-    context_of: dict[FileName, dict[str, object]] = {}
-    ran, measured = defaultdict(set), set()
+    context_of: dict[FileName, dict[str, Any]] = {}
+    ran: dict[FileName, set[str]] = defaultdict(set)  # The kernels that ran, by kind.
+    measured = set()
     for row, speeds in zip(timings.sizes, timings.speed, strict=True):
         problem = dict(zip(space.names, space.decode(row), strict=True))
         values = {role: problem[name] for role, name in dimension_of.items()}

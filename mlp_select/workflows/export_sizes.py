@@ -250,7 +250,7 @@ def tunableop_file(
     }
     winners, chosen = {}, []
     for key, calls in keyed.items():
-        choices = [own and tunableop.seen_to_run(own, call, key) for call, own in calls]
+        choices = [tunableop.seen_to_run(own, call, key) if own else None for call, own in calls]
         winners[key] = tunableop.shared_winner(choices, key, target)
         chosen += [choice for choice in choices if choice and key not in kept]
     for key, row in tunableop.measured_rows(usable).items():

@@ -127,7 +127,8 @@ def export_vllm(
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: exists and is not a folder")
     wanted = [*(_shapes(shapes) if shapes is not None else ()), *_model_shape(workload, tp)]
-    devices = [device_names] if isinstance(device_names, str) else device_names or [None]
+    named = [device_names] if isinstance(device_names, str) else device_names or ()
+    devices: list[str | None] = [*named] or [None]
     by_file: dict[str, list[TunedEntry]] = defaultdict(list)
     for name, selector in selectors:
         with within(name):

@@ -130,7 +130,7 @@ def model_calls(path: Path, tp: int, tokens: Sequence[int] | None, log: ReadLog)
         # The head sees one token of each sequence, so a prefill step does not make it larger.
         for count in tokens or (DECODE_TOKENS if is_head else (*DECODE_TOKENS, *PREFILL_TOKENS)):
             size = (layer.outputs, count, 1, layer.inputs)
-            yield Call(problem, size, layer.count, layer=layer.name, per_step=layer.count)
+            yield Call(problem, size, layer.calls, layer=layer.name, per_step=layer.calls)
 
 
 def expert_shape(path: Path, tp: int) -> tuple[int, int]:

@@ -31,15 +31,15 @@ class Layer(NamedTuple):
     name: str
     outputs: int  # The GEMM's M.
     inputs: int  # The GEMM's K.
-    count: int  # How often one step calls it.
+    calls: int  # How often one step calls it.
     bias: bool = False
 
 
 def family_of(config: Mapping[str, Any]) -> str:
     """Return the family that the config's `architectures` and `model_type` name."""
     listed = config.get("architectures")
-    names = [*(listed[:1] if isinstance(listed, list) else [listed]), config.get("model_type")]
-    names = [str(name) for name in names if name]
+    stated = [*(listed[:1] if isinstance(listed, list) else [listed]), config.get("model_type")]
+    names = [str(name) for name in stated if name]
     if not names:
         raise InputError("names no `architectures` or `model_type`, so it is no model's config")
     plain = (_ENDING.sub("", name).replace("_", "").lower() for name in names)
