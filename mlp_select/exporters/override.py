@@ -30,12 +30,6 @@ class OverrideRow(NamedTuple):
     solution: int  # Its index.
     text: str  # The header and the row, each with a line end.
 
-    @property
-    def key(self) -> tuple[object, ...]:
-        """What hipBLASLt matches a call by."""
-        fields = _call_fields(self.call)
-        return tuple(fields[name.lower()] for name in OVERRIDE_KEY)
-
 
 def _field(name: str, value: object) -> str:
     if not _FIELD.fullmatch(str(value)):
@@ -50,6 +44,12 @@ def _call_fields(call: Call) -> dict[str, object]:
         **{"lda": lda, "ldb": ldb, "ldc": ldc, "ldd": ldc},
         **operand_arguments(call.problem, call.arguments),
     }
+
+
+def override_key(call: Call) -> tuple[object, ...]:
+    """Return what hipBLASLt matches a call to a row by."""
+    fields = _call_fields(call)
+    return tuple(fields[name.lower()] for name in OVERRIDE_KEY)
 
 
 def override_row(call: Call, choice: Choice) -> OverrideRow | None:

@@ -7,17 +7,23 @@ own timings ran it against a faster solution.
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from mlp_select.data.notes import warn_about
-from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, read_tunableop
+from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, read_tunableop
 from mlp_select.errors import InputError, option, within
 from mlp_select.exporters import tunableop
 from mlp_select.exporters.choices import Choice, Chooser, chooser, is_same_revision
-from mlp_select.exporters.override import OverrideRow, encode_override, override_row, read_override
+from mlp_select.exporters.override import (
+    OverrideRow,
+    encode_override,
+    override_key,
+    override_row,
+    read_override,
+)
 from mlp_select.files.text import PathLike
 from mlp_select.gemm import epilogue
 from mlp_select.gemm.problem import Problem
@@ -154,13 +160,15 @@ def override_file(
     ours, theirs = defaultdict(list), defaultdict(list)
     for call, choice in sorted(chosen, key=lambda pair: -pair[0].number):
         if row := override_row(call, choice):
-            ours[row.key].append(row)
+            ours[override_key(row.call)].append(row)
     for row in _own_override_rows(_files(workload), revision):
-        theirs[row.key].append(row)
+        theirs[override_key(row.call)].append(row)
 
     def is_beaten(row: OverrideRow) -> bool:
         own = _serving(row.call, offered)
-        return row.key in ours and own is not None and own.beats(row.call, row.solution)
+        return (
+            override_key(row.call) in ours and own is not None and own.beats(row.call, row.solution)
+        )
 
     # Older versions try only one row of a key, so the most frequent call gets it.
     rows = {key: own[:1] for key, own in ours.items()}
@@ -177,7 +185,7 @@ def override_file(
             shared,
         )
     _warn_of_runners_up(choice for _, choice in chosen)
-    left = sum(OverrideRow(call, 0, "").key not in rows for call, _ in calls)
+    left = sum(override_key(call) not in rows for call, _ in calls)
     content = encode_override((row for own in rows.values() for row in own), revision)
     return Encoded(content, len(rows), left)
 
@@ -221,6 +229,19 @@ def _keyed(
     return keyed
 
 
+def _own_tunable_rows(
+    files: Mapping[Path, TunableFile], validators: Mapping[str, str]
+) -> dict[tunableop.Key, TunableRow]:
+    """Return the user's measured winners that hold under these validators."""
+    usable = []
+    for path, file in files.items():
+        if tunableop.has_same_solutions(file.validators, validators):
+            usable.append(file)
+        elif tunableop.measured_rows([file]):
+            _warn_of_another_build(path)
+    return tunableop.measured_rows(usable)
+
+
 def tunableop_file(
     selectors: Named,
     *,
@@ -239,13 +260,10 @@ def tunableop_file(
     keyed = _keyed(workload, list(listed.values()), offered, target)
     for own in offered:
         tunableop.check_build(target, own)
-    usable = [x for x in files.values() if tunableop.has_same_solutions(x.validators, target)]
-    for path, file in files.items():
-        if file not in usable and tunableop.measured_rows([file]):
-            _warn_of_another_build(path)
+    theirs = _own_tunable_rows(files, target)
     kept = {
-        key: row
-        for key, row in tunableop.measured_rows(usable).items()
+        key
+        for key, row in theirs.items()
         if key not in keyed or not tunableop.is_beaten(row, _serving(row.call, offered))
     }
     winners, chosen = {}, []
@@ -253,7 +271,7 @@ def tunableop_file(
         choices = [tunableop.seen_to_run(own, call, key) if own else None for call, own in calls]
         winners[key] = tunableop.shared_winner(choices, key, target)
         chosen += [choice for choice in choices if choice and key not in kept]
-    for key, row in tunableop.measured_rows(usable).items():
+    for key, row in theirs.items():
         if key in kept or winners[key].name == DEFAULT:
             winners[key] = tunableop.kept_winner(row)
     if not chosen and not kept:

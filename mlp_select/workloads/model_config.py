@@ -13,7 +13,7 @@ from mlp_select.gemm import epilogue
 from mlp_select.gemm.elements import element_type, type_label
 from mlp_select.gemm.problem import Problem
 from mlp_select.hipblaslt.call import Call
-from mlp_select.workloads.model_layers import HEAD, Layer, Model, family_of, layers_of
+from mlp_select.workloads.model_layers import HEAD, LinearLayer, Model, family_of, layers_of
 from mlp_select.workloads.tokens import DECODE_TOKENS, PREFILL_TOKENS
 
 _TEXT_PARTS = ("text_config", "llm_config", "language_config")
@@ -92,7 +92,7 @@ def _fp8_scaling(quantization: Mapping[str, Any]) -> str | None:
     return _SCALINGS.get(granularity or "")
 
 
-def _problem(layer: Layer, element: str, scaling: str) -> Problem:
+def _problem(layer: LinearLayer, element: str, scaling: str) -> Problem:
     """Return a layer's problem type. PyTorch's `x @ w.T` reaches hipBLASLt as TN."""
     inputs = "fp8" if scaling else element
     words = epilogue.label(["bias" if layer.bias else "", scaling])

@@ -25,7 +25,7 @@ _ENDING = re.compile(r"(For[A-Z]\w*|Model|_text)$")  # As in LlamaForCausalLM an
 _VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this before it splits it.
 
 
-class Layer(NamedTuple):
+class LinearLayer(NamedTuple):
     """One GEMM of a model's step, on one rank."""
 
     name: str
@@ -86,7 +86,7 @@ class Model:
         return total // self.tp
 
 
-def _attention(model: Model) -> Iterator[Layer]:
+def _attention(model: Model) -> Iterator[LinearLayer]:
     hidden, depth = model.number("hidden_size"), model.number("num_hidden_layers")
     all_heads = model.number("num_attention_heads")
     width = model.number("head_dim", hidden // all_heads)
@@ -96,18 +96,18 @@ def _attention(model: Model) -> Iterator[Layer]:
     shared = 1 if model.tp % all_shared == 0 else model.split(all_shared, "num_key_value_heads")
     has_bias = bool(model.config.get("attention_bias", model.family == "gptoss"))
     qkv_bias = bool(model.config.get("qkv_bias", has_bias or model.family.startswith("qwen2")))
-    yield Layer("qkv", (heads + 2 * shared) * width, hidden, depth, qkv_bias)
+    yield LinearLayer("qkv", (heads + 2 * shared) * width, hidden, depth, qkv_bias)
     # The ranks' outputs are summed, so only the first rank adds the bias. Most run without it.
     output_bias = has_bias and model.tp == 1 and not model.family.startswith("qwen")
-    yield Layer("output", hidden, heads * width, depth, output_bias)
+    yield LinearLayer("output", hidden, heads * width, depth, output_bias)
 
 
-def _mlp(model: Model, field: str, count: int, prefix: str = "") -> Iterator[Layer]:
+def _mlp(model: Model, field: str, count: int, prefix: str = "") -> Iterator[LinearLayer]:
     if count:
         hidden, width = model.number("hidden_size"), model.split(model.number(field), field)
         bias = bool(model.config.get("mlp_bias"))
-        yield Layer(f"{prefix}gate_up", 2 * width, hidden, count, bias)
-        yield Layer(f"{prefix}down", hidden, width, count, bias and model.tp == 1)
+        yield LinearLayer(f"{prefix}gate_up", 2 * width, hidden, count, bias)
+        yield LinearLayer(f"{prefix}down", hidden, width, count, bias and model.tp == 1)
 
 
 def _listed_layers(model: Model, name: str, depth: int) -> set[int]:
@@ -117,7 +117,7 @@ def _listed_layers(model: Model, name: str, depth: int) -> set[int]:
     return {x for x in listed if 0 <= x < depth}
 
 
-def _feed_forward(model: Model) -> Iterator[Layer]:
+def _feed_forward(model: Model) -> Iterator[LinearLayer]:
     """Yield the dense MLPs, and the shared experts, which every token passes through."""
     depth = model.number("num_hidden_layers")
     if not model.has_experts:
@@ -135,9 +135,9 @@ def _feed_forward(model: Model) -> Iterator[Layer]:
             yield from _mlp(model, "shared_expert_intermediate_size", sparse, "shared_")
 
 
-def layers_of(model: Model) -> list[Layer]:
+def layers_of(model: Model) -> list[LinearLayer]:
     """Return the layers that run as ordinary GEMMs. Routed experts do not."""
     layers = [*_attention(model), *_feed_forward(model)]
     padded = -(-model.number("vocab_size") // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
     words = model.split(padded, "the padded vocab_size")
-    return [*layers, Layer(HEAD, words, model.number("hidden_size"), 1)]
+    return [*layers, LinearLayer(HEAD, words, model.number("hidden_size"), 1)]
