@@ -1,4 +1,4 @@
-"""`mlp-select evaluate`."""
+"""The command `mlp-select evaluate`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from mlp_select.cli import flags, output
 if TYPE_CHECKING:
     from mlp_select.evaluation.comparison import Comparison
     from mlp_select.evaluation.result import Evaluation
+    from mlp_select.space.space import Space
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +22,14 @@ _LISTED_SIZES = 50
 
 
 def _print(evaluation: Evaluation) -> None:
-    from mlp_select.report.tables import score_tables
+    from mlp_select.report.tables import problem_header, problem_label, score_tables
     from mlp_select.workflows.evaluate import WORST_SIZES
 
     output.print_scores(score_tables(evaluation))
+    space = evaluation.benchmarks.space
     rows = [
         (
-            output.size_label(x["size"]),
+            problem_label(space, x["size"]),
             f"{x['efficiency']:.3f}" if x["status"] == "ok" else x["status"].replace("_", " "),
             "yes" if x["trained_on"] else "no",
             x["picked"],
@@ -37,11 +39,13 @@ def _print(evaluation: Evaluation) -> None:
     ]
     if rows:
         print("Worst sizes:")
-        header = ("MxNxBATCHxK", "efficiency", "trained on", "picked", "best")
+        header = (problem_header(space), "efficiency", "trained on", "picked", "best")
         output.print_table(header, rows, left=(0, 3, 4))
 
 
-def _print_differences(comparison: Comparison, old: Path) -> None:
+def _print_differences(comparison: Comparison, old: Path, space: Space) -> None:
+    from mlp_select.report.tables import problem_header, problem_label
+
     print(
         f"\nAgainst {old}: the winner is picked at {comparison.old_mean:.1%} of the sizes before, "
         f"{comparison.new_mean:.1%} now. The pick is different at {len(comparison.different)} "
@@ -49,16 +53,18 @@ def _print_differences(comparison: Comparison, old: Path) -> None:
         "what that gains or costs cannot be known."
     )
     rows = [
-        (output.size_label(x["size"]), x["old"], x["new"], x["winner"])
+        (problem_label(space, x["size"]), x["old"], x["new"], x["winner"])
         for x in comparison.different[:_LISTED_SIZES]
     ]
     if rows:
-        output.print_table(("MxNxBATCHxK", "old", "new", "winner"), rows, left=(0, 1, 2, 3))
+        output.print_table((problem_header(space), "old", "new", "winner"), rows, left=(0, 1, 2, 3))
     if len(comparison.different) > _LISTED_SIZES:
         print("--json lists them all.")
 
 
-def _print_comparison(comparison: Comparison, old: Path) -> None:
+def _print_comparison(comparison: Comparison, old: Path, space: Space) -> None:
+    from mlp_select.report.tables import problem_header, problem_label
+
     print(
         f"\nAgainst {old}: mean {comparison.old_mean:.3f} before, {comparison.new_mean:.3f} now. "
         f"{comparison.faster} sizes got faster and {len(comparison.slower)} slower; "
@@ -66,7 +72,7 @@ def _print_comparison(comparison: Comparison, old: Path) -> None:
     )
     rows = [
         (
-            output.size_label(x["size"]),
+            problem_label(space, x["size"]),
             f"{x['slowdown']:.1%}",
             x["status"].replace("_", " "),
             x["old"],
@@ -76,7 +82,7 @@ def _print_comparison(comparison: Comparison, old: Path) -> None:
     ]
     if rows:
         output.print_table(
-            ("MxNxBATCHxK", "slower by", "new pick", "old", "new"), rows, left=(0, 3, 4)
+            (problem_header(space), "slower by", "new pick", "old", "new"), rows, left=(0, 3, 4)
         )
     if len(comparison.slower) > _LISTED_SIZES:
         print("--json lists them all.")
@@ -138,7 +144,7 @@ def evaluate(
         _print(assessment.evaluation)
         if comparison and against:
             show = _print_differences if benchmarks.kind == "winners" else _print_comparison
-            show(comparison, against)
+            show(comparison, against, benchmarks.space)
     if comparison and not assessment.passed:
         slower = 100 * comparison.worst_slowdown
         log.warning("a size got %.1f%% slower, past --max-slowdown", slower)

@@ -1,4 +1,4 @@
-"""Printing. Text from files is never taken as markup."""
+"""Printing for all commands. Text from files is never taken as markup."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def print_json(value: object) -> None:
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)
 ) -> None:
-    """Never wrapped or cut, so that a kernel's name can be copied."""
+    """Print a table. It is never wrapped or cut, so that a kernel's name can be copied."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -56,7 +56,7 @@ def size_label(size: Sequence[int]) -> str:
 
 
 def read_and_warn(data: Sequence[str], options: ReadOptions) -> Benchmarks:
-    """The table that the command's DATA names, with its notes as warnings."""
+    """Read the table that the command's DATA names, and print its notes as warnings."""
     from mlp_select.data.notes import warn_about
     from mlp_select.workflows.reading import read_table
 
@@ -69,6 +69,7 @@ def read_and_warn(data: Sequence[str], options: ReadOptions) -> Benchmarks:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+    """Show a bar on stderr, and yield a function that takes the share of the work done."""
     from rich.console import Console
     from rich.progress import Progress
 

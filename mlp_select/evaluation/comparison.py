@@ -1,4 +1,4 @@
-"""A new selector against the one that it replaces, size by size."""
+"""Comparing a new selector with the one that it replaces, size by size."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +23,21 @@ class Comparison:
 
     Winner-only data has no speeds. The means are then shares of picks that are the winner, nothing
     is `slower`, and `different` lists the sizes at which the two pick differently.
+
+    Attributes:
+        old_mean: The old picks' mean efficiency, over the sizes where their speed is known.
+        new_mean: The new picks' mean efficiency over the same sizes.
+        faster: The number of sizes that got faster.
+        unknown: The number of sizes at which the old pick is unknown or was never timed.
+        slower: Each size that got slower, with both picks, the worst first.
+        different: For winner-only data, each size at which the pick has changed.
     """
 
-    old_mean: float  # efficiency, on the sizes where the old pick's speed is known
+    old_mean: float
     new_mean: float
     faster: int
-    unknown: int  # sizes where the old pick is unknown or was never tried, which do not compare
-    slower: tuple[dict[str, Any], ...]  # the worst first
+    unknown: int
+    slower: tuple[dict[str, Any], ...]
     different: tuple[dict[str, Any], ...] = ()
 
     @property
@@ -52,18 +60,18 @@ def _library_outcomes(library: Library, benchmarks: Benchmarks) -> tuple[Outcome
 
 
 def _outcomes(selector: Selector, benchmarks: Benchmarks) -> tuple[Outcomes, np.ndarray]:
-    """With the sizes that it answers for. Where a table has no answer, another library's may."""
+    """Return the outcomes, and the sizes that have a pick. A library may leave some to another."""
     if isinstance(selector, Library):
         return _library_outcomes(selector, benchmarks)
     own = evaluate(selector, benchmarks, baselines=False).outcomes[SELECTOR]
     return own, np.ones(len(benchmarks.sizes), bool)
 
 
-def _slower(sizes: np.ndarray, old: Outcomes, new: Outcomes) -> tuple[dict[str, Any], ...]:
+def _slower(benchmarks: Benchmarks, old: Outcomes, new: Outcomes) -> tuple[dict[str, Any], ...]:
     status = new.status
     slower = [
         {
-            "size": sizes[row].tolist(),
+            "size": list(benchmarks.space.decode(benchmarks.sizes[row])),
             "slowdown": float(1 - new.efficiency[row] / old.efficiency[row]),
             "status": str(status[row]),
             "old": old.kernel[row],
@@ -77,10 +85,10 @@ def _slower(sizes: np.ndarray, old: Outcomes, new: Outcomes) -> tuple[dict[str, 
 def _different(
     benchmarks: Benchmarks, old: Outcomes, new: Outcomes, known: np.ndarray
 ) -> tuple[dict[str, Any], ...]:
-    both_won = (old.efficiency > 0) & (new.efficiency > 0)  # one kernel, under two names
+    both_won = (old.efficiency > 0) & (new.efficiency > 0)  # This is one kernel with two names.
     return tuple(
         {
-            "size": benchmarks.sizes[row].tolist(),
+            "size": list(benchmarks.space.decode(benchmarks.sizes[row])),
             "old": old.kernel[row],
             "new": new.kernel[row],
             "winner": benchmarks.kernels[benchmarks.winners[row]],
@@ -92,8 +100,17 @@ def _different(
 def compare(selector: Selector, old: Selector | PathLike, benchmarks: Benchmarks) -> Comparison:
     """Find the sizes at which `selector` picks a slower kernel than `old` does.
 
-    `old` is a selector, or any path that `load` takes, such as an installed library's folder. The
-    problem type and the GPU are then those of the benchmarks.
+    Args:
+        selector: The new selector.
+        old: A selector, or any path that `load` takes, such as an installed library's folder. The
+            problem type and the GPU are then those of the benchmarks.
+        benchmarks: The timings that both are judged by.
+
+    Returns:
+        Both means, and the sizes that got slower.
+
+    Raises:
+        InputError: One of the two is for other data, or none of the old picks was measured.
 
     >>> import mlp_select as ms
     >>> benchmarks = ms.simulate(40, 4)
@@ -119,6 +136,6 @@ def compare(selector: Selector, old: Selector | PathLike, benchmarks: Benchmarks
         new_mean=float(new.efficiency[known].mean()),
         faster=int((known & (new.efficiency > before.efficiency)).sum()),
         unknown=int((~known).sum()),
-        slower=_slower(benchmarks.sizes, before, new) if has_speeds else (),
+        slower=_slower(benchmarks, before, new) if has_speeds else (),
         different=() if has_speeds else _different(benchmarks, before, new, known),
     )

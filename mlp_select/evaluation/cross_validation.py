@@ -1,6 +1,6 @@
 """Scoring the recipe that makes a selector, on sizes that it did not see."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -24,24 +24,37 @@ from mlp_select.training.losses import Loss
 def stage(
     progress: Callable[[float], None] | None, number: int, stages: int
 ) -> Callable[[float], None] | None:
-    """`progress` for one of several fits."""
+    """Return a function that reports the progress of one of several fits as a share of all."""
     return None if progress is None else lambda share: progress((number + share) / stages)
+
+
+def without_rows(
+    rows: np.ndarray, benchmarks: Benchmarks, prior: Benchmarks | None
+) -> tuple[Benchmarks, Benchmarks | None]:
+    """Return the data and the prior for a fit that must not see the sizes in `rows`.
+
+    A prior's timings of those sizes would give their winners away, so they are left out too.
+    """
+    train, test = split_off(benchmarks, rows)
+    if prior is None:
+        return train, None
+    hidden = set(map(test.space.decode, test.sizes))
+    space = test.space | prior.space
+    kept = [space.decode(size) not in hidden for size in prior.in_space(space).sizes]
+    return train, prior.take(np.array(kept)) if any(kept) else None
 
 
 def held_out(
     benchmarks: Benchmarks,
     folds: Sequence[np.ndarray],
-    fit: Callable[[Benchmarks, int], Selector],
+    selectors: Iterable[Selector],
     init: Selector | None = None,
 ) -> Evaluation:
-    """Score each fold's rows by a selector, and by baselines, that learnt from all other rows.
-
-    `fit` gets those rows and the number of the fold.
-    """
+    """Score each fold by its selector and by baselines, which all learnt from the other folds."""
     parts, any_ranges = [], False
-    for number, rows in enumerate(folds):
+    for rows, selector in zip(folds, selectors, strict=True):
         train, test = split_off(benchmarks, rows)
-        own = own_outcomes(fit(train, number), test)
+        own = own_outcomes(selector, test)
         any_ranges |= PLAIN in own
         own.setdefault(PLAIN, own[SELECTOR])
         parts.append(own | baseline_outcomes(train, test))
@@ -64,8 +77,19 @@ def cross_validate(
 ) -> Evaluation:
     """Score the recipe: every size is picked for by a selector that was trained without it.
 
-    `config`, `init` and `loss` are those of `fit`. Sizes that `init` was trained on are flagged in
-    `trained_on`.
+    Args:
+        benchmarks: The timings to train and to score on.
+        config: The settings of each fit.
+        folds: The number of parts that the sizes are split into.
+        progress: A function that is called with the share of the work that is done.
+        init: A selector to fine-tune. The sizes that it saw are flagged in `trained_on`.
+        loss: A loss of your own, as for `fit`.
+
+    Returns:
+        The scores of the selectors and of the baselines, over all sizes.
+
+    Raises:
+        InputError: There are fewer than two folds or sizes.
 
     >>> import mlp_select as ms
     >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
@@ -76,11 +100,9 @@ def cross_validate(
     if folds < 2 or len(benchmarks.sizes) < 2:
         raise InputError("cross-validation needs at least two folds and two sizes")
     rows = random_folds(benchmarks, folds, (config or Config()).seed)
-    return held_out(
-        benchmarks,
-        rows,
-        lambda train, i: fit(
-            train, config, init=init, loss=loss, progress=stage(progress, i, len(rows))
-        ),
-        init,
-    )
+
+    def fit_fold(number: int) -> Selector:
+        train, _ = split_off(benchmarks, rows[number])
+        return fit(train, config, init=init, loss=loss, progress=stage(progress, number, len(rows)))
+
+    return held_out(benchmarks, rows, map(fit_fold, range(len(rows))), init)

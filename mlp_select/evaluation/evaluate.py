@@ -10,6 +10,7 @@ from mlp_select.evaluation.baselines import baseline_outcomes
 from mlp_select.evaluation.outcomes import (
     Outcomes,
     concatenate,
+    in_space_of,
     of_speed,
     require_shared_kernels,
     selector_outcomes,
@@ -22,7 +23,7 @@ _BASELINE_FOLDS = 5
 
 
 def random_folds(benchmarks: Benchmarks, folds: int, seed: int) -> list[np.ndarray]:
-    """The rows of each fold. They depend on the sizes, not on the order of the rows."""
+    """Return the rows of each fold. They depend on the sizes, not on the order of the rows."""
     rows = np.lexsort(benchmarks.sizes.T)[
         np.random.default_rng(seed).permutation(len(benchmarks.sizes))
     ]
@@ -30,12 +31,14 @@ def random_folds(benchmarks: Benchmarks, folds: int, seed: int) -> list[np.ndarr
 
 
 def split_off(benchmarks: Benchmarks, rows: np.ndarray) -> tuple[Benchmarks, Benchmarks]:
+    """Return the table without these rows, and the table of these rows."""
     return benchmarks.take(np.delete(np.arange(len(benchmarks.sizes)), rows)), benchmarks.take(rows)
 
 
 def in_row_order(
     parts: Sequence[dict[str, Outcomes]], folds: Sequence[np.ndarray]
 ) -> dict[str, Outcomes]:
+    """Join the outcomes of the folds, in the order of the table's rows."""
     order = np.argsort(np.concatenate(folds))
     joined = {name: concatenate([part[name] for part in parts]) for name in parts[0]}
     return {
@@ -45,7 +48,7 @@ def in_row_order(
 
 
 def own_outcomes(selector: Selector, benchmarks: Benchmarks) -> dict[str, Outcomes]:
-    """The selector's outcomes, and its plain network's if it has size ranges."""
+    """Return the selector's outcomes, and its plain network's if it has size ranges."""
     own = {SELECTOR: selector_outcomes(selector, benchmarks)}
     if selector.has_network and selector.ranges is not None:
         own[PLAIN] = selector_outcomes(selector.replace(ranges=None), benchmarks)
@@ -55,17 +58,32 @@ def own_outcomes(selector: Selector, benchmarks: Benchmarks) -> dict[str, Outcom
 def evaluation_of(
     benchmarks: Benchmarks, outcomes: dict[str, Outcomes], seen: Selector | None, method: str
 ) -> Evaluation:
+    """Add the library's own pick to the outcomes, and flag the sizes that `seen` trained on."""
     if benchmarks.baseline is not None:
         names = np.full(len(benchmarks.sizes), "", object)
         outcomes = {**outcomes, LIBRARY_DEFAULT: of_speed(benchmarks, names, benchmarks.baseline)}
-    known = seen.provenance.sizes if seen else np.empty((0, 4), np.int64)
-    return Evaluation(benchmarks, outcomes, find_rows(benchmarks.sizes, known) >= 0, method)
+    trained_on = np.zeros(len(benchmarks.sizes), bool)
+    if seen is not None:
+        trained_on = find_rows(in_space_of(seen, benchmarks).sizes, seen.provenance.sizes) >= 0
+    return Evaluation(benchmarks, outcomes, trained_on, method)
 
 
 def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = True) -> Evaluation:
     """Score the selector's `pick` on these measurements.
 
     The baselines have no other data, so each picks for a fifth of the sizes from the rest.
+
+    Args:
+        selector: The selector to score.
+        benchmarks: The timings to score it by. A problem of a category that the selector does not
+            know gets no pick, and scores 0.
+        baselines: Whether to score the baselines too.
+
+    Returns:
+        The scores, and the outcome at each size.
+
+    Raises:
+        InputError: The selector is for other dimensions, kernels, problem types or GPUs.
 
     >>> import mlp_select as ms
     >>> benchmarks = ms.simulate(120, 4)

@@ -24,15 +24,22 @@ TITLES = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """`scores` has a `Score` for "selector" and for each baseline.
+    """How good a selector's picks are on some sizes, beside those of the baselines.
 
-    If the selector has size ranges, "selector" uses them, as `pick` and `deploy` do, and
-    "without_ranges" is the plain network that `library.yaml` and a logic file hold.
+    `scores` has a `Score` for "selector" and for each baseline. If the selector has size ranges,
+    "selector" uses them, as `pick` and `deploy` do, and "without_ranges" is the plain network that
+    `library.yaml` and a logic file hold.
+
+    Attributes:
+        benchmarks: The sizes that were scored, with their timings.
+        outcomes: Each picker's kernel, speed and efficiency at each size.
+        trained_on: For each size, whether the selector saw it in training.
+        method: How the sizes were kept from training, in words.
     """
 
-    benchmarks: Benchmarks  # the sizes that were scored
+    benchmarks: Benchmarks
     outcomes: Mapping[str, Outcomes]
-    trained_on: np.ndarray  # [rows]: whether the selector saw the size in training
+    trained_on: np.ndarray
     method: str
 
     def _scores(self, weights: np.ndarray) -> dict[str, Score]:
@@ -45,36 +52,37 @@ class Evaluation:
 
     @cached_property
     def scores(self) -> dict[str, Score]:
+        """The scores with every size counted once."""
         return self._scores(np.ones(len(self.trained_on)))
 
     @cached_property
     def scores_by_calls(self) -> dict[str, Score]:
-        """Weighted by a workload's calls. Empty without one."""
+        """The scores weighted by a workload's calls. They are empty without a workload."""
         return {} if self.benchmarks.calls is None else self._scores(self.benchmarks.calls)
 
     @cached_property
     def unseen_scores(self) -> dict[str, Score]:
-        """On the sizes that training did not see, if it saw some but not all."""
+        """The scores on the sizes that training did not see, if it saw some but not all."""
         return self._scores(1.0 * ~self.trained_on) if self.trained_on.any() else {}
 
     @property
     def efficiency(self) -> np.ndarray:
-        """The selector's, for each of `benchmarks.sizes`."""
+        """The selector's efficiency at each of `benchmarks.sizes`."""
         return self.outcomes[SELECTOR].efficiency
 
     def lead_over(self, baseline: str, rows: Rows = slice(None)) -> tuple[float, float]:
-        """The selector's lead in mean efficiency, and its paired standard error."""
+        """Return the selector's lead in mean efficiency, and its paired standard error."""
         lead = (self.efficiency - self.outcomes[baseline].efficiency)[rows]
         return float(lead.mean()), float(lead.std() / max(len(lead) - 1, 1) ** 0.5)
 
     def worst_sizes(self, count: int) -> list[dict[str, Any]]:
-        """The sizes that lose the most, each with the picked and the best kernel."""
+        """Return the sizes that lose the most, each with the picked and the best kernel."""
         rows = np.argsort(self.efficiency, kind="stable")[:count]
         worst, picks = self.benchmarks.take(rows), self.outcomes[SELECTOR]
         timed = worst.kind == "timings"
         return [
             {
-                "size": self.benchmarks.sizes[row].tolist(),
+                "size": list(worst.space.decode(self.benchmarks.sizes[row])),
                 "efficiency": float(picks.efficiency[row]) if timed else None,
                 "status": str(status),
                 "picked": picks.kernel[row],
@@ -86,7 +94,7 @@ class Evaluation:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures as plain data, ready for JSON or YAML."""
+        """Return the figures as plain data, ready for JSON or YAML."""
 
         def plain(score: Score) -> dict[str, Any]:
             figures = asdict(score)
@@ -101,7 +109,8 @@ class Evaluation:
             "simulated": self.benchmarks.simulated,
             "sizes": len(self.trained_on),
             "trained_on": int(self.trained_on.sum()),
-            "past_clamp": share_past_clamp(self.benchmarks.sizes),
+            "past_clamp": share_past_clamp(self.benchmarks),
+            "dimensions": list(self.benchmarks.space.names),
             **{x: {name: plain(y) for name, y in getattr(self, x).items()} for x in tables},
         }
 

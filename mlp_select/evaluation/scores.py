@@ -8,35 +8,50 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.evaluation.outcomes import TOP_K, Outcomes
-from mlp_select.gemm.sizes import clamp, flops
+from mlp_select.gemm.sizes import clamp
 
-_RESAMPLES = 400
-_MOST_RESAMPLED_ROWS = 5_000_000
+_RESAMPLES = 400  # This many put ten resamples beyond each end of a 95% interval.
+_MOST_RESAMPLED_ROWS = 5_000_000  # A large table gets fewer resamples, to bound the time.
 
 
 @dataclass(frozen=True)
 class Score:
-    """Efficiency is a pick's speed over the best speed for its size, and 0 if it has no timing.
+    """The figures for one picker.
 
-    With winner-only data lost speed cannot be known, so the efficiency figures are None.
+    Efficiency is a pick's speed over the best speed for its size, and 0 if it has no timing. With
+    winner-only data lost speed cannot be known, so the figures of efficiency are None.
+
+    Attributes:
+        agreement: The share of picks that are the winner.
+        cannot_run: The number of picks that cannot run their size.
+        skipped: The number of picks that the benchmark skipped as slow.
+        untried: The number of picks that were not timed.
+        top_k: For each k, the mean efficiency or the agreement of the best of the first k.
+        intervals: A 95% interval for each figure, from resampling the sizes.
+        mean: The mean efficiency.
+        geometric_mean: The geometric mean over the picks that have a timing.
+        p10: The tenth percentile: one pick in ten is this slow or slower.
+        p1: The first percentile.
+        worst: The lowest efficiency.
+        time_ratio: The total time of the picks that have a timing, over that of the best kernels.
     """
 
-    agreement: float  # the share of picks that are the winner
+    agreement: float
     cannot_run: int
     skipped: int
     untried: int
-    top_k: Mapping[int, float]  # the mean efficiency, or agreement, of the best of the first k
-    intervals: Mapping[str, tuple[float, float]]  # 95%, by resampling the sizes
+    top_k: Mapping[int, float]
+    intervals: Mapping[str, tuple[float, float]]
     mean: float | None = None
-    geometric_mean: float | None = None  # over the picks that have a timing
+    geometric_mean: float | None = None
     p10: float | None = None
     p1: float | None = None
     worst: float | None = None
-    time_ratio: float | None = None  # their total time over the best kernels' total time
+    time_ratio: float | None = None
 
 
 def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float:
-    """As `np.quantile` would give if each value were repeated by its weight."""
+    """Return what `np.quantile` would give if each value were repeated by its weight."""
     ends = np.cumsum(weights)
     position = share * (ends[-1] - 1)
     below, above = ascending[
@@ -46,14 +61,14 @@ def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> float:
-    """`np.average`, without the checks that would take most of a bootstrap's time."""
+    """Return the weighted mean. The checks of `np.average` would take most of the time."""
     return float(values @ weights / weights.sum())
 
 
 def _figures(
     efficiency: np.ndarray, best_time: np.ndarray, weights: np.ndarray
 ) -> dict[str, float]:
-    """`efficiency` is sorted."""
+    """Return the figures that have intervals. `efficiency` must be sorted."""
     figures = {
         "agreement": _mean(efficiency >= 1, weights),
         "mean": _mean(efficiency, weights),
@@ -68,11 +83,11 @@ def _figures(
 
 
 def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score:
-    """`weights` counts each size's calls. A size with none is left out."""
+    """Score some picks. `weights` counts each size's calls, and a size with none is left out."""
     rows = np.flatnonzero(weights)
     rows = rows[np.argsort(picks.efficiency[rows], kind="stable")]
     efficiency, weights, status = picks.efficiency[rows], weights[rows], picks.status[rows]
-    best_time = flops(benchmarks.sizes[rows]) / benchmarks.best[rows]
+    best_time = benchmarks.space.work(benchmarks.sizes[rows]) / benchmarks.best[rows]
     figures = _figures(efficiency, best_time, weights) | {"worst": float(efficiency[0])}
     if benchmarks.kind == "winners":
         figures = {"agreement": figures["agreement"]}
@@ -99,7 +114,9 @@ def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score
 
 
 def clamp_ceiling(benchmarks: Benchmarks) -> float:
-    """The best mean efficiency of any network: sizes that the clamp makes equal share one pick."""
+    """Return the best possible mean, given that sizes that the clamp makes equal share a pick."""
+    if not benchmarks.space.is_gemm:
+        return 1.0
     _, group, members = np.unique(
         clamp(benchmarks.sizes), axis=0, return_inverse=True, return_counts=True
     )
@@ -111,5 +128,7 @@ def clamp_ceiling(benchmarks: Benchmarks) -> float:
     return total / len(group)
 
 
-def share_past_clamp(sizes: np.ndarray) -> float:
-    return float((clamp(sizes) != sizes).any(axis=1).mean())
+def share_past_clamp(benchmarks: Benchmarks) -> float:
+    """Return the share of sizes that Tensile clamps. No other space has a clamp."""
+    sizes = benchmarks.sizes
+    return float((clamp(sizes) != sizes).any(axis=1).mean()) if benchmarks.space.is_gemm else 0.0

@@ -1,23 +1,22 @@
 """`report.html`: one file that needs no network and no script."""
 
 from collections.abc import Sequence
-
-import jinja2
+from functools import partial
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.evaluation.result import Evaluation
 from mlp_select.evaluation.scores import clamp_ceiling, share_past_clamp
-from mlp_select.gemm.sizes import label
 from mlp_select.inference.selector import Selector
-from mlp_select.report import plots
-from mlp_select.report.tables import score_tables
+from mlp_select.report import maps, plots
+from mlp_select.report.tables import problem_header, problem_label, score_tables
+from mlp_select.report.templates import render
 from mlp_select.report.verdict import verdict
 
 _WORST_SIZES = 12
 
 
 def _subject(selector: Selector, benchmarks: Benchmarks) -> str:
-    """What is known of the selector and of the problem."""
+    """Return a line that describes the selector and the problem type."""
     facts = [f"{len(selector.solutions):,} kernels, and {len(benchmarks.solutions):,} in the data"]
     if selector.has_network:
         facts.append(f"{selector.network.macs:,} multiply-adds")
@@ -28,7 +27,15 @@ def _subject(selector: Selector, benchmarks: Benchmarks) -> str:
 
 
 def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence[str] = ()) -> str:
-    """The HTML of a report on `selector`, from the result of `evaluate` or `cross_validate`.
+    """Render a report on a selector.
+
+    Args:
+        selector: The selector that the report is about.
+        evaluation: The result of `evaluate` or of `cross_validate`.
+        warnings: Sentences to show at the top.
+
+    Returns:
+        One HTML page, with its figures inside it.
 
     >>> import mlp_select as ms
     >>> benchmarks = ms.simulate(60, 4)
@@ -37,17 +44,13 @@ def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence
     >>> "20 unseen simulated sizes" in render_report(selector, ms.evaluate(selector, benchmarks))
     True
     """
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mlp_select.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.filters["size"] = label
     benchmarks, curve = evaluation.benchmarks, selector.provenance.curve
     timed = benchmarks.kind == "timings"
-    picked = plots.picked_kernels(evaluation, (*benchmarks.solutions, *selector.solutions))
-    return environment.get_template("report.html.jinja").render(
+    picked = maps.picked_kernels(evaluation, (*benchmarks.solutions, *selector.solutions))
+    return render(
+        "report.html.jinja",
+        problem_header=problem_header(benchmarks.space),
+        problem_label=partial(problem_label, benchmarks.space),
         verdict=verdict(selector, evaluation),
         subject=_subject(selector, benchmarks),
         benchmarks=benchmarks,
@@ -56,11 +59,11 @@ def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence
         tables=score_tables(evaluation),
         worst=evaluation.worst_sizes(_WORST_SIZES),
         picked=picked,
-        past_clamp=share_past_clamp(benchmarks.sizes),
+        past_clamp=share_past_clamp(benchmarks),
         ceiling=round(clamp_ceiling(benchmarks), 3) if selector.has_network else 1,
         distribution=timed and plots.distribution(evaluation),
-        pick_map=plots.pick_map(evaluation, picked),
-        loss_map=plots.loss_map(evaluation),
+        pick_map=maps.pick_map(evaluation, picked),
+        loss_map=maps.loss_map(evaluation),
         kernel_curve=plots.kernel_curve(benchmarks, len(selector.solutions)),
         training_curve=curve and plots.training_curve(curve),
     )

@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import jinja2
-
+from mlp_select.report.templates import render
 from mlp_select.store.summary import TypeResult
 
 HEADER = ("problem type", "GPU", "status", "sizes", "kernels", "mean", "P10", "worst", "agreement")
 
 
 def cells(result: TypeResult) -> tuple[str, ...]:
-    """Those under `HEADER`."""
+    """Return the cells of one problem type's row, in the order of `HEADER`."""
     scores = (result.mean, result.p10, result.worst, result.agreement)
     return (
         *(result.problem_type, result.gpu, result.status, f"{result.sizes:,}"),
@@ -21,19 +20,16 @@ def cells(result: TypeResult) -> tuple[str, ...]:
 
 
 def tally(results: Sequence[TypeResult]) -> str:
+    """Return a sentence that counts the problem types by their status."""
     counts = Counter(result.status for result in results)
     listed = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     return f"Problem types: {listed or 'none'}."
 
 
 def render_index(results: Sequence[TypeResult], notes: Sequence[str], *, simulated: bool) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mlp_select.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    return environment.get_template("index.html.jinja").render(
+    """Return the HTML of the index page."""
+    return render(
+        "index.html.jinja",
         tally=tally(results),
         header=HEADER,
         rows=[(result, cells(result)) for result in results],

@@ -1,10 +1,12 @@
 """Scores as rows of text, for the terminal and the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlp_select.evaluation.result import PLAIN, SELECTOR, TITLES, Evaluation
 from mlp_select.evaluation.scores import Score
+from mlp_select.space.dimension import Value
+from mlp_select.space.space import Space
 
 _FIGURES = {
     "mean": "mean",
@@ -25,10 +27,22 @@ _RANGES_NOTE = (
 
 
 class ScoreTable(NamedTuple):
+    """A table of scores, with a row for each picker."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
     footer: str
+
+
+def problem_header(space: Space) -> str:
+    """Return the header of a column of `problem_label`s."""
+    return "MxNxBATCHxK" if space.is_gemm else "problem"
+
+
+def problem_label(space: Space, values: Sequence[Value]) -> str:
+    """Return the text for a problem that is given by its values."""
+    return space.label(space.row(values), separator=", ")
 
 
 def _cell(score: Score, figure: str) -> str:
@@ -69,6 +83,7 @@ def _table(title: str, scores: Mapping[str, Score]) -> ScoreTable:
 
 
 def score_tables(evaluation: Evaluation) -> list[ScoreTable]:
+    """Return the tables for all sizes, for the unseen ones, and for a workload's calls."""
     rows, seen = len(evaluation.trained_on), int(evaluation.trained_on.sum())
     timed = evaluation.benchmarks.kind == "timings"
     what = "Efficiency" if timed else "Agreement with the winner (lost speed cannot be known)"

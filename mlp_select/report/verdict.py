@@ -5,13 +5,13 @@ import numpy as np
 from mlp_select.evaluation.result import LIBRARY_DEFAULT, SELECTOR, TITLES, Evaluation
 from mlp_select.inference.selector import Selector
 
-_CLEAR = 2  # standard errors
-_LEAST_SIZES = 5  # with fewer, a standard error means nothing
-_LOADABLE = ("best_single", "gridbased")  # what a library could hold in place of a network
+_CLEAR = 2  # A lead of this many standard errors is taken to be real.
+_LEAST_SIZES = 5  # With fewer sizes, a standard error means nothing.
+_LOADABLE = ("best_single", "gridbased")  # A library could hold these in place of a network.
 
 
 def _rival(evaluation: Evaluation, unseen: np.ndarray) -> tuple[str | None, np.ndarray]:
-    """The library's own pick where it was timed, or else the best baseline; and the rows."""
+    """Return the rival and the rows to judge by: the library's own pick, or the best baseline."""
     outcomes = evaluation.outcomes
     if LIBRARY_DEFAULT in outcomes:
         timed = unseen & (outcomes[LIBRARY_DEFAULT].speed > 0)
@@ -53,7 +53,7 @@ def _figures(
 
 
 def verdict(selector: Selector, evaluation: Evaluation) -> str:
-    """Judged only on sizes that the selector was not trained on."""
+    """Say whether to deploy, judging only by sizes that the selector was not trained on."""
     unseen = ~evaluation.trained_on
     if unseen.sum() < _LEAST_SIZES:
         return f"No verdict: fewer than {_LEAST_SIZES} of these sizes were kept from training."

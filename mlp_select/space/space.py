@@ -149,11 +149,12 @@ class Space:
         """Return the values of one encoded row, in the order of `names`."""
         return tuple(map(Dimension.decode, self.dimensions, np.asarray(row).tolist()))
 
-    def label(self, row: ArrayLike) -> str:
+    def label(self, row: ArrayLike, separator: str = ",") -> str:
         """Return one encoded row as messages and reports show it."""
         if self.is_gemm:
             return label(row)
-        return ",".join(f"{x}={y}" for x, y in zip(self.names, self.decode(row), strict=True))
+        pairs = zip(self.names, self.decode(row), strict=True)
+        return separator.join(f"{name}={value}" for name, value in pairs)
 
     def work(self, rows: np.ndarray) -> np.ndarray:
         """Return each problem's work, so that a speed is `work / seconds`.

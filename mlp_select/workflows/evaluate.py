@@ -25,9 +25,11 @@ WORST_SIZES = 5
 
 @dataclass(frozen=True)
 class EvaluateOptions:
-    folds: int | None = None  # cross-validate the selector's config instead
+    """What `evaluate` is asked for beside the scores."""
+
+    folds: int | None = None  # With folds, the selector's config is cross-validated instead.
     against: Selector | PathLike | None = None
-    max_slowdown: float | None = None  # the share of its speed that any size may lose
+    max_slowdown: float | None = None  # Any size may lose this share of its speed.
 
     def __post_init__(self) -> None:
         if self.max_slowdown is not None and (self.against is None or not self.max_slowdown < 1):
@@ -39,22 +41,26 @@ class EvaluateOptions:
 
 @dataclass(frozen=True)
 class Assessment:
+    """The result of the command `evaluate`."""
+
     evaluation: Evaluation
     comparison: Comparison | None
-    passed: bool  # no size slowed down by more than `max_slowdown`
+    passed: bool  # Whether no size slowed down by more than `max_slowdown`.
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
         evaluation = self.evaluation
+        seen = evaluation.benchmarks.take(evaluation.trained_on)
         return {
             **evaluation.to_dict(),
             "worst_sizes": evaluation.worst_sizes(WORST_SIZES),
-            "trained_on_sizes": evaluation.benchmarks.sizes[evaluation.trained_on].tolist(),
+            "trained_on_sizes": [list(seen.space.decode(size)) for size in seen.sizes],
             "against": self.comparison and asdict(self.comparison),
         }
 
 
 def _unrepeatable(selector: Selector) -> list[str]:
-    """What was done to make this selector that its config does not hold."""
+    """Return what went into this selector that its config does not record."""
     provenance, found = selector.provenance, []
     if not provenance.config:
         found.append("has no card, so its settings are unknown")
@@ -88,7 +94,7 @@ def _cross_validated(
 def load_with_data(
     path: Path, options: ReadOptions, read: Callable[[ReadOptions], Benchmarks]
 ) -> tuple[Selector, Benchmarks]:
-    """Where a folder serves several problem types, the data says which is meant."""
+    """Load a selector and read its data. Among several problem types, the data chooses."""
     if not path.is_dir() or is_selector_folder(path):
         return load(path, problem_type=options.problem_type, gpu=options.gpu), read(options)
     benchmarks = read(options)
@@ -102,7 +108,7 @@ def assess(
     options: EvaluateOptions,
     progress: Callable[[float], None] | None = None,
 ) -> Assessment:
-    """What `mlp-select evaluate` does. Only cross-validation reports progress."""
+    """Do what `mlp-select evaluate` does. Only cross-validation reports progress."""
     comparison = compare(selector, options.against, benchmarks) if options.against else None
     if options.max_slowdown is not None and benchmarks.kind == "winners":
         log.warning(

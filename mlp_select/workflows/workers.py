@@ -17,14 +17,14 @@ from mlp_select.errors import TrainingError, names_flags, naming_flags, option
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_MOST_WORKERS = 8  # each takes up to a gigabyte
-_TASKS_FOR_A_WORKER = 2  # with fewer, its imports and compiling cost more than it saves
+_MOST_WORKERS = 8  # Each worker takes up to a gigabyte of memory.
+_TASKS_FOR_A_WORKER = 2  # With fewer, a worker's imports and compiling cost more than it saves.
 _LOOK_SECONDS = 0.5
 
 
 def worker_count(tasks: int) -> int:
-    """How many processes are worth starting. Accelerators are left to this one."""
-    import jax  # a worker imports this module before it has chosen its platform
+    """Return how many processes are worth starting. An accelerator is left to this process."""
+    import jax  # A worker imports this module before it has chosen JAX's platform.
 
     if jax.default_backend() != "cpu" or jax.device_count() > 1:
         return 1
@@ -38,11 +38,11 @@ def _end_with(parent: int) -> None:
 
 
 def _start_worker(parent: int) -> None:
-    """The parent handles Ctrl-C, and a worker does not outlive it."""
+    """Prepare a worker, so that it leaves Ctrl-C to its parent and does not outlive it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     os.environ["JAX_PLATFORMS"] = "cpu"
-    gc.set_threshold(50_000)  # as on the command line
+    gc.set_threshold(50_000)  # The command line sets the same, and says why.
 
 
 def _work(job: Callable[[Task], Result], task: Task, as_flags: bool) -> Result:
@@ -53,7 +53,7 @@ def _work(job: Callable[[Task], Result], task: Task, as_flags: bool) -> Result:
 def in_workers(
     job: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
-    """Each task's result as it is ready. Tasks are drawn only a few ahead."""
+    """Yield each task's result as it is ready. Tasks are drawn only a few ahead."""
     as_flags = names_flags()
     parallel = joblib.Parallel(
         workers,
