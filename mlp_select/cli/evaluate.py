@@ -88,6 +88,7 @@ def _print_comparison(comparison: Comparison, old: Path, space: Space) -> None:
         print("--json lists them all.")
 
 
+@flags.with_read_flags
 def evaluate(
     context: Context,
     selector: flags.SelectorPath,
@@ -108,14 +109,6 @@ def evaluate(
         ),
     ] = None,
     report: Annotated[Path | None, Option(help="Also write an HTML report.")] = None,
-    unit: flags.Unit = None,
-    problem_type: flags.ProblemType = None,
-    gpu: flags.Gpu = None,
-    exclude: flags.Exclude = None,
-    library: flags.Library = None,
-    kernel_columns: flags.KernelColumns = None,
-    triton_key: flags.TritonKey = None,
-    solutions: flags.Solutions = None,
     workload: flags.Workload = None,
     force: flags.Force = False,
     json: flags.Json = False,

@@ -1,4 +1,4 @@
-"""`mlp-select train`."""
+"""The command `mlp-select train`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def _with_entries(metadata: Metadata, entries: Sequence[str]) -> Metadata:
-    """A value is read as JSON where it can be, unless its type is string."""
+    """Add the entries of `--meta`. A value is read as JSON if it can be, or else as text."""
     for entry in entries:
         left, equals, text = entry.partition("=")
         name, _, type = left.partition(":")
@@ -74,7 +74,9 @@ def _print(trained: Trained, folder: Path, library: Path | None) -> None:
         f"Wrote {folder}: {len(selector.kernels)} of {len(measured.benchmarks.kernels):,} kernels, "
         f"{selector.network.macs:,} multiply-adds{ranges}."
     )
-    if trained.logic_needs and any(kernel.index is not None for kernel in selector.solutions):
+    if not selector.space.is_gemm:
+        print(f"To pick with it: {shlex.join(['mlp-select', 'select', str(folder)])} PROBLEMS.csv")
+    elif trained.logic_needs and any(kernel.index is not None for kernel in selector.solutions):
         print(_how_to_deploy(folder, library))
     elif missing := trained.logic_needs:
         print(f"No logic.yaml: {'; '.join(missing)}. `mlp-select export` then writes one.")
@@ -96,7 +98,7 @@ def _train_all(
         raise InputError("--init fine-tunes one selector, so it cannot go with --all")
     target = Target(**flags.given(context, flags.TARGET))
     recipe = Recipe(config, target, _with_entries(Metadata(), meta))
-    options, run = flags.read_options(context), flags.given(context, ("force", "jobs"))
+    options, run = flags.read_options(context), flags.given(context, ("force", "jobs", "old"))
     with output.progress_bar("Training") as progress:
         trained = train_each(data, folder, options, recipe, progress=progress, **run)
     if trained.simulated:
@@ -113,6 +115,7 @@ def _train_all(
         raise InputError("no problem type could be trained")
 
 
+@flags.with_read_flags
 def train(
     context: Context,
     data: flags.Data,
@@ -163,17 +166,15 @@ def train(
         int | None, Option(help="Cross-validate instead, with this many folds.")
     ] = None,
     init: Annotated[Path | None, Option(help="A selector to fine-tune.")] = None,
+    old: Annotated[
+        str | None,
+        Option(
+            "--from", help="Timings, winners or a selector of another GPU or build, as a prior."
+        ),
+    ] = None,
     meta: Annotated[
         list[str] | None, Option(help="A card entry, NAME=VALUE or NAME:TYPE=VALUE. Repeatable.")
     ] = None,
-    unit: flags.Unit = None,
-    problem_type: flags.ProblemType = None,
-    gpu: flags.Gpu = None,
-    exclude: flags.Exclude = None,
-    solutions: flags.Solutions = None,
-    library: flags.Library = None,
-    kernel_columns: flags.KernelColumns = None,
-    triton_key: flags.TritonKey = None,
     workload: flags.Workload = None,
     architecture: flags.Architecture = None,
     cu_count: flags.CuCount = None,
@@ -187,6 +188,8 @@ def train(
     from mlp_select.store.loading import load
     from mlp_select.training.config import Config, load_config
     from mlp_select.training.provenance import provenance_entries
+    from mlp_select.workflows.evaluate import with_dimensions_of
+    from mlp_select.workflows.priors import read_prior
     from mlp_select.workflows.train import train
 
     # Whatever can be refused is refused before the training, not after it.
@@ -198,13 +201,22 @@ def train(
     if jobs is not None:
         raise InputError("--jobs trains several problem types at once, so it needs --all")
     replaceable_files(path, force=force)
-    old = load(init, problem_type=problem_type, gpu=gpu) if init else None
-    benchmarks = output.read_and_warn(data, flags.read_options(context))
-    metadata = _with_entries(provenance_entries(benchmarks, settings, old), meta or [])
+    options = flags.read_options(context)
+    start = load(init, problem_type=options.problem_type, gpu=options.gpu) if init else None
+    options = with_dimensions_of(start, options) if start else options
+    benchmarks = output.read_and_warn(data, options)
+    prior = read_prior(old, benchmarks, options) if old else None
+    metadata = _with_entries(provenance_entries(benchmarks, settings, start), meta or [])
     target = flags.given(context, flags.TARGET)
     with output.progress_bar("Training") as progress:
         trained = train(
-            benchmarks, settings, init=old, progress=progress, metadata=metadata, **target
+            benchmarks,
+            settings,
+            init=start,
+            prior=prior,
+            progress=progress,
+            metadata=metadata,
+            **target,
         )
     trained.save(path, force=force)
 
@@ -213,4 +225,4 @@ def train(
     if json:
         output.print_json(trained.to_dict(path))
     else:
-        _print(trained, path, library)
+        _print(trained, path, context.params["library"])

@@ -109,7 +109,7 @@ class Evaluation:
             "simulated": self.benchmarks.simulated,
             "sizes": len(self.trained_on),
             "trained_on": int(self.trained_on.sum()),
-            "past_clamp": share_past_clamp(self.benchmarks),
+            "past_clamp": share_past_clamp(self.benchmarks.sizes, self.benchmarks.space),
             "dimensions": list(self.benchmarks.space.names),
             **{x: {name: plain(y) for name, y in getattr(self, x).items()} for x in tables},
         }

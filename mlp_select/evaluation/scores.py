@@ -9,6 +9,7 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.evaluation.outcomes import TOP_K, Outcomes
 from mlp_select.gemm.sizes import clamp
+from mlp_select.space.space import GEMM, Space
 
 _RESAMPLES = 400  # This many put ten resamples beyond each end of a 95% interval.
 _MOST_RESAMPLED_ROWS = 5_000_000  # A large table gets fewer resamples, to bound the time.
@@ -128,7 +129,6 @@ def clamp_ceiling(benchmarks: Benchmarks) -> float:
     return total / len(group)
 
 
-def share_past_clamp(benchmarks: Benchmarks) -> float:
+def share_past_clamp(sizes: np.ndarray, space: Space = GEMM) -> float:
     """Return the share of sizes that Tensile clamps. No other space has a clamp."""
-    sizes = benchmarks.sizes
-    return float((clamp(sizes) != sizes).any(axis=1).mean()) if benchmarks.space.is_gemm else 0.0
+    return float((clamp(sizes) != sizes).any(axis=1).mean()) if space.is_gemm else 0.0

@@ -59,7 +59,7 @@ def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence
         tables=score_tables(evaluation),
         worst=evaluation.worst_sizes(_WORST_SIZES),
         picked=picked,
-        past_clamp=share_past_clamp(benchmarks),
+        past_clamp=share_past_clamp(benchmarks.sizes, benchmarks.space),
         ceiling=round(clamp_ceiling(benchmarks), 3) if selector.has_network else 1,
         distribution=timed and plots.distribution(evaluation),
         pick_map=maps.pick_map(evaluation, picked),

@@ -28,7 +28,7 @@ def new_axes(right: float = 0.98) -> Axes:
 
 
 def svg(axes: Axes) -> str:
-    """Return a figure as an SVG element, the same for the same data."""
+    """Return a figure as an SVG element. The same data gives the same bytes."""
     text = io.StringIO()
     with mpl.rc_context({"svg.hashsalt": "mlp-select", "svg.fonttype": "none"}):
         metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))

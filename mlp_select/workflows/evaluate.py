@@ -91,12 +91,20 @@ def _cross_validated(
     return replace(evaluation, method=evaluation.method + other)
 
 
+def with_dimensions_of(selector: Selector, options: ReadOptions) -> ReadOptions:
+    """Return options that read a table by the selector's dimensions, unless others are stated."""
+    if options.dims or selector.space.is_gemm:
+        return options
+    return replace(options, dims=selector.space.names)
+
+
 def load_with_data(
     path: Path, options: ReadOptions, read: Callable[[ReadOptions], Benchmarks]
 ) -> tuple[Selector, Benchmarks]:
     """Load a selector and read its data. Among several problem types, the data chooses."""
     if not path.is_dir() or is_selector_folder(path):
-        return load(path, problem_type=options.problem_type, gpu=options.gpu), read(options)
+        selector = load(path, problem_type=options.problem_type, gpu=options.gpu)
+        return selector, read(with_dimensions_of(selector, options))
     benchmarks = read(options)
     like = benchmarks.problem
     return load_for(path, like, problem_type=options.problem_type, gpu=options.gpu), benchmarks

@@ -24,7 +24,7 @@ from mlp_select.training.side_by_side import Progress
 from mlp_select.workflows.train import train
 from mlp_select.workflows.workers import in_workers, worker_count
 
-FAILURES = (InputError, TrainingError, MemoryError)  # of one type, which do not stop the others
+FAILURES = (InputError, TrainingError, MemoryError)  # These end one problem type, not all.
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,10 @@ class Recipe:
     config: Config
     target: Target = field(default_factory=Target)
     metadata: Metadata = field(default_factory=Metadata)
+    prior: Benchmarks | None = None
 
     def digest(self, benchmarks: Benchmarks) -> str:
-        """Of all that decides the selector. The files' names and other contents do not."""
+        """Return a digest of all that decides the selector. The files' names do not."""
         kernels = [(x, x.source, x.shape, x.config, x.problem_type) for x in benchmarks.solutions]
         limits = (benchmarks.kind, benchmarks.excluded, benchmarks.pickable)
         recipe = (__version__, self.config.model_dump(), asdict(self.target), self.metadata)
@@ -45,40 +46,56 @@ class Recipe:
         measured = (benchmarks.sizes, benchmarks.speed, benchmarks.failed_sizes)
         for array in (*measured, benchmarks.calls, benchmarks.baseline):
             digest.update(b"none" if array is None else np.ascontiguousarray(array).tobytes())
+        if not benchmarks.space.is_gemm:
+            digest.update(repr(benchmarks.space).encode())
+        if self.prior is not None:
+            digest.update(Recipe(self.config).digest(self.prior).encode())
         return digest.hexdigest()
 
 
-class Task(NamedTuple):
+class TypeToTrain(NamedTuple):
+    """One problem type that a worker is to train."""
+
     problem: Problem
     benchmarks: Benchmarks
     recipe: Recipe
     digest: str
 
 
-class Fitted(NamedTuple):
+class TrainedType(NamedTuple):
+    """What a worker gives back."""
+
     selector: Selector
     report: str
 
 
-def _fit(task: Task, progress: Progress | None = None) -> tuple[Problem, Fitted | Exception]:
-    """It writes nothing, so a worker that runs it can be killed at any time."""
+def _fit(
+    task: TypeToTrain, progress: Progress | None = None
+) -> tuple[Problem, TrainedType | Exception]:
+    """Train one problem type. Nothing is written, so a worker can be killed at any time."""
     problem, benchmarks, recipe, digest = task
     metadata = recipe.metadata.set(summary.DIGEST, digest)
     try:
         trained = train(
-            benchmarks, recipe.config, progress=progress, metadata=metadata, **asdict(recipe.target)
+            benchmarks,
+            recipe.config,
+            progress=progress,
+            metadata=metadata,
+            prior=recipe.prior,
+            **asdict(recipe.target),
         )
         selector, scores = trained.selector, trained.held_out or trained.measured
         advice = verdict(selector, scores)
         selector = selector.replace(metadata=selector.metadata.set(summary.VERDICT, advice))
-        return problem, Fitted(selector, render_report(selector, scores, trained.warnings))
+        return problem, TrainedType(selector, render_report(selector, scores, trained.warnings))
     except FAILURES as error:
         return problem, error
 
 
 def fit_each(
-    tasks: Iterable[Task], count: int, jobs: int | None, progress: Progress | None
-) -> Iterator[tuple[Problem, Fitted | Exception]]:
+    tasks: Iterable[TypeToTrain], count: int, jobs: int | None, progress: Progress | None
+) -> Iterator[tuple[Problem, TrainedType | Exception]]:
+    """Train `count` problem types, and yield each result or failure as it is ready."""
     if (workers := min(jobs or worker_count(count), count)) > 1:
         return in_workers(_fit, tasks, workers)
     return (_fit(task, stage(progress, i, count)) for i, task in enumerate(tasks))

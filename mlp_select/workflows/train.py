@@ -9,8 +9,8 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.errors import option
-from mlp_select.evaluation.cross_validation import held_out
-from mlp_select.evaluation.evaluate import evaluate, random_folds, split_off
+from mlp_select.evaluation.cross_validation import held_out, without_rows
+from mlp_select.evaluation.evaluate import evaluate, random_folds
 from mlp_select.evaluation.result import PLAIN, SELECTOR, Evaluation
 from mlp_select.evaluation.scores import clamp_ceiling
 from mlp_select.files.text import PathLike
@@ -31,21 +31,30 @@ from mlp_select.training.side_by_side import Progress, side_by_side
 
 @dataclass(frozen=True)
 class Trained:
-    """The result of `train`: the selector that ships, and how good it is."""
+    """The result of `train`: the selector that ships, and how good it is.
 
-    selector: Selector  # fitted to all the data
-    held_out: Evaluation | None  # the honest figure; None if nothing was held out
-    measured: Evaluation  # the selector on the sizes that it was trained on
-    ceiling: float  # the most that the clamp allows for `measured`'s mean, without size ranges
+    Attributes:
+        selector: The selector, fitted to all the data.
+        held_out: The scores of the same recipe on sizes that it did not see. These are the figures
+            to go by. It is None if nothing was held out.
+        measured: The selector's scores on the sizes that it was trained on.
+        ceiling: The highest mean that Tensile's clamp allows on those sizes, without size ranges.
+        warnings: What is doubtful about the data or the result.
+    """
+
+    selector: Selector
+    held_out: Evaluation | None
+    measured: Evaluation
+    ceiling: float
     warnings: tuple[str, ...]
 
     @property
     def logic_needs(self) -> list[str]:
-        """What is missing for a `logic.yaml`. Empty if the folder gets one."""
+        """What is missing for a `logic.yaml`. The list is empty if the folder gets one."""
         return export_errors(self.selector)
 
     def to_dict(self, folder: PathLike) -> dict[str, Any]:
-        """The result as plain data, once it is saved in `folder`."""
+        """Return the result as plain data, for a selector that is saved in `folder`."""
         return {
             "folder": str(folder),
             "kernels": len(self.selector.kernels),
@@ -58,13 +67,21 @@ class Trained:
         }
 
     def save(self, folder: PathLike, *, force: bool = False) -> None:
-        """Write the selector folder, with its `report.html`."""
+        """Write the selector folder, with its `report.html`.
+
+        Args:
+            folder: The folder to write.
+            force: Whether to replace a selector that is already there.
+
+        Raises:
+            InputError: The folder holds a selector and `force` is not set, or is not a folder.
+        """
         report = render_report(self.selector, self.held_out or self.measured, self.warnings)
         save(self.selector, folder, force=force, report=report)
 
 
 def _folds(benchmarks: Benchmarks, config: Config) -> list[np.ndarray]:
-    """One held-out share of a small table says too little, so that is cross-validated."""
+    """Return the held-out rows. A small table is cross-validated, as one share says too little."""
     rows = len(benchmarks.sizes)
     if rows < 2 or not (config.folds or config.holdout):
         return []
@@ -72,10 +89,6 @@ def _folds(benchmarks: Benchmarks, config: Config) -> list[np.ndarray]:
         return random_folds(benchmarks, config.folds or 5, config.seed)
     shuffled = np.concatenate(random_folds(benchmarks, rows, config.seed))
     return [np.sort(shuffled[: np.clip(round(rows * config.holdout), 1, rows - 1)])]
-
-
-def _ranges_failed(estimate: Evaluation) -> bool:
-    return PLAIN in estimate.outcomes and estimate.lead_over(PLAIN)[0] <= 0
 
 
 def _without_ranges(estimate: Evaluation) -> Evaluation:
@@ -107,9 +120,10 @@ def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
         )
 
 
-def _selector_warnings(
-    selector: Selector, benchmarks: Benchmarks, estimate: Evaluation | None
-) -> Iterator[str]:
+def _fallback_warnings(selector: Selector, benchmarks: Benchmarks) -> Iterator[str]:
+    """Warn if Tensile's runtime has no safe kernel to fall back to."""
+    if not selector.space.is_gemm:
+        return
     columns = match(selector.solutions, benchmarks.solutions)
     never_fails = (columns < 0) | benchmarks.general[columns]
     by_rule = np.array([kernel.rule.is_general for kernel in selector.solutions])
@@ -121,6 +135,9 @@ def _selector_warnings(
         )
     elif not general[:2].all():
         yield "positions 0 and 1 are not both general kernels, so the runtime may fall back further"
+
+
+def _gain_warnings(selector: Selector, estimate: Evaluation | None) -> Iterator[str]:
     if estimate is not None and len(selector.solutions) > 1:
         lead, error = estimate.lead_over("best_single")
         if lead <= 2 * error:
@@ -142,11 +159,29 @@ def train(
     cu_count: int | None = None,
     device_names: Sequence[str] | None = None,
     tensile_version: str | None = None,
+    prior: Benchmarks | None = None,
 ) -> Trained:
-    """What `mlp-select train` does: score the recipe on held-out sizes, then fit to all of them.
+    """Score a recipe on held-out sizes, then fit it to all of them, as `mlp-select train` does.
 
-    `config`, `init`, `loss` and `progress` are those of `fit`. `metadata` has entries of your own
-    for the card. The rest state the device and the build, where the data does not.
+    Args:
+        benchmarks: The timings or winners to learn from.
+        config: The settings, which also say how many sizes are held out.
+        init: A selector to fine-tune.
+        loss: A loss of your own, as for `fit`.
+        progress: A function that is called with the share of the work that is done.
+        metadata: Entries of your own for the selector's card.
+        architecture: The GPU's architecture, if the data does not state it.
+        cu_count: Its number of compute units, likewise.
+        device_names: The `DeviceNames` for the logic file.
+        tensile_version: The version of Tensile for the logic file, as x.y.z.
+        prior: The timings or winners of another GPU or build, as for `fit`.
+
+    Returns:
+        The selector, with its scores and warnings.
+
+    Raises:
+        InputError: The data has no winner at any size, or does not fit `init`.
+        TrainingError: The training diverged.
 
     >>> import mlp_select as ms
     >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
@@ -165,13 +200,16 @@ def train(
     folds = _folds(benchmarks, config)
 
     def fit_stage(number: int, progress: Progress) -> Selector:
-        data = split_off(benchmarks, folds[number])[0] if number < len(folds) else benchmarks
-        return fit(data, config, init=init, loss=loss, progress=progress)
+        data, known = benchmarks, prior
+        if number < len(folds):
+            data, known = without_rows(folds[number], benchmarks, prior)
+        return fit(data, config, init=init, loss=loss, progress=progress, prior=known)
 
     *of_folds, selector = side_by_side(fit_stage, len(folds) + 1, benchmarks, progress)
-    estimate = held_out(benchmarks, folds, lambda _, i: of_folds[i], init) if folds else None
-    if estimate is not None and (selector.ranges is None or _ranges_failed(estimate)):
-        selector, estimate = selector.replace(ranges=None), _without_ranges(estimate)
+    estimate = held_out(benchmarks, folds, of_folds, init) if folds else None
+    # The held-out score decides nothing about the selector, or it would flatter the outcome.
+    if estimate is not None and selector.ranges is None:
+        estimate = _without_ranges(estimate)
     measured, ceiling = evaluate(selector, benchmarks, baselines=False), clamp_ceiling(benchmarks)
     scores: dict[str, Any] = {
         "held_out": estimate and estimate.to_dict(),
@@ -179,7 +217,8 @@ def train(
     }
     warnings = (
         *_data_warnings(benchmarks, config),
-        *_selector_warnings(selector, benchmarks, estimate),
+        *_fallback_warnings(selector, benchmarks),
+        *_gain_warnings(selector, estimate),
     )
     provenance = replace(selector.provenance, scores=scores)
     if estimate is not None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,15 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.discovery import Data, Frame, Paths
 from mlp_select.data.notes import Note
+from mlp_select.data.priors import prior_for
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
+from mlp_select.files.lock import exclusive
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.problem import Problem
 from mlp_select.inference.metadata import Metadata
 from mlp_select.report.index import render_index
+from mlp_select.space.space import Space
 from mlp_select.store import summary
 from mlp_select.store.folder import is_selector_folder, replaceable_files, save
 from mlp_select.store.loading import selector_folders
@@ -26,20 +30,28 @@ from mlp_select.store.summary import Status, TypeResult
 from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
 from mlp_select.training.side_by_side import Progress
+from mlp_select.workflows.priors import read_priors
 from mlp_select.workflows.reading import Dataset, ReadOptions
-from mlp_select.workflows.recipe import FAILURES, Fitted, Recipe, Task, fit_each
+from mlp_select.workflows.recipe import FAILURES, Recipe, TrainedType, TypeToTrain, fit_each
 from mlp_select.workloads.workload import NotCalled, Workload, read_workload, weighted_by
 
-LEAST_SIZES = 10  # with fewer, five folds hold out one size each, and no score can be trusted
+LEAST_SIZES = 10  # With fewer, five folds hold out one size each, and no score can be trusted.
 
 
 @dataclass(frozen=True)
 class TrainedAll:
-    """The result of `train_all`: what became of each problem type, the largest first."""
+    """The result of `train_all`: what became of each problem type.
+
+    Attributes:
+        folder: The folder that holds the selector folders.
+        results: The status and the scores of each problem type, the largest first.
+        notes: What was dropped from the data, or is doubtful.
+        simulated: Whether the data was simulated.
+    """
 
     folder: Path
     results: tuple[TypeResult, ...]
-    notes: tuple[Note, ...]  # what was dropped from the data, or is doubtful
+    notes: tuple[Note, ...]
     simulated: bool = False
 
     @property
@@ -48,7 +60,7 @@ class TrainedAll:
         return [self.folder / x.key for x in self.results if x.status in ("trained", "unchanged")]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `summary.json` holds."""
+        """Return what `summary.json` holds."""
         return {
             "kind": summary.KIND,
             "simulated": self.simulated,
@@ -60,12 +72,13 @@ class TrainedAll:
 class _Due(NamedTuple):
     """A problem type that is to be trained."""
 
+    recipe: Recipe
     digest: str
-    may_replace: bool  # what is in its folder
+    may_replace: bool  # Whether what is in its folder may be replaced.
 
 
 def _shortfall(benchmarks: Benchmarks) -> str:
-    """Why the data is too little to train on. Empty if it is not."""
+    """Return why the data is too little to train on, or nothing if it is enough."""
     if benchmarks.kind == "baseline":
         return "only one kernel was timed for each size"
     if len(benchmarks.sizes) < LEAST_SIZES:
@@ -86,7 +99,7 @@ def _table(dataset: Dataset, problem: Problem, workload: Workload | None) -> Ben
 
 
 def _keys(problems: Sequence[Problem]) -> Iterator[str]:
-    """Tables that tell nothing of their type, and share no kernel, have the same key."""
+    """Yield a distinct folder name for each problem. Tables of unknown types can share a key."""
     uses: Counter[str] = Counter()
     for key in (problem.key for problem in problems):
         uses[key] += 1
@@ -102,7 +115,7 @@ def _without_selector(
 
 
 def _earlier(folder: Path, results: Sequence[TypeResult]) -> Iterator[TypeResult]:
-    """Selectors that this run did not come to. `deploy` takes them too, so they are listed."""
+    """List the selectors that this run did not come to, since `deploy` takes them too."""
     done = {result.key for result in results}
     for other in (x for x in selector_folders(folder) if x.name not in done):
         try:
@@ -128,8 +141,9 @@ def train_each(
     force: bool = False,
     progress: Progress | None = None,
     jobs: int | None = None,
+    old: Data | None = None,
 ) -> TrainedAll:
-    """`train_all`, with its options as values."""
+    """Do what `train_all` does, with the options as values. `old` holds the priors."""
     if jobs is not None and jobs < 1:
         raise InputError(f"{option('jobs')} must be at least 1, found {jobs}")
     summary.check_place(folder, force=force)
@@ -137,11 +151,17 @@ def train_each(
     dataset = Dataset(data, options)
     if not (problems := dataset.problems()):
         raise dataset.no_measurements()
+    for problem in problems:
+        dataset.refuse_pooling(problem)
     folders = {x: folder / key for x, key in zip(problems, _keys(problems), strict=True)}
     notes = [*dataset.notes, *(workload.notes if workload else ())]
     workload = workload and replace(workload, notes=())
     results: dict[Problem, TypeResult] = {}
     due: dict[Problem, _Due] = {}
+
+    @cache
+    def priors(space: Space) -> list[Benchmarks]:
+        return [] if old is None else read_priors(old, space, options)
 
     @contextmanager
     def listing_failure(problem: Problem) -> Iterator[None]:
@@ -158,15 +178,16 @@ def train_each(
             sizes = len(table.sizes)
             results[problem] = _without_selector(problem, own, "too little data", sizes, reason)
             return
-        digest, stored = recipe.digest(table), summary.stored_digest(own)
+        own_recipe = replace(recipe, prior=prior_for(priors(table.space), table.problem))
+        digest, stored = own_recipe.digest(table), summary.stored_digest(own)
         if stored == digest and not force:
             results[problem] = summary.stored_result(own, "unchanged")
             return
         may_replace = force or stored is not None
         replaceable_files(own, force=may_replace)
-        due[problem] = _Due(digest, may_replace)
+        due[problem] = _Due(own_recipe, digest, may_replace)
 
-    def keep(problem: Problem, fitted: Fitted | Exception) -> None:
+    def keep(problem: Problem, fitted: TrainedType | Exception) -> None:
         if isinstance(fitted, Exception):
             raise fitted
         own = folders[problem]
@@ -174,23 +195,27 @@ def train_each(
         results[problem] = summary.stored_result(own, "trained")
 
     problems = sorted(problems, key=dataset.rows, reverse=True)
-    try:
-        for problem in problems:
-            with listing_failure(problem):
-                look_at(problem)
-        # The tables are made again, since all of a library's at once could fill the memory.
-        tasks = (Task(x, _table(dataset, x, workload), recipe, due[x].digest) for x in due)
-        for done, (problem, fitted) in enumerate(fit_each(tasks, len(due), jobs, progress), 1):
-            with listing_failure(problem):
-                keep(problem, fitted)
-            if progress is not None:
-                progress(done / len(due))
-    finally:  # after Ctrl-C too, the summary tells what the folder holds
-        ordered = [results[x] for x in problems if x in results]
-        listed = (*ordered, *_earlier(folder, ordered))
-        outcome = TrainedAll(folder, listed, tuple(notes), dataset.is_simulated)
-        if listed:
-            _write_summary(outcome)
+    with exclusive(folder):
+        try:
+            for problem in problems:
+                with listing_failure(problem):
+                    look_at(problem)
+            # The tables are made again, since all of them at once could fill the memory.
+            tasks = (
+                TypeToTrain(x, _table(dataset, x, workload), due[x].recipe, due[x].digest)
+                for x in due
+            )
+            for done, (problem, fitted) in enumerate(fit_each(tasks, len(due), jobs, progress), 1):
+                with listing_failure(problem):
+                    keep(problem, fitted)
+                if progress is not None:
+                    progress(done / len(due))
+        finally:  # After Ctrl-C too, the summary tells what the folder holds.
+            ordered = [results[x] for x in problems if x in results]
+            listed = (*ordered, *_earlier(folder, ordered))
+            outcome = TrainedAll(folder, listed, tuple(notes), dataset.is_simulated)
+            if listed:
+                _write_summary(outcome)
     return outcome
 
 
@@ -216,14 +241,30 @@ def train_all(
     device_names: Sequence[str] | None = None,
     tensile_version: str | None = None,
     jobs: int | None = None,
+    dims: str | Sequence[str] = (),
+    pool: str | Sequence[str] = (),
+    prior: Data | None = None,
 ) -> TrainedAll:
-    """What `mlp-select train --all` does: a selector folder below `folder` for each problem type.
+    """Train a selector for each problem type in the data, as `mlp-select train --all` does.
 
     A type that fails or has too little data is listed in the result, in `summary.json` and in
-    `index.html`, and does not stop the others. One whose data and settings are those of its folder
-    is not trained again, unless `force` is given. `jobs` types are trained at once, each in a
-    process of its own; by default one for each core, if there are enough types. The other arguments
-    are those of `read_benchmarks` and of `train`.
+    `index.html`, and does not stop the others. The arguments that are not listed here are those of
+    `read_benchmarks` and of `train`.
+
+    Args:
+        data: Files, folders, globs or tables, as for `read_benchmarks`.
+        folder: The folder below which each problem type gets a selector folder.
+        config: The settings for every problem type.
+        force: Whether to train a type again whose data and settings have not changed.
+        jobs: How many types are trained at once, each in a process of its own. The default is one
+            for each core, if there are enough types.
+        prior: The data of another GPU or build. Each type takes its prior from there.
+
+    Returns:
+        What became of each problem type.
+
+    Raises:
+        InputError: The data cannot be read, or another run is writing to `folder`.
 
     >>> import tempfile
     >>> import mlp_select as ms
@@ -235,10 +276,20 @@ def train_all(
     ['trained', 'too little data']
     """
     options = ReadOptions(
-        unit, problem_type, gpu, exclude, solutions, workload, library, kernel_columns, triton_key
+        unit=unit,
+        problem_type=problem_type,
+        gpu=gpu,
+        exclude=exclude,
+        solutions=solutions,
+        workload=workload,
+        library=library,
+        kernel_columns=kernel_columns,
+        triton_key=triton_key,
+        dims=dims,
+        pool=pool,
     )
     target = Target(architecture, cu_count, device_names, tensile_version)
     recipe = Recipe(config or Config(), target, Metadata(metadata))
     return train_each(
-        data, Path(folder), options, recipe, force=force, progress=progress, jobs=jobs
+        data, Path(folder), options, recipe, force=force, progress=progress, jobs=jobs, old=prior
     )

@@ -1,0 +1,81 @@
+"""Reading what `--from` names: timings, winners, a tuned folder, or selectors."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import UNTRIED
+from mlp_select.data.discovery import Data
+from mlp_select.data.packing import unpack_timings
+from mlp_select.data.priors import prior_for
+from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.evaluation.outcomes import selector_picks
+from mlp_select.inference.selector import Selector
+from mlp_select.space.space import GEMM, Space
+from mlp_select.store.folder import is_selector_folder
+from mlp_select.store.loading import load, selector_folders
+from mlp_select.workflows.reading import Dataset, ReadOptions
+
+_TUNED_TIMINGS = "timings.csv"
+
+
+def _of_selector(selector: Selector) -> Benchmarks:
+    """Return the timings that a selector carries, or else its picks at the sizes that it saw."""
+    if (timings := unpack_timings(selector.provenance.packed_timings)) is not None:
+        return replace(timings.benchmarks, problem=selector.problem)
+    sizes = selector.provenance.sizes
+    picked = selector_picks(selector, sizes)[:, None] == np.arange(len(selector.solutions))
+    return Benchmarks(
+        sizes,
+        np.where(picked, 1, UNTRIED),
+        selector.solutions,
+        problem=selector.problem,
+        kind="winners",
+        space=selector.space,
+    )
+
+
+def _read(old: Data, options: ReadOptions) -> list[Benchmarks]:
+    if isinstance(old, str | Path) and (folder := Path(old)).is_dir():
+        if (folder / _TUNED_TIMINGS).is_file():
+            old = folder / _TUNED_TIMINGS
+        elif folders := [folder] if is_selector_folder(folder) else selector_folders(folder):
+            return [_of_selector(load(x)) for x in folders]
+    dataset = Dataset(old, options)
+    if not (problems := dataset.problems()):
+        raise dataset.no_measurements()
+    return list(map(dataset.table, problems))
+
+
+def read_priors(
+    old: Data | Benchmarks, space: Space = GEMM, like: ReadOptions | None = None
+) -> list[Benchmarks]:
+    """Return a table for each problem type and GPU in `old`, whose problems are of `space`.
+
+    A table in `old` is read with the unit and the columns that `like` states for the new data.
+    """
+    like = like or ReadOptions()
+    options = ReadOptions(
+        unit=like.unit,
+        kernel_columns=like.kernel_columns,
+        triton_key=like.triton_key,
+        pool=like.pool,
+        dims=() if space.is_gemm else space.names,
+    )
+    tables = [old] if isinstance(old, Benchmarks) else _read(old, options)
+    if not (priors := [x for x in tables if x.kind != "baseline" and (x.best > 0).any()]):
+        raise InputError(f"{option('from')} names no timings of rival kernels, and no winners")
+    return priors
+
+
+def read_prior(old: Data, benchmarks: Benchmarks, like: ReadOptions) -> Benchmarks:
+    """Return the table in `old` that is of the same problem type as `benchmarks`."""
+    priors = read_priors(old, benchmarks.space, like)
+    if (prior := prior_for(priors, benchmarks.problem)) is None:
+        types = first_few(dict.fromkeys(quote(x.problem.type_label) for x in priors))
+        raise InputError(
+            f"{option('from')} has only {types}, but the data is of {benchmarks.problem}"
+        )
+    return prior
