@@ -114,6 +114,10 @@ def test_signatures(name):
     positional, keywords = [], set()
     for parameter in inspect.signature(function).parameters.values():
         word = parameter.name + "=" * (parameter.default is not parameter.empty)
+        if parameter.name in SIGNATURES[name].split():  # A required one may gain a default.
+            word = parameter.name
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY:
             keywords.add(word)
         elif word != "self":

@@ -11,7 +11,8 @@ from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.outcomes import Outcomes, outcomes, require_shared_kernels
 from mlp_select.evaluation.result import SELECTOR
 from mlp_select.files.text import PathLike
-from mlp_select.inference.selector import Selector, logit_positions
+from mlp_select.inference.picker import logit_positions
+from mlp_select.inference.selector import Selector
 from mlp_select.store.library import CANNOT_EVALUATE, Library
 from mlp_select.store.loading import load_for
 from mlp_select.tensile.matching import NO_SOLUTION
@@ -59,7 +60,7 @@ def _library_outcomes(library: Library, benchmarks: Benchmarks) -> tuple[Outcome
     return outcomes(benchmarks, library.solutions, positions), indices != NO_SOLUTION
 
 
-def _outcomes(selector: Selector, benchmarks: Benchmarks) -> tuple[Outcomes, np.ndarray]:
+def _outcomes(selector: Selector | Library, benchmarks: Benchmarks) -> tuple[Outcomes, np.ndarray]:
     """Return the outcomes, and the sizes that have a pick. A library may leave some to another."""
     if isinstance(selector, Library):
         return _library_outcomes(selector, benchmarks)
@@ -97,7 +98,9 @@ def _different(
     )
 
 
-def compare(selector: Selector, old: Selector | PathLike, benchmarks: Benchmarks) -> Comparison:
+def compare(
+    selector: Selector | Library, old: Selector | Library | PathLike, benchmarks: Benchmarks
+) -> Comparison:
     """Find the sizes at which `selector` picks a slower kernel than `old` does.
 
     Args:
@@ -120,7 +123,7 @@ def compare(selector: Selector, old: Selector | PathLike, benchmarks: Benchmarks
     """
     benchmarks = comparable(benchmarks)
     new, _ = _outcomes(selector, benchmarks)
-    if isinstance(old, Selector):
+    if isinstance(old, Selector | Library):
         before, known = _outcomes(old, benchmarks)
     else:
         loaded = load_for(old, benchmarks.problem | selector.problem)

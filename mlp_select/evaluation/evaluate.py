@@ -12,12 +12,15 @@ from mlp_select.evaluation.outcomes import (
     concatenate,
     in_space_of,
     of_speed,
+    outcomes,
     require_shared_kernels,
     selector_outcomes,
 )
 from mlp_select.evaluation.result import LIBRARY_DEFAULT, PLAIN, SELECTOR, Evaluation
 from mlp_select.gemm.sizes import find_rows
+from mlp_select.inference.picker import logit_positions
 from mlp_select.inference.selector import Selector
+from mlp_select.store.library import Library
 
 _BASELINE_FOLDS = 5
 
@@ -47,34 +50,40 @@ def in_row_order(
     }
 
 
-def own_outcomes(selector: Selector, benchmarks: Benchmarks) -> dict[str, Outcomes]:
+def own_outcomes(selector: Selector | Library, benchmarks: Benchmarks) -> dict[str, Outcomes]:
     """Return the selector's outcomes, and its plain network's if it has size ranges."""
+    if isinstance(selector, Library):
+        indices = np.asarray(selector.pick(in_space_of(selector, benchmarks).sizes))
+        picks = logit_positions(selector, indices)
+        return {SELECTOR: outcomes(benchmarks, selector.solutions, picks)}
     own = {SELECTOR: selector_outcomes(selector, benchmarks)}
-    if selector.has_network and selector.ranges is not None:
+    if selector.ranges is not None:
         own[PLAIN] = selector_outcomes(selector.replace(ranges=None), benchmarks)
     return own
 
 
 def evaluation_of(
-    benchmarks: Benchmarks, outcomes: dict[str, Outcomes], seen: Selector | None, method: str
+    benchmarks: Benchmarks, found: dict[str, Outcomes], seen: Selector | None, method: str
 ) -> Evaluation:
     """Add the library's own pick to the outcomes, and flag the sizes that `seen` trained on."""
     if benchmarks.baseline is not None:
         names = np.full(len(benchmarks.sizes), "", object)
-        outcomes = {**outcomes, LIBRARY_DEFAULT: of_speed(benchmarks, names, benchmarks.baseline)}
+        found = {**found, LIBRARY_DEFAULT: of_speed(benchmarks, names, benchmarks.baseline)}
     trained_on = np.zeros(len(benchmarks.sizes), bool)
     if seen is not None:
         trained_on = find_rows(in_space_of(seen, benchmarks).sizes, seen.provenance.sizes) >= 0
-    return Evaluation(benchmarks, outcomes, trained_on, method)
+    return Evaluation(benchmarks, found, trained_on, method)
 
 
-def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = True) -> Evaluation:
+def evaluate(
+    selector: Selector | Library, benchmarks: Benchmarks, *, baselines: bool = True
+) -> Evaluation:
     """Score the selector's `pick` on these measurements.
 
     The baselines have no other data, so each picks for a fifth of the sizes from the rest.
 
     Args:
-        selector: The selector to score.
+        selector: The selector or the library to score.
         benchmarks: The timings to score it by. A problem of a category that the selector does not
             know gets no pick, and scores 0.
         baselines: Whether to score the baselines too.
@@ -99,9 +108,10 @@ def evaluate(selector: Selector, benchmarks: Benchmarks, *, baselines: bool = Tr
             f"the selector is for {selector.problem}, the data for {benchmarks.problem}"
         )
     require_shared_kernels(selector.solutions, benchmarks, "the selector")
-    outcomes = own_outcomes(selector, benchmarks)
+    found = own_outcomes(selector, benchmarks)
     if baselines and len(benchmarks.sizes) > 1:
         folds = random_folds(benchmarks, _BASELINE_FOLDS, seed=0)
         parts = [baseline_outcomes(*split_off(benchmarks, rows)) for rows in folds]
-        outcomes |= in_row_order(parts, folds)
-    return evaluation_of(benchmarks, outcomes, selector, "as the selector stands")
+        found |= in_row_order(parts, folds)
+    seen = None if isinstance(selector, Library) else selector
+    return evaluation_of(benchmarks, found, seen, "as the selector stands")

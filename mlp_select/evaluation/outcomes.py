@@ -12,7 +12,9 @@ from mlp_select.errors import InputError, first_few, option
 from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.predicates import ANY_SIZE, can_run_table
 from mlp_select.inference import numpy_pick
-from mlp_select.inference.selector import Selector, logit_positions
+from mlp_select.inference.pick_rule import NONE
+from mlp_select.inference.picker import Picker, logit_positions
+from mlp_select.inference.selector import Selector
 
 TOP_K = (1, 3, 5)
 _ROWS_AT_ONCE = 8192  # This bounds the memory that the logits take.
@@ -68,7 +70,7 @@ def require_shared_kernels(kernels: Sequence[Kernel], benchmarks: Benchmarks, ow
         raise InputError(f"the data has none of the kernels of {owner} ({names})")
 
 
-def in_space_of(selector: Selector, benchmarks: Benchmarks) -> Benchmarks:
+def in_space_of(selector: Picker, benchmarks: Benchmarks) -> Benchmarks:
     """Encode the table as the selector does. Categories that it lacks come after its own."""
     if selector.space.is_gemm != benchmarks.space.is_gemm:
         raise InputError(
@@ -86,15 +88,14 @@ def _in_parts(function: Callable[[np.ndarray], np.ndarray], sizes: np.ndarray) -
 def selector_outcomes(selector: Selector, benchmarks: Benchmarks) -> Outcomes:
     """Return a selector's outcomes. It picks in NumPy, since compiling would take longer."""
     sizes = in_space_of(selector, benchmarks).sizes
+    # A problem of a category that the selector does not know gets no pick.
     is_known = selector.space.is_valid(sizes) | selector.space.is_gemm
     sizes = np.where(is_known[:, None], sizes, 0)
 
     def of(indices: np.ndarray) -> Outcomes:
-        positions = np.where(is_known, logit_positions(selector, indices), -1)
+        positions = np.where(is_known, logit_positions(selector, indices), NONE)
         return outcomes(benchmarks, selector.solutions, positions)
 
-    if not selector.has_network:
-        return of(np.asarray(selector.pick(sizes)))
     ranked = _in_parts(partial(numpy_pick.top_k, selector, k=max(TOP_K)), sizes).T
     best_so_far = np.maximum.accumulate([of(indices).efficiency for indices in ranked])
     top_k = best_so_far[np.minimum(TOP_K, len(ranked)) - 1].T

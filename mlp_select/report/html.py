@@ -11,14 +11,15 @@ from mlp_select.report import maps, plots
 from mlp_select.report.tables import problem_header, problem_label, score_tables
 from mlp_select.report.templates import render
 from mlp_select.report.verdict import verdict
+from mlp_select.store.library import Library
 
 _WORST_SIZES = 12
 
 
-def _subject(selector: Selector, benchmarks: Benchmarks) -> str:
+def _subject(selector: Selector | Library, benchmarks: Benchmarks) -> str:
     """Return a line that describes the selector and the problem type."""
     facts = [f"{len(selector.solutions):,} kernels, and {len(benchmarks.solutions):,} in the data"]
-    if selector.has_network:
+    if not isinstance(selector, Library):
         facts.append(f"{selector.network.macs:,} multiply-adds")
         if selector.ranges is not None:
             facts.append(f"{len(selector.ranges.boxes)} size ranges")
@@ -26,7 +27,9 @@ def _subject(selector: Selector, benchmarks: Benchmarks) -> str:
     return "; ".join([*facts, *(text for text in labels if text != "unknown")])
 
 
-def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence[str] = ()) -> str:
+def render_report(
+    selector: Selector | Library, evaluation: Evaluation, warnings: Sequence[str] = ()
+) -> str:
     """Render a report on a selector.
 
     Args:
@@ -44,7 +47,8 @@ def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence
     >>> "20 unseen simulated sizes" in render_report(selector, ms.evaluate(selector, benchmarks))
     True
     """
-    benchmarks, curve = evaluation.benchmarks, selector.provenance.curve
+    benchmarks = evaluation.benchmarks
+    curve = () if isinstance(selector, Library) else selector.provenance.curve
     timed = benchmarks.kind == "timings"
     picked = maps.picked_kernels(evaluation, (*benchmarks.solutions, *selector.solutions))
     return render(
@@ -60,7 +64,7 @@ def render_report(selector: Selector, evaluation: Evaluation, warnings: Sequence
         worst=evaluation.worst_sizes(_WORST_SIZES),
         picked=picked,
         past_clamp=share_past_clamp(benchmarks.sizes, benchmarks.space),
-        ceiling=round(clamp_ceiling(benchmarks), 3) if selector.has_network else 1,
+        ceiling=round(clamp_ceiling(benchmarks), 3) if not isinstance(selector, Library) else 1,
         distribution=timed and plots.distribution(evaluation),
         pick_map=maps.pick_map(evaluation, picked),
         loss_map=maps.loss_map(evaluation),

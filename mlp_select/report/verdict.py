@@ -4,6 +4,7 @@ import numpy as np
 
 from mlp_select.evaluation.result import LIBRARY_DEFAULT, SELECTOR, TITLES, Evaluation
 from mlp_select.inference.selector import Selector
+from mlp_select.store.library import Library
 
 _CLEAR = 2  # A lead of this many standard errors is taken to be real.
 _LEAST_SIZES = 5  # With fewer sizes, a standard error means nothing.
@@ -35,10 +36,12 @@ def _advice(evaluation: Evaluation, rival: str | None, rows: np.ndarray) -> str:
 
 
 def _figures(
-    selector: Selector, evaluation: Evaluation, rival: str | None, rows: np.ndarray
+    selector: Selector | Library, evaluation: Evaluation, rival: str | None, rows: np.ndarray
 ) -> str:
     benchmarks, own = evaluation.benchmarks, evaluation.outcomes[SELECTOR]
-    unseen = "unseen " if len(selector.provenance.sizes) else ""
+    unseen = (
+        "" if isinstance(selector, Library) or not len(selector.provenance.sizes) else "unseen "
+    )
     sizes = f"{rows.sum():,} {unseen}{'simulated ' if benchmarks.simulated else ''}sizes"
     mean = own.efficiency[rows].mean()
     text = f"on {sizes} the picks reach {mean:.1%} of the best speed"
@@ -52,11 +55,11 @@ def _figures(
     return text
 
 
-def verdict(selector: Selector, evaluation: Evaluation) -> str:
+def verdict(selector: Selector | Library, evaluation: Evaluation) -> str:
     """Say whether to deploy, judging only by sizes that the selector was not trained on."""
     unseen = ~evaluation.trained_on
     if unseen.sum() < _LEAST_SIZES:
         return f"No verdict: fewer than {_LEAST_SIZES} of these sizes were kept from training."
     rival, rows = _rival(evaluation, unseen)
-    advice = _advice(evaluation, rival, rows) if selector.has_network else "As it stands"
+    advice = "As it stands" if isinstance(selector, Library) else _advice(evaluation, rival, rows)
     return f"{advice}: {_figures(selector, evaluation, rival, rows)}."

@@ -12,6 +12,7 @@ from mlp_select.evaluation.comparison import Comparison, compare
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.result import Evaluation
 from mlp_select.files.text import PathLike
+from mlp_select.inference.picker import Picker
 from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import is_selector_folder
 from mlp_select.store.library import Library
@@ -91,7 +92,7 @@ def _cross_validated(
     return replace(evaluation, method=evaluation.method + other)
 
 
-def with_dimensions_of(selector: Selector, options: ReadOptions) -> ReadOptions:
+def with_dimensions_of(selector: Picker, options: ReadOptions) -> ReadOptions:
     """Return options that read a table by the selector's dimensions, unless others are stated."""
     if options.dims or selector.space.is_gemm:
         return options
@@ -100,7 +101,7 @@ def with_dimensions_of(selector: Selector, options: ReadOptions) -> ReadOptions:
 
 def load_with_data(
     path: Path, options: ReadOptions, read: Callable[[ReadOptions], Benchmarks]
-) -> tuple[Selector, Benchmarks]:
+) -> tuple[Selector | Library, Benchmarks]:
     """Load a selector and read its data. Among several problem types, the data chooses."""
     if not path.is_dir() or is_selector_folder(path):
         selector = load(path, problem_type=options.problem_type, gpu=options.gpu)
@@ -111,7 +112,7 @@ def load_with_data(
 
 
 def assess(
-    selector: Selector,
+    selector: Selector | Library,
     benchmarks: Benchmarks,
     options: EvaluateOptions,
     progress: Callable[[float], None] | None = None,

@@ -11,7 +11,7 @@ from mlp_select.data.discovery import Data
 from mlp_select.data.packing import unpack_timings
 from mlp_select.data.priors import prior_for
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.evaluation.outcomes import selector_picks
+from mlp_select.inference import numpy_pick
 from mlp_select.inference.selector import Selector
 from mlp_select.space.space import GEMM, Space
 from mlp_select.store.folder import is_selector_folder
@@ -23,10 +23,10 @@ _TUNED_TIMINGS = "timings.csv"
 
 def _of_selector(selector: Selector) -> Benchmarks:
     """Return the timings that a selector carries, or else its picks at the sizes that it saw."""
-    if (timings := unpack_timings(selector.provenance.packed_timings)) is not None:
+    if (timings := unpack_timings(selector.provenance.packed_timings, selector.space)) is not None:
         return replace(timings.benchmarks, problem=selector.problem)
     sizes = selector.provenance.sizes
-    picked = selector_picks(selector, sizes)[:, None] == np.arange(len(selector.solutions))
+    picked = numpy_pick.pick(selector, sizes)[:, None] == np.array(selector.table)
     return Benchmarks(
         sizes,
         np.where(picked, 1, UNTRIED),
