@@ -9,6 +9,7 @@ import pytest
 import samples
 
 import mlp_select as ms
+from mlp_select.files.lock import exclusive
 from mlp_select.workflows import recipe
 
 CONFIG = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
@@ -150,3 +151,9 @@ def test_without_the_flag_the_ten_largest_types_are_named(cli, tmp_path):
     first, *lines = cli("train", tmp_path / "data.csv", "-o", tmp_path / "out").err.splitlines()
     assert "mixes 29 problem types" in first and "train --all" in first
     assert [line.split("'")[1] for line in lines] == [f"t{i}" for i in range(29, 19, -1)]
+
+
+def test_a_second_run_into_one_folder_is_refused(tmp_path):
+    with exclusive(tmp_path), pytest.raises(ms.InputError, match="another run is writing"):
+        ms.train_all("simulated:20x2", tmp_path, CONFIG)
+    assert list(tmp_path.iterdir()) == []
