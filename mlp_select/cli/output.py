@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mlp_select.data.benchmarks import Benchmarks
+    from mlp_select.data.options import ReadOptions
     from mlp_select.report.tables import ScoreTable
-    from mlp_select.workflows.reading import ReadOptions
 
 log = logging.getLogger(__name__)
 

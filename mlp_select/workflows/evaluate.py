@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.options import ReadOptions
 from mlp_select.errors import InputError, option, within
 from mlp_select.evaluation.comparison import Comparison, compare
 from mlp_select.evaluation.evaluate import evaluate
@@ -17,7 +18,6 @@ from mlp_select.inference.selector import Selector
 from mlp_select.store.folder import is_selector_folder
 from mlp_select.store.library import Library
 from mlp_select.store.loading import load, load_for
-from mlp_select.workflows.reading import ReadOptions
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED
 from mlp_select.data.discovery import Data
+from mlp_select.data.options import ReadOptions
 from mlp_select.data.packing import unpack_timings
 from mlp_select.data.priors import prior_for
 from mlp_select.errors import InputError, first_few, option, quote
@@ -16,7 +17,7 @@ from mlp_select.inference.selector import Selector
 from mlp_select.space.space import GEMM, Space
 from mlp_select.store.folder import is_selector_folder
 from mlp_select.store.loading import load, selector_folders
-from mlp_select.workflows.reading import Dataset, ReadOptions
+from mlp_select.workflows.reading import Dataset
 
 _TUNED_TIMINGS = "timings.csv"
 

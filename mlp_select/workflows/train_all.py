@@ -14,6 +14,7 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.discovery import Data, Frame, Paths
 from mlp_select.data.notes import Note
+from mlp_select.data.options import ReadOptions
 from mlp_select.data.priors import prior_for
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
@@ -31,7 +32,7 @@ from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
 from mlp_select.training.side_by_side import Progress
 from mlp_select.workflows.priors import read_priors
-from mlp_select.workflows.reading import Dataset, ReadOptions
+from mlp_select.workflows.reading import Dataset
 from mlp_select.workflows.recipe import FAILURES, Recipe, TrainedType, TypeToTrain, fit_each
 from mlp_select.workloads.workload import NotCalled, Workload, read_workload, weighted_by
 
