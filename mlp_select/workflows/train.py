@@ -222,7 +222,9 @@ def train(
     )
     provenance = replace(selector.provenance, scores=scores)
     if estimate is not None:
-        provenance = with_held_out(provenance, estimate.benchmarks.sizes, estimate.efficiency)
+        provenance = with_held_out(
+            provenance, estimate.benchmarks.sizes, estimate.efficiency, selector.space
+        )
     selector = selector.replace(
         solutions=target.kernels(selector.solutions), metadata=entries, provenance=provenance
     )
