@@ -1,3 +1,4 @@
+from .autotuning.decorator import autotune as autotune
 from .data.benchmarks import Benchmarks as Benchmarks
 from .data.simulation import simulate as simulate
 from .errors import InputError as InputError

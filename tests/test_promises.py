@@ -64,6 +64,7 @@ SIGNATURES = {
     "Selector.replace": "self changes",
     "Selector.select": "self m n k * batch=",
     "Selector.top_k": "self sizes k",
+    "autotune": "configs key",
     "compare": "selector old benchmarks",
     "cross_validate": "benchmarks config= * folds= progress= init= loss=",
     "deploy": "selectors output * library= workspace= gpu= check= force=",

@@ -107,6 +107,7 @@ def evaluate(
         raise InputError(
             f"the selector is for {selector.problem}, the data for {benchmarks.problem}"
         )
+    in_space_of(selector, benchmarks)  # Other dimensions are the plainer fault, so they come first.
     require_shared_kernels(selector.solutions, benchmarks, "the selector")
     found = own_outcomes(selector, benchmarks)
     if baselines and len(benchmarks.sizes) > 1:

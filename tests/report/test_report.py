@@ -3,11 +3,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import stock
 from samples import constant_node
 
 import mlp_select as ms
 from mlp_select.inference.provenance import Provenance, pack_sizes
-from mlp_select.report import plots
+from mlp_select.network.weights import Layer
+from mlp_select.report import maps
 from mlp_select.report.tables import score_tables
 from mlp_select.report.verdict import verdict
 from mlp_select.tensile.library import decode_node
@@ -20,15 +22,6 @@ def always(name, seen=()):
     selector = decode_node(constant_node([1], [0]))
     provenance = Provenance(packed_sizes=pack_sizes(seen))
     return selector.replace(solutions=(ms.Kernel(name),), provenance=provenance)
-
-
-class InTurn(ms.Selector):
-    """As an installed library: it picks, but has no network."""
-
-    has_network = False
-
-    def pick(self, sizes):
-        return np.arange(len(sizes)) % len(self.table)
 
 
 def with_stock(speeds, **changes):
@@ -66,14 +59,21 @@ def test_a_figure_that_leaves_out_picks_says_so():
     assert "*" not in str(whole)
 
 
-def test_a_selector_without_a_network_and_a_colour_and_tile_for_each_kernel():
-    table = ms.simulate(120, 60)
-    selector = InTurn(None, table.solutions)
-    evaluation = ms.evaluate(selector, table)
-    assert np.allclose(evaluation.efficiency[:60], table.efficiency.diagonal())
-    picked = plots.picked_kernels(evaluation, table.solutions)
+def test_each_picked_kernel_has_a_colour_and_a_tile():
+    kernels = ms.simulate(1, 60).solutions
+    table = ms.Benchmarks([[m, 8, 1, 8] for m in range(1, 61)], np.ones((60, 60)), kernels)
+    weights = np.zeros((12, 60), np.float32)
+    weights[0] = best_m = np.arange(1, 61)  # j * M - j^2 / 2 is highest at j = M.
+    dense = Layer(weights, np.float32(-(best_m**2) / 2))
+    selector = ms.Selector(ms.Network(np.zeros(12, "f"), np.ones(12, "f"), (), dense), kernels)
+    picked = maps.picked_kernels(ms.evaluate(selector, table), kernels)
     assert len({kernel.colour for kernel in picked}) == 60
     assert picked[0].tile == "128x128x32"
-    html = ms.render_report(selector, evaluation)
-    assert "As it stands: on 120 simulated sizes" in html
+
+
+def test_a_library_gets_no_advice_and_no_count_of_multiply_adds(tmp_path):
+    library = ms.load(stock.install(tmp_path / "lib"), problem_type="NN fp16", gpu="gfx942 304cu")
+    table = ms.Benchmarks(SIZES, np.ones((20, len(library.solutions))), library.solutions)
+    html = ms.render_report(library, ms.evaluate(library, table))
+    assert "As it stands: on 20 sizes" in html
     assert "multiply-adds" not in html
