@@ -1,4 +1,4 @@
-"""Picking from a shard as large as the largest that ROCm ships, against only unpacking it.
+"""Time picking from a shard as large as the largest that ROCm ships, against only unpacking it.
 
 The shard is the golden one, with its solutions and its table repeated under new indices and sizes.
 """

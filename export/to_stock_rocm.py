@@ -1,6 +1,7 @@
 """Put selectors into a copy of an installed hipBLASLt library, and show which picks change."""
 
 import argparse
+from typing import cast
 
 import mlp_select as ms
 
@@ -18,8 +19,8 @@ for entry in deployment.entries:
         continue
     sizes = ms.load(entry.selector).provenance.sizes
     problem = {"problem_type": entry.problem.type_label, "gpu": entry.problem.gpu_label}
-    libraries = (ms.load(x, **problem) for x in (args.library, args.output))
-    before, after = (x.picks(sizes) for x in libraries if isinstance(x, ms.Library))
+    libraries = (cast(ms.Library, ms.load(x, **problem)) for x in (args.library, args.output))
+    before, after = (x.picks(sizes) for x in libraries)
     changed = sum(old != new for old, new in zip(before, after, strict=True))
     print(f"{entry.selector}: {changed} of {len(sizes)} measured sizes get another kernel")
 print(deployment.line)

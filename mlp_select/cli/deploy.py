@@ -1,4 +1,4 @@
-"""`mlp-select deploy`."""
+"""The command `mlp-select deploy`."""
 
 from __future__ import annotations
 

@@ -14,7 +14,8 @@ from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.shape import shape_of
 from mlp_select.inference import numpy_pick
 from mlp_select.inference.pick_rule import NONE
-from mlp_select.inference.selector import Selector, logit_positions
+from mlp_select.inference.picker import logit_positions
+from mlp_select.inference.selector import Selector
 from mlp_select.space.dimension import Dimension
 
 log = logging.getLogger(__name__)

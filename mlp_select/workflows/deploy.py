@@ -1,6 +1,7 @@
 """`deploy`, for selectors and an install that are given by their paths."""
 
 import logging
+from pathlib import Path
 
 from mlp_select.errors import first_few, option, within
 from mlp_select.exporters.deploy.job import deploy_selectors
@@ -8,8 +9,10 @@ from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.workspace import LEAST_WORKSPACE, as_bytes
 from mlp_select.inference.picker import require_gemm
+from mlp_select.inference.selector import Selector
 from mlp_select.store.loading import Selectors, load_all
 from mlp_select.tensile.stock import StockLibrary, find_library, installs, open_library
+from mlp_select.tensile.stock.manifest import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,22 @@ def _install(library: PathLike | StockLibrary | None) -> StockLibrary:
             option("library"),
         )
     return found.source
+
+
+def _warn_of_lost_hand_backs(named: list[tuple[str, Selector]]) -> None:
+    """Warn of selectors from an earlier release's `tune`, which did not record its hand-backs."""
+    for name, selector in named:
+        folder = Path(name).absolute().parent
+        is_from_tune = (
+            folder.name == "selectors" and (folder.parent / "library" / MANIFEST).exists()
+        )
+        if is_from_tune and not selector.provenance.overrides:
+            log.warning(
+                "%s does not record which sizes tune handed back to stock, so those may get slower "
+                "kernels here. Run tune on %s again to record them",
+                name,
+                folder.parent,
+            )
 
 
 def deploy(
@@ -76,6 +95,7 @@ def deploy(
     if not any(selector.space.is_gemm for _, selector in named):
         with within(named[0][0]):
             require_gemm(named[0][1], "deploying")
+    _warn_of_lost_hand_backs(named)
     if workspace is None and not any(selector.provenance.overrides for _, selector in named):
         workspace = LEAST_WORKSPACE
     return deploy_selectors(

@@ -122,15 +122,18 @@ def test_the_corner_of_every_row_is_within_the_workspace(patched):
 def test_a_range_gets_its_own_biases(selector, install, tmp_path):
     ranged = samples.with_ranges(selector)
     boxes = (ranged.ranges.boxes[0]._replace(low=(1000, 1, 1, 1)), ranged.ranges.boxes[1])
-    ranged = ranged.replace(ranges=replace(ranged.ranges, boxes=boxes))
+    strong = {name: 10 * getattr(ranged.ranges, name) for name in ("linear1", "res")}
+    ranged = ranged.replace(ranges=replace(ranged.ranges, boxes=boxes, **strong))
     ms.deploy(ranged, tmp_path, library=install, workspace="128MiB", check=False)
     sizes = [x for x in stock.measured_sizes(seed=2) if x not in SIZES and x[0] >= 1000]
     picks = np.array(list(map(picker(tmp_path), sizes)))
-    same, plain = (
-        np.mean([x.solutions[i].index for i in np.asarray(x.top_k(sizes, 1))[:, 0]] == picks)
+    own, plain = (
+        np.array([x.solutions[i].index for i in np.asarray(x.top_k(sizes, 1))[:, 0]])
         for x in (ranged, selector)
     )
-    assert same > max(plain, 0.75)
+    differs = own != plain
+    assert differs.sum() > 10
+    assert np.mean(picks[differs] == own[differs]) > 0.75
 
 
 @pytest.mark.parametrize("newer", [False, True])
@@ -342,6 +345,13 @@ def test_hand_backs_and_chosen_kernels_survive_saving_and_deploying(selector, tm
     assert picker(new)((600, 600, 1, 600)) == before((600, 600, 1, 600))
 
 
+def test_a_tuned_selector_without_its_hand_backs_is_warned_of(selector, install, tmp_path, caplog):
+    ms.save(selector, tmp_path / "selectors/one")
+    for output, warns in (("library", False), ("again", True)):
+        ms.deploy(tmp_path / "selectors", tmp_path / output, library=install)
+        assert ("does not record which sizes" in caplog.text) == warns
+
+
 def test_a_hand_back_does_not_fall_through_to_another_selector(selector, tmp_path):
     library = stock.install(tmp_path / "library", change=origami)
     biased = selector.replace(problem=replace(selector.problem, epilogue="bias"))
@@ -379,7 +389,8 @@ def test_stream_k_runs_with_any_workspace(selector, tmp_path, mapping):
                 item["sizeMapping"].update(mapping)
 
     library = stock.install(tmp_path / "library", change=stream_k)
-    ms.deploy(selector, tmp_path / "new", library=library, workspace=0, check=False)
+    result = ms.deploy(selector, tmp_path / "new", library=library, workspace=0, check=False)
+    assert "may be slower than it was timed" in result.entries[0].notes[0]
     picks = list(map(picker(tmp_path / "new", workspace=0), SIZES))
     assert picks == [stock.best(size, 0) for size in SIZES]
     lookup = open_library(library).lookup(PROBLEM, workspace=32 * MIB)

@@ -3,6 +3,7 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import msgpack
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import yaml
 
 import mlp_select as ms
 from mlp_select.gemm.predicates import passes
-from mlp_select.space.features import features
+from mlp_select.space.features import features_of
+from mlp_select.space.space import GEMM
 from mlp_select.tensile.library import decode_node
 
 
@@ -23,7 +25,9 @@ def golden(shared, name):
 def test_forward(shared):
     forward = golden(shared, "forward.json")
     sizes = np.array(forward["sizes"])
-    np.testing.assert_allclose(features(sizes), forward["features"], rtol=1e-6)
+    np.testing.assert_allclose(
+        features_of(GEMM, jnp.asarray(sizes), jnp), forward["features"], rtol=1e-6
+    )
     for network in forward["networks"]:
         selector = decode_node(
             {"table": list(range(len(network["logits"][0]))), "mlp": network["mlp"]}

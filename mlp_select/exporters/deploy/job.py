@@ -59,7 +59,9 @@ def _obstacle(placement: Placement, earlier: Mapping[str, Placement]) -> str | N
 def _result(name: str, plan: Plan, check: bool) -> SelectorResult:
     placement, gain = plan.placement, expected_gain(plan)
     problem, notes = placement.selector.problem, (*placement.notes, *plan.notes)
-    if check and gain.is_no_better:
+    # `tune` has timed its selectors through the library, which is better evidence than a score.
+    is_from_tune = bool(placement.selector.provenance.overrides)
+    if check and gain.is_no_better and not is_from_tune:
         reason = (
             f"its held-out score is no better than the stock picks' ({gain.held_out_efficiency:.3f}"
             f" against {gain.stock_efficiency:.3f}, on {gain.held_out_sizes} sizes)"
@@ -70,7 +72,7 @@ def _result(name: str, plan: Plan, check: bool) -> SelectorResult:
         if placement.overrides.exact_only:
             reason = "tune handed all of its sizes back to stock"
         return SelectorResult(name, problem, reason, gain=gain, notes=notes)
-    if plan.tiers and not gain.held_out_sizes:
+    if plan.tiers and not gain.held_out_sizes and not is_from_tune:
         notes += ("no held-out size has a timing of the stock pick, so the network is unproven",)
     kernels = len(placement.logit_of.keys() & set(plan.order[: plan.most_kernels]))
     counts = len(plan.exact), kernels, len(plan.tiers)

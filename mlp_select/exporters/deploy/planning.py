@@ -51,6 +51,12 @@ def _notes(placement: Placement, exact: ExactEntries) -> Iterator[str]:
             f"this release does not know the predicates {first_few(unknown)}. A kernel is taken to "
             "pass them where it was timed, and the library itself checks them at every call"
         )
+    starved = sum(lookup.is_starved(index, size) for size, (index, _) in exact.items())
+    if starved and not placement.selector.provenance.overrides:  # `tune` times them as they are.
+        yield (
+            f"at {starved} measured sizes the kernel is Stream-K, and could use more than "
+            f"{option('workspace')}. It still runs, but may be slower than it was timed"
+        )
     if placement.timings is None:
         return
     benchmarks, causes = placement.timings.benchmarks, Counter[str]()
