@@ -18,7 +18,8 @@ import numpy as np
 
 import mlp_select as ms
 
-LEAST_SECONDS, LEAST_RUNS = 0.004, 3  # of one timing, which is the fastest run
+# A timing is the fastest of at least this many runs, which take at least this long together.
+LEAST_RUNS, LEAST_SECONDS = 3, 0.004
 MOST_DIMENSION, MOST_PRODUCT = 2048, 2**28
 
 # C = A B in fp32, column-major. A tile of C stays in registers for `depth` steps of K. With `pack`,
@@ -77,7 +78,7 @@ args = parser.parse_args()
 
 
 def compile_kernels() -> dict[str, Callable[..., None]]:
-    """By names that state the tile, so that a timing can speak for similar kernels."""
+    """Return the kernels by name. A name states the tile, so a timing speaks for similar ones."""
     family = FAMILY[: args.kernels]
     functions = [
         f"void kernel{i}({ARGUMENTS}) {{ gemm({str(x)[1:-1]}, m, n, k, a, b, c); }}"
@@ -95,7 +96,7 @@ def compile_kernels() -> dict[str, Callable[..., None]]:
 
 kernels = compile_kernels()
 rng = np.random.default_rng(0)
-# Longer than any operand, since a tile at the edge reads past it.
+# The buffers are longer than any operand, since a tile at the edge reads past its end.
 a, b, c = rng.random((3, (MOST_DIMENSION + 64) ** 2), np.float32)
 pointers = [ctypes.c_void_p(x.ctypes.data) for x in (a, b, c)]
 
@@ -116,7 +117,7 @@ for kernel in kernels:
     measure((m, n, 1, k), kernel)
     np.testing.assert_allclose(c[: n * m].reshape(n, m), expected, rtol=1e-4, err_msg=kernel)
 
-# Even in the logarithm. Half of the dimensions are rounded up to a multiple of 16.
+# The sizes are log-uniform. Half of their dimensions are rounded up to a multiple of 16.
 steps = rng.choice([1, 16], (1200, 3))
 drawn = np.ceil(2 ** rng.uniform([3, 0, 4], np.log2(MOST_DIMENSION), steps.shape) / steps) * steps
 distinct = dict.fromkeys((m, n, 1, k) for m, n, k in drawn.astype(int).tolist())

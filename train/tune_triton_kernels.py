@@ -16,7 +16,7 @@ import triton.language as tl
 
 import mlp_select as ms
 
-os.environ["JAX_PLATFORMS"] = "cpu"  # on the GPU, JAX would take most of its memory
+os.environ["JAX_PLATFORMS"] = "cpu"  # On the GPU, JAX would take most of its memory.
 
 MOST_TOKENS, MOST_WIDTH = 8192, 16384
 
@@ -30,7 +30,7 @@ args = parser.parse_args()
 
 @triton.jit(do_not_specialize=["m"])
 def gemm(a, b, c, m, n, k, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr):  # type: ignore[no-untyped-def]
-    """`c = a @ b.T`, row-major. K is a multiple of BLOCK_K."""
+    """Compute `c = a @ b.T` for row-major matrices. K must be a multiple of BLOCK_K."""
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     steps = tl.arange(0, BLOCK_K)
@@ -80,7 +80,7 @@ for kernel in configs:
     if measure((m, n, 1, k), kernel):
         torch.testing.assert_close(c[: m * n].view(m, n), expected, atol=0.1, rtol=0.01)
 
-# Even in the logarithm. The widths are multiples of 128.
+# The sizes are log-uniform, and their widths are multiples of 128.
 rng, steps = np.random.default_rng(0), np.array([1, 128, 128])
 logs = rng.uniform([0, 8, 8], np.log2([MOST_TOKENS, MOST_WIDTH, MOST_WIDTH]), (1200, 3))
 drawn = np.ceil(2**logs / steps).astype(int) * steps

@@ -11,13 +11,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Context, Exit, Option
 
-from mlp_select.cli import flags, output
+from mlp_select.cli import flags, output, workload
 
 log = logging.getLogger(__name__)
 
 _INTERRUPTED = 130
+
+Bench = Annotated[
+    Path | None, Option(help="hipblaslt-bench. [default: on PATH, or below ROCM_PATH]")
+]
+StatedGpu = Annotated[
+    str | None, Option(help="What the program does not say, such as 38cu for a partition.")
+]
+Devices = Annotated[
+    str | None, Option(help="The GPUs to time on, such as 0,1,2,3. They must be alike.")
+]
+Timeout = Annotated[
+    str | None, Option(help="How long one timing may take. [default: from the pace so far]")
+]
+Rotating = Annotated[
+    int | None,
+    Option(help="The MiB of operands that the bench rotates through, to miss the cache."),
+]
+Iterations = Annotated[int | None, Option(help="The calls that the bench averages for a timing.")]
+Initialization = Annotated[
+    str | None, Option(help="The operands' values, such as trig_float, hpl or rand_int.")
+]
+MatchLog = Annotated[bool, Option(help="Stop if the stock picks are not those in the log.")]
+BENCH_OPTIONS = (
+    *("bench", "library", "workspace", "problem_type", "gpu", "devices", "timeout"),
+    *("rotating", "iterations", "initialization", "match_log", *workload.OPTIONS),
+)
+_TUNE_OPTIONS = ("budget", "max_timings", "command", "kernels", "vary", "config", "restart")
 
 
 def _clock(seconds: float) -> str:
@@ -27,7 +54,7 @@ def _clock(seconds: float) -> str:
 
 @contextmanager
 def _status() -> Iterator[Callable[[str, float], None]]:
-    """A line for each step, and on a terminal a clock below them."""
+    """Print a line for each step, and on a terminal a clock below them."""
     from rich.console import Console
     from rich.live import Live
 
@@ -47,7 +74,7 @@ def _status() -> Iterator[Callable[[str, float], None]]:
 
 @contextmanager
 def _resumable(timings: Path) -> Iterator[None]:
-    """A job scheduler's SIGTERM ends the benchmark too, as Ctrl-C does."""
+    """Let a job scheduler's SIGTERM end the run as Ctrl-C does, and say how to go on."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -59,55 +86,89 @@ def _resumable(timings: Path) -> Iterator[None]:
 
 
 def _print_plan(plan: Mapping[str, Any]) -> None:
+    from mlp_select.report import tune as report
+
     print(f"Program: {plan['program'] or 'not found'}")
     if plan["library"]:
         print(f"Library: {plan['library']}")
+    print(f"Settings: {report.settings_line(plan)}")
     print(f"Budget: {_clock(plan['budget'])}\n")
-    header = ("problem type", "calls", "sizes", "share", "varies", "around", "unseen", "kernels")
+    header = ("problem type", "calls", "sizes", "share", "checked", "varies", "around", "unseen")
     rows = [
         (
-            *(x["problem_type"], f"{x['calls']:,}", x["sizes"], f"{x['guessed_share']:.0%}"),
-            *(x["varies"], x["sizes_around"], x["unseen_sizes"], x["kernels"] or "?"),
-            _clock(x["seconds"]),
+            *(x["problem_type"], f"{x['calls']:,}", x["sizes"], report.percent(x["guessed_share"])),
+            *(x["checked_sizes"], x["varies"] or "", x["sizes_around"], x["unseen_sizes"]),
+            *(x["kernels"] or "?", _clock(x["seconds"])),
         )
         for x in plan["problems"]
     ]
-    output.print_table((*header, "time"), rows)
-    print("\nThe shares of time are guesses. A run measures them, and divides the budget by those.")
+    output.print_table((*header, "kernels", "time"), rows)
+    print(f"\n{report.coverage(plan)}")
+    print("These are guesses. A run measures the times and its own pace, and goes by those.")
 
 
-def _print_result(result: Mapping[str, Any]) -> None:
+def print_result(result: Mapping[str, Any]) -> None:
+    """Print the figures, the remarks and the verdict of `tune` or `check`."""
     from mlp_select.report import tune as report
 
     if rows := list(report.summary_rows(result)):
         output.print_table(report.HEADER, rows, left=(0, 1))
         print(f"{report.KEY}.\n")
+    print(report.coverage(result))
     for remark in report.remarks(result):
         print(f"{remark}.")
-    print(f"{report.verdict(result)} Each size is in {result['report']}.")
+    print(report.verdict(result))
+
+
+def _print_tuned(result: Mapping[str, Any]) -> None:
+    print_result(result)
+    if result["report"]:
+        print(f"Each size is in {result['report']}.")
     if result["line"]:
         print(f"\nTo use the new library:\n\n{result['line']}")
     else:
-        for problem in (x for x in result["problems"] if x["tuned"]):
+        for problem in (x for x in result["problems"] if x["tuned"] and x["selector"]):
             print(f"Wrote the selector {problem['selector']}.")
 
 
+def keep_jax_off_the_gpu() -> None:
+    """Train on the CPU, since on the GPU JAX would take most of the memory that timing needs."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
 def tune(
-    workload: Annotated[Path, Argument(help="A call log, profile, TunableOp CSV or size list.")],
+    context: Context,
+    sources: workload.Sources,
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or to go on in.")],
     budget: Annotated[str, Option(help="How long to time kernels, as 90s, 30m or 2h.")] = "30m",
     max_timings: Annotated[
         int | None, Option(min=1, help="End the search after this many timings.")
     ] = None,
-    bench: Annotated[
-        Path | None, Option(help="hipblaslt-bench. [default: on PATH, or below ROCM_PATH]")
+    tp: workload.Tp = None,
+    tokens: workload.Tokens = None,
+    decode_weight: workload.DecodeWeight = None,
+    prior: Annotated[
+        Path | None,
+        Option(
+            "--from",
+            help="Start from another build's or GPU's tuned folder, timings, winners or selector.",
+        ),
     ] = None,
+    devices: Devices = None,
+    bench: Bench = None,
     library: Annotated[
         Path | None, Option(help="The install's library folder. [default: below ROCM_PATH]")
     ] = None,
     workspace: Annotated[
-        str, Option(help="The least workspace that any caller gives: bytes, or as 64MiB.")
-    ] = "32MiB",
+        str | None,
+        Option(help="The least workspace that any caller gives: bytes, or as 64MiB."),
+    ] = None,
+    rotating: Rotating = None,
+    iterations: Iterations = None,
+    initialization: Initialization = None,
+    match_log: MatchLog = True,
     command: Annotated[
         str | None,
         Option(
@@ -118,18 +179,21 @@ def tune(
     kernels: Annotated[
         Path | None, Option(help="For --command: a file with a kernel's name on each line.")
     ] = None,
+    dims: Annotated[
+        str | None,
+        Option(
+            help="For --command: the workload's columns that describe a problem, such as "
+            "seq_len,heads,dtype. The program gets them in place of M N batch K."
+        ),
+    ] = None,
     problem_type: Annotated[
         str | None, Option(help="Tune only this one, such as 'TN bf16'. A size list needs it.")
     ] = None,
-    gpu: Annotated[
-        str | None, Option(help="What the program does not say, such as 38cu for a partition.")
-    ] = None,
+    gpu: StatedGpu = None,
     vary: Annotated[
         str | None, Option(help="The token count: M, N, batch or K. [default: from the workload]")
     ] = None,
-    timeout: Annotated[
-        str | None, Option(help="How long one timing may take. [default: from the pace so far]")
-    ] = None,
+    timeout: Timeout = None,
     config: Annotated[
         str | None, Option("--config", "-c", help="For training: a YAML file or a preset.")
     ] = None,
@@ -140,39 +204,22 @@ def tune(
     json: flags.Json = False,
 ) -> None:
     """Time kernels on this GPU for a workload, train, deploy, and check the result."""
-    import jax
+    keep_jax_off_the_gpu()
 
-    jax.config.update("jax_platforms", "cpu")  # on the GPU, JAX would take most of its memory
-
-    from mlp_select.gemm.workspace import as_bytes
-    from mlp_select.training.config import Config, load_config
     from mlp_select.tuning.job.folder import TIMINGS
-    from mlp_select.tuning.job.plan import TuneOptions, as_seconds, plan
-    from mlp_select.tuning.job.workload import tune_workload
+    from mlp_select.workflows.tune import plan_tuning, tune_workload
 
-    options = TuneOptions(
-        budget=as_seconds("budget", budget),
-        max_timings=max_timings,
-        timeout=None if timeout is None else as_seconds("timeout", timeout),
-        bench=bench,
-        library=library,
-        workspace=as_bytes(workspace),
-        command=command,
-        kernels=kernels,
-        problem_type=problem_type,
-        gpu=gpu,
-        vary=vary,
-        restart=restart,
-        config=load_config(config) if config else Config(),
-    )
+    options = flags.given(context, (*BENCH_OPTIONS, *_TUNE_OPTIONS, "dims", "prior"))
     if dry_run:
-        result = plan(workload, options)
+        result = plan_tuning(sources, **options)
         for text in filter(None, (*result["missing"], *(x["reason"] for x in result["problems"]))):
             log.warning("%s", text)
     else:
         with _resumable(folder / TIMINGS), _status() as say:
-            result = tune_workload(workload, folder, options, say).to_dict()
+            result = tune_workload(sources, folder, progress=say, **options).to_dict()
     if json:
         output.print_json(result)
     else:
-        (_print_plan if dry_run else _print_result)(result)
+        (_print_plan if dry_run else _print_tuned)(result)
+    if not dry_run and not (result["timed"] and any(x["tuned"] for x in result["problems"])):
+        raise Exit(1)

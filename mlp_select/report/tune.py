@@ -1,48 +1,97 @@
-"""What `tune` has measured, in words and as a page. Both start from its plain data."""
+"""What `tune` or `check` has measured, in words and as a page. Both start from its plain data."""
 
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jinja2
+from mlp_select.report.templates import render
 
-from mlp_select.gemm.sizes import label
-
-HEADER = ("problem type", "sizes", "count", "before", "after", "speed-up", "worst")
+HEADER = ("problem type", "sizes", "count", "before", "after", "speed-up", "95% interval", "worst")
 KEY = (
-    "Before and after are total times, each the median of three runs. A timed size counts as often "
-    "as the workload calls it. Unseen sizes were never timed before the selector was done, and "
-    "their speed-up is the geometric mean"
+    "Before and after are total times of kernels alone, not those of a whole model. A timed size "
+    "counts as often as the workload calls it. Unseen sizes were never timed before the selector "
+    "was done, and their speed-up is the geometric mean"
 )
 
-_NO_GAIN = 1.01
+_LEAST_GAIN = 1.01  # A smaller speed-up is not worth a change in production.
+_UNSTEADY = 1.1  # An interval whose ends are further apart than this is the GPU's doing.
+_NOTABLY_SLOWER = 0.95
 _FAULTS = {"timed_out": "hung", "crashed": "crashed", "wrong": "gave a wrong result"}
 
 
 def duration(microseconds: float | None) -> str:
-    """
-    >>> duration(12.345), duration(2.5e6)
-    ('12.3 us', '2.5 s')
+    """Return a time with three digits and a fitting unit.
+
+    >>> duration(12.345), duration(2.5e6), duration(-1500)
+    ('12.3 us', '2.5 s', '-1.5 ms')
     """
     if microseconds is None:
         return "did not run"
-    unit, scale = next((x for x in (("s", 1e6), ("ms", 1e3)) if microseconds >= x[1]), ("us", 1.0))
+    units = (x for x in (("s", 1e6), ("ms", 1e3)) if abs(microseconds) >= x[1])
+    unit, scale = next(units, ("us", 1.0))
     return f"{float(f'{microseconds / scale:.3g}'):g} {unit}"
 
 
+def percent(share: float) -> str:
+    """Return a share in percent, which is never rounded to all or to nothing.
+
+    >>> percent(0.9999), percent(0.41), percent(1e-5), percent(1)
+    ('99.9%', '41%', '0.1%', '100%')
+    """
+    if 1e-9 < share < 0.01 or 0.99 < share < 1 - 1e-9:
+        return f"{min(max(share, 0.001), 0.999):.1%}"
+    return f"{share:.0%}"
+
+
+def span(interval: list[float] | None) -> str:
+    """Return an interval, rounded outwards."""
+    if interval is None:
+        return ""
+    return f"{math.floor(interval[0] * 100) / 100:.2f} to {math.ceil(interval[1] * 100) / 100:.2f}"
+
+
+def _failing(result: Mapping[str, Any]) -> int:
+    rows = (row for problem in result["problems"] for row in problem["sizes"])
+    return sum(row["before"]["us"] is not None and row["after"]["us"] is None for row in rows)
+
+
 def verdict(result: Mapping[str, Any]) -> str:
-    """One sentence."""
-    timed, unseen = result["timed"], result["unseen"]
+    """Return the one sentence that says whether to ship the result."""
+    timed = result["timed"]
     if not any(problem["tuned"] for problem in result["problems"]):
-        return "Nothing was tuned."
+        return "Nothing was tuned, so there is nothing to ship."
     if timed is None:
-        return f"Nothing could be compared, since {result['baseline']} ran none of the sizes."
-    others = f", and unseen sizes {unseen['speedup']:.2f} times" if unseen else ""
-    end = "" if timed["speedup"] >= _NO_GAIN else ": that is no gain"
+        return (
+            f"Nothing could be compared, so there is nothing to ship: no size ran both with "
+            f"{result['baseline']} and with the new picks."
+        )
+    (low, high), but = timed["interval"], ""
+    if failing := _failing(result):
+        advice, but = "Do not ship it as it is", f", but {failing:,} of the sizes no longer run"
+    elif high < 1 / _LEAST_GAIN:
+        advice, but = "Do not ship it", ", which is a loss"
+    elif low <= 1 and high > _UNSTEADY * low:
+        advice, but = "Time it again on a quiet GPU", ", which proves no gain"
+    elif low <= 1 or timed["speedup"] < _LEAST_GAIN:
+        advice, but = "There is no reason to ship it", ": that is no gain"
+    elif timed["worst"] < _NOTABLY_SLOWER:
+        advice, but = "Ship it with care", f", but the worst size only {timed['worst']:.2f} times"
+    else:
+        advice = "Ship it"
     return (
-        f"The timed sizes of the workload run {timed['speedup']:.2f} times as fast as with "
-        f"{result['baseline']}{end}{others}."
+        f"{advice}: the workload's kernels run {timed['speedup']:.2f} times as fast as with "
+        f"{result['baseline']} (95% interval {span(timed['interval'])}){but}."
     )
+
+
+def coverage(result: Mapping[str, Any]) -> str:
+    """Return a sentence on how much of the workload was, or would be, searched and checked."""
+    own = result["coverage"]
+    parts = (
+        f"{own[name]['sizes']:,} {name.replace('_', ' ')} ({percent(own[name]['share'])}"
+        for name in ("searched", "checked", "left_alone")
+    )
+    return "The workload has {:,} sizes: {} of the work), {}), {}).".format(own["sizes"], *parts)
 
 
 def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -50,42 +99,67 @@ def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
         for name in ("timed", "unseen"):
             if own := problem[name]:
                 times = duration(own["before_us"]), duration(own["after_us"])
-                ratios = f"{own['speedup']:.2f}", f"{own['worst']:.2f}"
-                yield problem["problem_type"], name, str(own["sizes"]), *times, *ratios
+                ratios = f"{own['speedup']:.2f}", span(own.get("interval")), f"{own['worst']:.2f}"
+                yield problem["problem_type"], name, f"{own['sizes']:,}", *times, *ratios
+
+
+def _remarks_on(problem: Mapping[str, Any], baseline: str) -> Iterator[str]:
+    if not problem["tuned"]:
+        yield f"not tuned: {problem['reason'].rstrip('.')}"
+    elif not problem["network"] and problem["timed"]:
+        yield "the network did not pass, so only sizes that were timed are changed"
+    if problem["handed_back"]:
+        unseen = any(row["unseen"] and row["handed_back"] for row in problem["sizes"])
+        still = "; the figures for unseen sizes are from before that" * (
+            problem["network"] and unseen
+        )
+        yield f"handed back to stock: {problem['handed_back']:,} of the sizes{still}"
+    if others := len(problem["other_sizes"]):
+        yield f"{others:,} sizes of other workloads are served and checked too, but not counted"
+    for side, whose in (("before", baseline), ("after", "the pick")):
+        if failed := sum(row[side]["us"] is None for row in problem["sizes"]):
+            yield f"{whose} gave no time for {failed:,} of the sizes"
+    for fault in problem["left_out"]:
+        kernel = fault["kernel"] if fault["index"] is None else f"solution {fault['index']}"
+        yield f"{kernel} {_FAULTS[fault['why']]} at {fault['label']}, and is left out"
 
 
 def remarks(result: Mapping[str, Any]) -> Iterator[str]:
-    """What was not tuned, left out or handed back."""
+    """Yield what was not tuned, left out, left alone or handed back, each without a full stop."""
     for problem in result["problems"]:
         name = "" if problem["problem_type"] == "unknown" else f"{problem['problem_type']}: "
-        if not problem["tuned"]:
-            yield f"{name}not tuned: {problem['reason']}"
-        elif not problem["network"]:
-            yield f"{name}the network did not pass, so only sizes that were timed are changed"
-        if problem["handed_back"]:
-            still = "; the figures for unseen sizes are from before that" * problem["network"]
-            yield f"{name}handed back to stock: {problem['handed_back']} of the sizes{still}"
-        for side, whose in (("before", result["baseline"]), ("after", "the pick")):
-            if failed := sum(row[side]["us"] is None for row in problem["sizes"]):
-                yield f"{name}{whose} did not run {failed} of the sizes, which are not counted"
-        for fault in problem["left_out"]:
-            kernel = fault["kernel"] if fault["index"] is None else f"solution {fault['index']}"
-            what = f"{_FAULTS[fault['why']]} at {label(fault['size'])}"
-            yield f"{name}{kernel} {what}, and is left out"
+        yield from (name + text for text in _remarks_on(problem, result["baseline"]))
+    if result["timed"] and (left := result["coverage"]["left_alone"])["share"]:
+        keep = "keep the stock pick, and " if result["line"] else ""
+        yield (
+            f"The {left['sizes']:,} sizes that were left alone {keep}count as no faster. "
+            "A larger budget covers more of them"
+        )
+    if result["baseline_kernel"]:
+        yield f"The best single kernel is {result['baseline_kernel']}"
+    yield from (note.rstrip(".") for note in result["notes"])
+
+
+def settings_line(result: Mapping[str, Any]) -> str:
+    """Return how the timings are taken."""
+    settings = result["settings"].items()
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in settings)
 
 
 def render_tuning(result: Mapping[str, Any]) -> str:
-    """One file that needs no network and no script."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("mlp_select.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.filters |= {"size": label, "duration": duration, "log2": math.log2}
-    return environment.get_template("tune.html.jinja").render(
+    """Return the report as one HTML file that needs no network and no script."""
+    from mlp_select.report.tune_chart import shape_charts  # Only the page needs matplotlib.
+
+    return render(
+        "tune.html.jinja",
+        duration=duration,
+        span=span,
+        log2=math.log2,
         result=result,
         verdict=verdict(result),
+        coverage=coverage(result),
+        settings=settings_line(result),
+        charts=shape_charts(result),
         header=HEADER,
         rows=list(summary_rows(result)),
         key=KEY,

@@ -1,86 +1,179 @@
-"""A workload as problem types, each with the sizes to time and the sizes to keep unseen."""
+"""A workload as problem types, each with the sizes to search and the sizes to keep unseen."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import flops
+from mlp_select.space.space import GEMM, Space
 from mlp_select.tuning.around import around, token_dimension
+from mlp_select.workloads.work import guessed_seconds
 from mlp_select.workloads.workload import Workload
 
-_AROUND, _UNSEEN = 400, 24  # sizes invented for the search, and for the check alone
-_MOST_OWN = 2000
-_OWN_SHARE = 0.7  # of the demand; the rest is for sizes that the log happens not to have
+AROUND = 400  # This many sizes are invented for the search, so that the network generalises.
+UNSEEN = 24  # This many more are invented for the final check alone.
+# The search holds the distances between all its sizes in memory, so it takes at most this many of
+# the workload's own, and this many that earlier runs have searched.
+MOST_SEARCHED, _MOST_KNOWN = 2000, 1000
+_OWN_SHARE = 0.7  # The workload's sizes get this share of the demand, and invented ones the rest.
 
-# Roughly an MI300X on 16-bit types. Only the order of the sizes follows from these.
-_LAUNCH_SECONDS, _FLOPS, _ELEMENTS_PER_SECOND = 5e-6, 5e14, 1.5e12
+Row = tuple[int, ...]
 
 
-class Calls(NamedTuple):
-    """One problem type's distinct sizes, those that take the most time first."""
+class CalledSize(NamedTuple):
+    """How a workload calls one size."""
+
+    calls: float
+    seconds: float  # The time of one call. It is a guess until the stock pick has been timed.
+    arguments: Mapping[str, str] = {}  # These are the arguments of the logged call, if any.
+    layer: str = ""
+    calls_per_step: int = 0  # It is 0 if the workload does not tell a model's steps apart.
+    # False marks a size of another workload, which the same library must go on serving.
+    is_counted: bool = True
+
+    @property
+    def work(self) -> float:
+        """The time that this run's workload spends on the size."""
+        return self.calls * self.seconds * self.is_counted
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The distinct sizes of one problem type, those that take the most time first."""
 
     problem: Problem
-    sizes: np.ndarray
-    counts: np.ndarray
-    seconds: np.ndarray  # for all of a size's calls: a guess, until the stock pick is timed
-    arguments: tuple[Mapping[str, str], ...]  # as logged for each size; empty if they were not
+    by_size: Mapping[Row, CalledSize]
 
-    def take(self, rows: np.ndarray) -> "Calls":
-        arguments = tuple(self.arguments[row] for row in rows)
-        return Calls(
-            self.problem, self.sizes[rows], self.counts[rows], self.seconds[rows], arguments
+    @classmethod
+    def of(cls, problem: Problem, sizes: Iterable[tuple[Row, CalledSize]]) -> "Calls":
+        """Gather sizes. Repeats add up, but a counted size replaces one that is not counted."""
+        by_size: dict[Row, CalledSize] = {}
+        for size, new in sizes:
+            old = by_size.setdefault(size, new._replace(calls=0))
+            if old.is_counted == new.is_counted:
+                usual = old if old.calls >= new.calls else new
+                by_size[size] = usual._replace(calls=old.calls + new.calls)
+            elif new.is_counted:
+                by_size[size] = new
+        return cls(problem, dict(sorted(by_size.items(), key=lambda item: -item[1].work)))
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.array(list(self.by_size), np.int64)
+
+    @cached_property
+    def work(self) -> np.ndarray:
+        return np.array([x.work for x in self.by_size.values()])
+
+    @property
+    def counted(self) -> dict[Row, CalledSize]:
+        """The sizes of this run's workload."""
+        return {size: x for size, x in self.by_size.items() if x.is_counted}
+
+    def with_seconds(self, measured: Mapping[Row, float]) -> "Calls":
+        """Put measured times in. Any other size's time is scaled as that of its nearest one is."""
+        rows = [i for i, size in enumerate(self.by_size) if size in measured]
+        if not rows:
+            return self
+        old = np.array([x.seconds for x in self.by_size.values()])
+        factors = (
+            np.array([measured[size] for size in self.by_size if size in measured]) / old[rows]
         )
+        octaves = np.log2(self.sizes + 1.0)
+        new = old * factors[KDTree(octaves[rows]).query(octaves)[1]]
+        timed = (
+            x._replace(seconds=y) for x, y in zip(self.by_size.values(), new.tolist(), strict=True)
+        )
+        return Calls.of(self.problem, zip(self.by_size, timed, strict=True))
+
+
+def by_problem(workload: Workload, *, is_counted: bool = True) -> list[Calls]:
+    """Return the problem types that are called at all, those that take the most time first."""
+    found = defaultdict(list)
+    seconds = guessed_seconds(workload.sizes)
+    for row in np.flatnonzero(workload.calls > 0).tolist():
+        own = workload.problems[row]
+        size = CalledSize(
+            float(workload.calls[row]),
+            float(seconds[row]),
+            workload.arguments[row],
+            workload.layers[row],
+            int(workload.calls_per_step[row]),
+            is_counted,
+        )
+        problem = Problem(own.transposes, own.types, epilogue=own.epilogue)
+        found[problem].append((tuple(workload.sizes[row].tolist()), size))
+    return heaviest_first(Calls.of(problem, sizes) for problem, sizes in found.items())
+
+
+def heaviest_first(types: Iterable[Calls]) -> list[Calls]:
+    return sorted(types, key=lambda calls: -calls.work.sum())
+
+
+def as_workload(types: Iterable[Calls]) -> Workload:
+    """Return all the calls of these problem types as one workload. This undoes `by_problem`."""
+    rows = [(calls.problem, *item) for calls in types for item in calls.by_size.items()]
+    return Workload(
+        np.array([size for _, size, _ in rows], np.int64),
+        np.array([x.calls for *_, x in rows], np.float64),
+        tuple(problem for problem, *_ in rows),
+        arguments=tuple(x.arguments for *_, x in rows),
+        layers=tuple(x.layer for *_, x in rows),
+        calls_per_step=np.array([x.calls_per_step for *_, x in rows], np.int64),
+    )
 
 
 class Candidates(NamedTuple):
-    sizes: np.ndarray  # the workload's own, and then those around them
-    demand: np.ndarray
-    unseen: np.ndarray  # around them too, but never timed before the selector is done
-    dimension: str  # the one that was taken for the token count
+    """The sizes among which a search chooses."""
+
+    sizes: np.ndarray  # The workload's own come first, and then those around them.
+    demand: np.ndarray  # This is how much each size matters.
+    called: int  # This many of the sizes are the workload's own.
+    unseen: np.ndarray  # These lie around them too, but are not timed until the selector is done.
+    dimension: str | None  # This one is taken for the token count.
 
 
-def guessed_seconds(sizes: np.ndarray) -> np.ndarray:
-    m, n, batch, k = sizes.astype(np.float64).T
-    elements = batch * (m * k + n * k + m * n)
-    return _LAUNCH_SECONDS + np.maximum(flops(sizes) / _FLOPS, elements / _ELEMENTS_PER_SECOND)
+def candidates_for(
+    calls: Calls,
+    dimension: str | None = None,
+    seed: int = 0,
+    *,
+    known: Collection[Row] = (),
+    space: Space = GEMM,
+) -> Candidates:
+    """Return the workload's sizes, and for a GEMM others that differ only in the token count.
 
+    The invented sizes do not depend on any timing, so they are the same when a run resumes.
+    `known` are the sizes that earlier runs have searched. They stay in, and are never unseen.
+    """
+    own = calls.sizes[:MOST_SEARCHED]
+    invented = calls.sizes[:0]
+    if space.is_gemm and (counted := dict(sorted(calls.counted.items(), key=lambda x: x[0][::-1]))):
+        sizes = np.array(list(counted), np.int64)
+        dimension = dimension or token_dimension(sizes, calls.problem.transposes)
+        weights = guessed_seconds(sizes) * [x.calls for x in counted.values()]
+        rng = np.random.default_rng(seed)
+        invented = around(sizes, weights, dimension, AROUND + UNSEEN, rng)
+        invented = invented[np.argsort(rng.permutation(len(invented)))]
+    rows = [row for row in map(tuple, invented.tolist()) if row not in calls.by_size]
+    unseen = [row for row in rows if row not in known][: min(UNSEEN, len(rows) // 4)]
+    others = [row for row in rows if row not in unseen]
+    others += sorted(set(known) - set(others) - calls.by_size.keys())[:_MOST_KNOWN]
 
-def by_problem(workload: Workload) -> list[Calls]:
-    """The problem types that are called at all, those that take the most time first."""
-    rows_of: dict[Problem, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
-    for row in np.flatnonzero(workload.calls > 0).tolist():
-        own = workload.problems[row]
-        problem = Problem(own.transposes, own.types, epilogue=own.epilogue)
-        rows_of[problem].setdefault(tuple(workload.sizes[row]), []).append(row)
-    found = []
-    for problem, rows in rows_of.items():
-        sizes = np.array(list(rows), np.int64)
-        counts = np.array([workload.calls[x].sum() for x in rows.values()])
-        arguments = tuple(workload.arguments[x[workload.calls[x].argmax()]] for x in rows.values())
-        calls = Calls(problem, sizes, counts, counts * guessed_seconds(sizes), arguments)
-        found.append(calls.take(np.argsort(-calls.seconds, kind="stable")[:_MOST_OWN]))
-    return sorted(found, key=lambda calls: -calls.seconds.sum())
-
-
-def candidates_for(calls: Calls, dimension: str | None = None, seed: int = 0) -> Candidates:
-    """The invented sizes do not depend on any timing, so they are the same when a run resumes."""
-    dimension = dimension or token_dimension(calls.sizes, calls.problem.transposes)
-    order = np.lexsort(calls.sizes.T)
-    sizes, weights = calls.sizes[order], (calls.counts * guessed_seconds(calls.sizes))[order]
-    rng = np.random.default_rng(seed)
-    invented = around(sizes, weights, dimension, _AROUND + _UNSEEN, rng)
-    is_unseen = rng.permutation(len(invented)) < min(_UNSEEN, len(invented) // 4)
-    others = invented[~is_unseen]
-    demand = [
-        _OWN_SHARE * calls.seconds / calls.seconds.sum(),
-        np.full(len(others), (1 - _OWN_SHARE) / max(len(others), 1)),
-    ]
+    each_other = (1 - _OWN_SHARE) / max(len(others), AROUND // 4)
+    # Other problems have no guess at their time, so for them the calls alone say what matters.
+    counts = [x.calls * x.is_counted for x in calls.by_size.values()]
+    work = (calls.work if space.is_gemm else np.array(counts))[:MOST_SEARCHED]
+    demand = np.where(work > 0, _OWN_SHARE * work / (work.sum() or 1), each_other)
     return Candidates(
-        np.concatenate([calls.sizes, others]),
-        np.concatenate(demand),
-        invented[is_unseen],
+        np.array([*own, *others], np.int64),
+        np.concatenate([demand, np.full(len(others), each_other)]),
+        len(own),
+        np.array(unseen, np.int64).reshape(-1, own.shape[1]),
         dimension,
     )

@@ -1,10 +1,16 @@
 """`tune` for the user's own kernels, from Python and with `--command`; and `suggest`."""
 
+import csv
 import shutil
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import samples
+import simulated_tuning
 import yaml
 
 import mlp_select as ms
@@ -40,7 +46,7 @@ class Measure:
 
 @pytest.fixture
 def no_fit(monkeypatch):
-    monkeypatch.setattr(tune_kernels, "fit", lambda *_: None)
+    monkeypatch.setattr(tune_kernels, "fit", lambda *_, **__: None)
 
 
 def test_tune_gives_a_selector_and_its_timings():
@@ -77,6 +83,67 @@ def test_the_budget_or_the_table_is_the_limit(budget, asked):
     assert len(measure.asked) == asked
 
 
+@pytest.mark.usefixtures("no_fit")
+def test_two_launches_of_one_solution_stay_apart():
+    kernels = [ms.Kernel(f"algo7#splitK={x}", index=7, launch=f"splitK={x}") for x in (1, 8)]
+    tuned = ms.tune(lambda _, name: int(name[-1]) * 1e-6, SIZES[:6], kernels)
+    winners = {tuned.benchmarks.kernels[column] for column in tuned.benchmarks.winners}
+    assert (len(tuned.benchmarks.kernels), winners) == (2, {"algo7#splitK=1"})
+
+
+@pytest.mark.usefixtures("no_fit")
+@pytest.mark.parametrize(("confirm", "winner"), [(False, "lucky"), (True, "steady")])
+def test_confirming_exposes_a_lucky_timing(confirm, winner):
+    asked = Counter()
+
+    def measure(size, kernel):
+        asked[size, kernel] += 1
+        return 1e-5 if kernel == "steady" else 8e-6 if asked[size, kernel] == 1 else 1.2e-5
+
+    table = ms.tune(
+        measure, SIZES[:4], ["steady", "lucky"], max_timings=20, confirm=confirm
+    ).benchmarks
+    assert {table.kernels[column] for column in table.winners} == {winner}
+    assert asked.total() <= 20
+
+
+@pytest.mark.usefixtures("no_fit")
+def test_a_prior_saves_timings_and_is_not_among_them():
+    names = [f"kernel {i}" for i in range(30)]
+    speed = np.where(np.arange(30) == np.arange(40)[:, None] // 10 * 7, 20.0, 10.0)
+    row_of, asked = {tuple(size): row for row, size in enumerate(SIZES)}, []
+
+    def measure(size, kernel):
+        asked.append(kernel)
+        return 1e-3 / speed[row_of[size], names.index(kernel)]
+
+    prior = ms.Benchmarks(SIZES, speed, names)
+    with ThreadPoolExecutor(2) as executor:
+        table = ms.tune(
+            measure, SIZES, names, max_timings=100, prior=prior, executor=executor
+        ).benchmarks
+    assert np.isfinite(table.speed).sum() == len(asked) <= 100
+    found = [
+        names.index(table.kernels[x]) == speed[row_of[tuple(y)]].argmax()
+        for x, y in zip(table.winners, table.sizes.tolist(), strict=True)
+    ]
+    assert np.mean(found) > 0.9
+
+
+def test_tune_takes_problems_with_named_dimensions(tmp_path):
+    lengths = np.geomspace(8, 8000, 12).astype(int)
+    problems = pd.DataFrame(
+        {"length": [*lengths, *lengths], "kind": ["dense"] * 12 + ["sparse"] * 12}
+    )
+
+    def measure(problem, kernel):
+        return 1e-5 * (1 if kernel == problem[1] else 2) * problem[0]
+
+    options = {"dims": ["length", "kind"], "config": CONFIG, "timings": tmp_path / "timings.csv"}
+    selector = ms.tune(measure, problems, ["sparse", "dense"], **options).selector
+    assert [selector.select(length=100, kind=x) for x in ("dense", "sparse")] == ["dense", "sparse"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -88,6 +155,8 @@ def test_the_budget_or_the_table_is_the_limit(budget, asked):
         ({"max_timings": 0}, "`max_timings` must be"),
         ({"sizes": np.zeros((0, 4), int)}, "`sizes` is empty"),
         ({"calls": [1]}, "`calls` must be 40 numbers"),
+        ({"prior": "old"}, "`prior` must be Benchmarks"),
+        ({"dims": ["length", "kind"]}, "length"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
@@ -117,6 +186,65 @@ def test_a_command_times_the_users_kernels(cli, files, tiny, tmp_path):
     other = cli(*files, "--command", "sh 'time it.sh' B", "-c", tiny)
     assert other.code == 2
     assert "but this is GPU 'Card B'" in other.err
+
+
+TILES = """\
+while read m n batch k tile; do
+  echo >> count; test -e broken && test $(wc -l < count) -gt 20 && exit 0
+  echo "$m $n $batch $k $tile $(((m + tile - 1) / tile * (tile + 40) * 262))e-9"
+done
+"""
+
+
+@pytest.fixture
+def tiles(cli, files, monkeypatch):
+    simulated_tuning.without_training(monkeypatch)
+    Path("tiles.sh").write_text(TILES)
+    Path("kernels.txt").write_text("16\n32\n64\n128\n256\n")
+    Path("sizes.txt").write_text("".join(f"{m} 512 512\n" for m in (1, 2, 4, 8, 16, 4096)))
+    return lambda: cli(*files, "--command", "sh tiles.sh", "--json")
+
+
+def test_the_rival_is_the_best_by_the_total_time_that_is_reported(tiles):
+    result = tiles().json
+    sizes = (1, 2, 4, 8, 16, 4096)
+    totals = {x: sum(-(-m // x) * (x + 40) for m in sizes) * 0.262 for x in (16, 32, 64, 128, 256)}
+    assert result["baseline_kernel"] == str(min(totals, key=totals.get)) == "128"
+    assert result["timed"]["before_us"] == pytest.approx(totals[128])
+
+
+def test_a_program_that_goes_quiet_is_an_error_and_the_next_run_recovers(tiles):
+    Path("broken").touch()
+    assert tiles().code == 2
+    rows = list(csv.DictReader(Path("out/timings.csv").read_text().splitlines()))
+    assert {x["status"] for x in rows} == {"ok"}
+
+    # An earlier release took the silence for refusals.
+    silent = (
+        f",,,,,,,{m},512,1,512,{x},,-1,search,cannot_run\n"
+        for m in (16, 4096)
+        for x in (16, 32, 64, 128, 256)
+    )
+    with Path("out/timings.csv").open("a") as file:
+        file.writelines(silent)
+    Path("broken").unlink()
+    assert tiles().json["timed"]["sizes"] == 6
+
+
+def test_a_command_takes_problems_with_named_dimensions(cli, files, tiny):
+    Path("named.sh").write_text(
+        "while read length kind kernel; do time=2; test $kind = $kernel && time=1\n"
+        'echo "$length $kind $kernel $((time * length))e-6"; done\n'
+    )
+    Path("kernels.txt").write_text("dense\nsparse\n")
+    rows = (f"{x};{2**i};{y}\n" for x, y in (("dense", 3), ("sparse", 1)) for i in range(3, 15))
+    Path("sizes.txt").write_text("kind;length;calls\n" + "".join(rows))
+    options = "--command", "sh named.sh", "--dims", "length,kind", "-c", tiny, "--json"
+    result = cli(*files, *options).json
+    assert (result["baseline_kernel"], result["timed"]["speedup"]) == ("dense", pytest.approx(1.25))
+    (problem,) = result["problems"]
+    assert problem["sizes"][0]["size"] == [16384, "dense"]
+    assert ms.load(problem["selector"]).select(length=99, kind="sparse") == "sparse"
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The whole job of `tune`, from a workload to a checked result."""
+"""The whole job of `tune`, from a workload to a checked result. workload.py reads top to bottom."""

@@ -3,88 +3,143 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
+from mlp_select.data.timings.timing import Timing
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import check_folder, write_file
-from mlp_select.tuning.campaign import Campaign
+from mlp_select.files.lock import exclusive
+from mlp_select.gemm.problem import Problem
+from mlp_select.space.space import Space
+from mlp_select.tuning.backends.backend import Timer
+from mlp_select.tuning.candidates import CalledSize, Calls, as_workload, by_problem
+from mlp_select.tuning.job.budget import Pace
 from mlp_select.tuning.timings_file import Changed, TimingsFile, open_timings
+from mlp_select.workloads.workload import read_workload
+from mlp_select.workloads.workload_file import write_workload
+
+log = logging.getLogger(__name__)
 
 TIMINGS, PROGRESS, REPORT = "timings.csv", "progress.json", "report.html"
-SELECTORS, LIBRARY = "selectors", "library"
+SELECTORS, LIBRARY, WORKLOAD = "selectors", "library", "workload.csv"
+TRIAL = ".unchecked-library"  # A library is checked here, and written to LIBRARY once it passes.
 
 
-class Progress:
-    """What the timings cannot tell: how much of the budget has gone, and on which library."""
+class BudgetLog:
+    """`progress.json`: how much of the budget has gone, at what pace, and on which library."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._state: dict[str, Any] = {"library": None, "seconds": {}, "finished": {}}
+        self.pace = Pace()
         if path.exists():
             try:
                 stored = json.loads(path.read_text())
                 self._state["library"] = stored["library"]
                 self._state["seconds"] = {x: float(y) for x, y in stored["seconds"].items()}
                 self._state["finished"] = dict(stored["finished"])
+                self.pace = Pace(*map(float, stored.get("pace", ())[:2]))  # type: ignore[arg-type]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise InputError(f"{path}: damaged; remove it, which loses no timing") from None
 
     def _save(self) -> None:
-        write_file(self._path, json.dumps(self._state, indent=2).encode(), force=True)
+        state = {**self._state, "pace": astuple(self.pace)[:2]}
+        write_file(self._path, json.dumps(state, indent=2).encode(), force=True)
 
     @staticmethod
-    def _key(campaign: Campaign) -> str:
-        """Other sizes or kernels are another task, with a budget of its own."""
-        sizes = sorted(campaign.sizes[: campaign.called].tolist())
-        digest = hashlib.sha256(repr((sizes, [x.name for x in campaign.kernels])).encode())
-        return f"{campaign.problem.key}_{digest.hexdigest()[:8]}"
+    def key(calls: Calls, timer: Timer) -> str:
+        """Return the name of a search. One with other sizes or kernels has a budget of its own."""
+        sizes = sorted(map(list, calls.counted))
+        digest = hashlib.sha256(repr((sizes, [x.name for x in timer.kernels])).encode())
+        return f"{calls.problem.key}_{digest.hexdigest()[:8]}"
 
-    def on_library(self, fingerprint: str, timings: TimingsFile) -> None:
-        if len(timings) and self._state["library"] not in (None, fingerprint):
+    def on_library(self, digest: str | None, timings: TimingsFile) -> None:
+        """Record the library that is timed, and refuse one that differs from the last run's."""
+        if len(timings) and self._state["library"] not in (None, digest):
             raise Changed("the library's files have changed since the timings so far were taken")
-        self._state["library"] = fingerprint
+        self._state["library"] = digest
         self._save()
 
-    def seconds(self, campaign: Campaign) -> float:
-        return self._state["seconds"].get(self._key(campaign), 0.0)
+    def seconds(self, key: str) -> float:
+        return self._state["seconds"].get(key, 0.0)
 
-    def is_finished(self, campaign: Campaign, limits: list[float]) -> bool:
-        """Whether the campaign has come to its end under these same limits."""
-        return self._state["finished"].get(self._key(campaign)) == limits
+    def is_finished(self, key: str, limits: list[float]) -> bool:
+        """Return whether a search has come to its end under these same limits."""
+        return self._state["finished"].get(key) == limits
 
-    def record(
-        self, campaign: Campaign, seconds: float, finished: list[float] | None = None
-    ) -> None:
-        self._state["seconds"][self._key(campaign)] = round(seconds, 2)
-        self._state["finished"][self._key(campaign)] = finished
+    def record(self, key: str, seconds: float, finished: list[float] | None = None) -> None:
+        self._state["seconds"][key] = round(seconds, 2)
+        self._state["finished"][key] = finished
         self._save()
+
+
+def _set_aside(folder: Path) -> None:
+    """Rename the timings, and the workload that they served, so that a run starts from nothing."""
+    number = next(x for x in itertools.count(1) if not (folder / f"timings-{x}.csv").exists())
+    (folder / PROGRESS).unlink(missing_ok=True)
+    if (folder / WORKLOAD).exists():
+        kept = (folder / WORKLOAD).rename(folder / f"workload-{number}.csv")
+        log.warning("the tuning of the sizes in %s is dropped, unless this run has them", kept)
+    (folder / TIMINGS).rename(folder / f"timings-{number}.csv")
 
 
 @contextmanager
-def opened(folder: Path, *, restart: bool) -> Iterator[tuple[TimingsFile, Progress]]:
-    """`restart` sets the earlier timings aside under another name."""
+def opened(folder: Path, space: Space, *, restart: bool) -> Iterator[tuple[TimingsFile, BudgetLog]]:
+    """Open the folder for this run alone. `restart` sets its timings aside under another name."""
     check_folder(folder)
-    if not (folder / TIMINGS).exists():
-        if taken := [x for x in (REPORT, SELECTORS, LIBRARY, PROGRESS) if (folder / x).exists()]:
-            raise InputError(
-                f"{folder}: has {taken[0]} but no {TIMINGS}, so tune did not write it; "
-                "name another folder"
-            )
-    elif restart:
-        with open_timings(folder / TIMINGS):  # so that no other run has it
-            names = (folder / f"timings-{number}.csv" for number in itertools.count(1))
-            (folder / PROGRESS).unlink(missing_ok=True)
-            (folder / TIMINGS).rename(next(name for name in names if not name.exists()))
+    is_ours, names = (folder / TIMINGS).exists(), (REPORT, SELECTORS, LIBRARY, PROGRESS, WORKLOAD)
+    if not is_ours and (taken := [name for name in names if (folder / name).exists()]):
+        raise InputError(
+            f"{folder}: has {taken[0]} but no {TIMINGS}, so tune did not write it; "
+            "name another folder"
+        )
     try:
-        with open_timings(folder / TIMINGS) as timings:
-            if not len(timings):
-                (folder / PROGRESS).unlink(missing_ok=True)
-            yield timings, Progress(folder / PROGRESS)
+        with exclusive(folder):
+            if is_ours and restart:
+                _set_aside(folder)
+            with open_timings(folder / TIMINGS, space) as timings:
+                if not len(timings):
+                    (folder / PROGRESS).unlink(missing_ok=True)
+                yield timings, BudgetLog(folder / PROGRESS)
     except Changed as error:
         raise InputError(
             f"{folder}: {error}. Name another folder, or pass {option('restart', True)} to set "
             "those timings aside and start again"
         ) from None
+
+
+def checked_calls(timings: Mapping[Problem, Sequence[Timing]]) -> list[Calls]:
+    """Return the workload that these timings were taken for, with one call of each size.
+
+    Its sizes are those that the check has timed, less the unseen ones, which nothing else has.
+    """
+    types = []
+    for problem, own in timings.items():
+        seen = {x.size for x in own if x.stage not in ("before", "after")}
+        before = {x.size: x.seconds for x in own if x.stage == "before" and x.seconds}
+        sizes = [(x, CalledSize(1, before[x], is_counted=False)) for x in before if x in seen]
+        types += [Calls.of(problem, sizes)] if sizes else []
+    return types
+
+
+def earlier_calls(folder: Path, timings: TimingsFile) -> list[Calls]:
+    """Return the workloads that the folder has been tuned for, with no size counted."""
+    if (folder / WORKLOAD).exists():
+        return by_problem(read_workload(folder / WORKLOAD), is_counted=False)
+    # A folder from an earlier release, or one for named dimensions, has only its timings.
+    return checked_calls({problem: timings.of(problem) for problem in timings.problems})
+
+
+def store_calls(folder: Path, types: Iterable[Calls]) -> None:
+    """Keep the workloads in the folder, for `check` and for a run with another workload."""
+    workload = as_workload(types)
+    # A logged solution index holds only for the library that the program ran with that day.
+    arguments = (
+        {x: y for x, y in own.items() if x != "solution_index"} for own in workload.arguments
+    )
+    write_workload(replace(workload, arguments=tuple(arguments)), folder / WORKLOAD, force=True)

@@ -1,50 +1,64 @@
-"""`tune` for any family of kernels that a Python function can time."""
+"""`ms.tune`: the search, confirming and the fit, for kernels that a Python function can time."""
 
-import numbers
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlp_select import limits
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.timings.csv_format import check_names
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import as_sizes
 from mlp_select.inference.selector import Selector
+from mlp_select.space.space import GEMM, Space
 from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
-from mlp_select.tuning.backends.function import Measure, function_runner
+from mlp_select.tuning.backends.function import FunctionBackend, Measure
 from mlp_select.tuning.campaign import Campaign
+from mlp_select.tuning.confirm import confirm_finalists
+from mlp_select.tuning.job.options import check_max_timings
 from mlp_select.tuning.search import search
 from mlp_select.tuning.sizes import most_wanted
-from mlp_select.tuning.timings_file import check_names, open_timings
+from mlp_select.tuning.timings_file import open_timings
+from mlp_select.tuning.tuner_inputs import as_kernels
+
+_CONFIRM_SHARE = 0.25  # With `confirm`, the search leaves this share of the timings to it.
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """The result of `tune`."""
+    """The result of `tune`.
 
-    selector: Selector  # fitted to all the timings
-    benchmarks: Benchmarks  # those timings: -1 where a kernel cannot run, NaN where never tried
+    Attributes:
+        selector: The selector, fitted to all the timings.
+        benchmarks: Those timings, with -1 where a kernel cannot run and NaN where it was not tried.
+    """
+
+    selector: Selector
+    benchmarks: Benchmarks
 
 
-def _as_kernels(kernels: Sequence[str | Kernel]) -> tuple[Kernel, ...]:
-    given = [] if isinstance(kernels, str) else list(kernels)
-    if not given or not all(isinstance(x, Kernel) or (isinstance(x, str) and x) for x in given):
-        raise InputError(f"{option('kernels')} must be a list of names, found {quote(kernels)}")
-    limits.check(len(given), limits.KERNELS, "kernels")
-    by_name = {x.name: x for x in (Kernel(str(x)) if isinstance(x, str) else x for x in given)}
-    return tuple(by_name.values())
+def _encoded(problems: Any, dims: Sequence[str] | None) -> tuple[Space, np.ndarray]:
+    if dims is None and not hasattr(problems, "columns"):
+        return GEMM, np.asarray(as_sizes(problems)).reshape(-1, 4)
+    if not len(problems):
+        raise InputError(f"{option('sizes')} is empty")
+    space = GEMM if dims is None else Space.of(dims, problems)
+    return space, space.rows(problems).reshape(-1, len(space.names))
 
 
 def tune(
     measure: Measure,
-    sizes: ArrayLike,
+    sizes: Any,
     kernels: Sequence[str | Kernel],
     *,
     max_timings: int = 2000,
@@ -53,20 +67,40 @@ def tune(
     device: Device | None = None,
     timings: PathLike | None = None,
     progress: Callable[[float], None] | None = None,
+    dims: Sequence[str] | None = None,
+    prior: Benchmarks | None = None,
+    executor: Executor | None = None,
+    confirm: bool = False,
 ) -> Tuned:
-    """Time the pairs of size and kernel that teach the most, and fit a selector to them.
+    """Time the pairs of problem and kernel that teach the most, and fit a selector to them.
 
-    `measure(size, kernel)` takes `(M, N, batch, K)` and a name. It returns the seconds of one
-    call, or None if the kernel cannot run that size. It is called at most `max_timings` times, and
-    never twice for one pair. Names that state a tile, such as `BLOCK_M=64,BLOCK_N=32` or
-    `MT64x32x16`, or a `Kernel` with a `shape`, let a timing speak for similar kernels.
+    Args:
+        measure: Takes a problem as a tuple, and a kernel's name. It returns the seconds of one
+            call, or None if the kernel cannot run that problem. Unless `confirm` is set, it is
+            never called twice for one pair.
+        sizes: The problems to choose among, each `(M, N, batch, K)`. With `dims`, each has a whole
+            number or a category for every name; a DataFrame will do too.
+        kernels: Names or `Kernel`s. A name that states settings, such as `BLOCK_M=64,BLOCK_N=32`
+            or `MT64x32x16`, lets a timing speak for similar kernels.
+        max_timings: The most calls of `measure`, those of earlier runs in `timings` included.
+        calls: How much each of the `sizes` matters.
+        config: The settings of `fit`. Its seed also settles what is timed.
+        device: The GPU, which is recorded. Its `cu_count` helps to predict speed.
+        timings: A CSV file to which each timing is appended at once. The same call goes on from it.
+        progress: Is called with the share of the timings that have been taken.
+        dims: The names of the dimensions, for problems that are not GEMMs.
+        prior: Timings or winners from another GPU or build. They guide the search and the fit as
+            far as the new timings bear them out, and never appear among the new timings.
+        executor: Runs `measure` on its workers, such as those of a Dask cluster.
+        confirm: Whether to spend a quarter of `max_timings` on timing the best kernels again. That
+            keeps a lucky timing from winning, where `measure` is noisy.
 
-    `sizes` `[rows, 4]` are the candidates, and `calls` `[rows]` say how much each one matters.
-    `config` is that of `fit`, and its seed also settles what is timed. `device` is recorded, and
-    its `cu_count` helps to predict speed. `progress` is called with the share of timings taken.
+    Returns:
+        The selector, and the timings that it was fitted to.
 
-    `timings` names a CSV file to which each timing is appended at once. The same call then goes
-    on from there, and refuses the file if `device` has changed.
+    Raises:
+        InputError: An argument or an answer of `measure` is not valid, no kernel runs any problem,
+            or `timings` holds those of another `device`.
 
     >>> import mlp_select as ms
     >>> def measure(size, kernel):
@@ -78,31 +112,41 @@ def tune(
     >>> tuned.selector.select(10, 64, 64), tuned.selector.select(10_000, 64, 64)
     ('small', 'large')
     """
-    if not callable(measure):
-        raise InputError(f"{option('measure')} must be a function, found {quote(measure)}")
-    if not isinstance(max_timings, numbers.Integral) or max_timings < 1:
+    config, solutions = config or Config(), as_kernels(kernels)
+    check_max_timings(max_timings)
+    if not isinstance(prior, Benchmarks | None):
         raise InputError(
-            f"{option('max_timings')} must be a whole number from 1 up, found {quote(max_timings)}"
+            f"{option('prior')} must be Benchmarks, as from read_benchmarks; found {quote(prior)}"
         )
-    config, solutions = config or Config(), _as_kernels(kernels)
-    candidates, demand = most_wanted(sizes, calls, np.random.default_rng(config.seed))
+    if dims is None and prior is not None and not prior.space.is_gemm:
+        dims = prior.space.names
+    space, rows = _encoded(sizes, dims)
+    backend = FunctionBackend(measure, solutions, space=space, device=device, executor=executor)
+    candidates, demand = most_wanted(rows, calls, np.random.default_rng(config.seed), space=space)
     if not len(candidates):
         raise InputError(f"{option('sizes')} is empty")
     if timings is not None:
         check_names(solutions)
     report = progress or (lambda _: None)
-    with open_timings(None if timings is None else Path(timings)) as file:
+    with open_timings(None if timings is None else Path(timings), space) as file:
         with within(timings):
-            file.on_device(device or Device())
-        runner = function_runner(measure)
-        campaign = Campaign(Problem(), solutions, candidates, demand, runner, file)
+            backend.start(file.on_device)
+        run = backend.timer(Problem(), {}, file.of(Problem())).run
+        campaign = Campaign(
+            Problem(), solutions, candidates, demand, run, file, space=space, prior=prior
+        )
         search(
             campaign,
-            max_timings=max_timings,
+            max_timings=math.ceil(max_timings * (1 - _CONFIRM_SHARE * confirm)),
             seed=config.seed,
             on_round=lambda used: report(min(used / max_timings, 1)),
+            workers=backend.workers,
         )
+        if confirm:
+            left = max_timings - sum(x.stage == "search" for x in campaign.timings)
+            confirm_finalists(replace(campaign, called=len(candidates)), max_timings=left)
+            report(1)
     benchmarks = campaign.benchmarks()
     if not len(benchmarks.sizes):
         raise InputError(f"no kernel could run any size: {option('measure')} always returned None")
-    return Tuned(fit(benchmarks, config), benchmarks)
+    return Tuned(fit(benchmarks, config, prior=prior), benchmarks)

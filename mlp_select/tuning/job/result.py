@@ -1,123 +1,245 @@
-"""What `mlp-select tune` has measured, as values and as plain data."""
+"""What `tune` or `check` has measured, as values and as plain data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import numpy as np
+
 from mlp_select.data.timings.timing import Timing
+from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem
-from mlp_select.tuning.check import Compared, Side
-from mlp_select.tuning.job.folder import REPORT, TIMINGS
-from mlp_select.workflows.deploy import Deployment
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.sizes import DIMENSIONS
+from mlp_select.space.space import Space
+from mlp_select.tuning.candidates import CalledSize, Calls, Row
+from mlp_select.tuning.job.folder import TIMINGS
+from mlp_select.tuning.paired import Compared, Side, total
 
-
-def _side(side: Side | None) -> dict[str, Any] | None:
-    if side is None:
-        return None
-    return {
-        "us": side.seconds and side.seconds * 1e6,
-        "kernel": side.kernel and side.kernel.name,
-        "index": side.kernel and side.kernel.index,
-    }
-
-
-def _summary(rows: Sequence[Compared]) -> dict[str, Any] | None:
-    """A workload's sizes add up by their calls. Unseen sizes have none, and count alike."""
-    timed = [(x.calls, x.before.seconds, x.after.seconds) for x in rows if x.speedup]
-    both = [(calls, before, after) for calls, before, after in timed if before and after]
-    if not both:
-        return None
-    speedups = [before / after for _, before, after in both]
-    total_before, total_after = (1e6 * sum((x[0] or 1) * x[i] for x in both) for i in (1, 2))
-    return {
-        "sizes": len(both),
-        "before_us": total_before,
-        "after_us": total_after,
-        "speedup": total_before / total_after if rows[0].calls else geometric_mean(speedups),
-        "worst": min(speedups),
-    }
+_MICRO = 1e6
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TypeResult:
     """What became of one problem type."""
 
-    problem: Problem
-    reason: str | None = None  # why it keeps the stock picks
+    calls: Calls
+    reason: str | None = None  # This says why it keeps the stock picks.
+    is_supported: bool = True  # The time of a type that the backend cannot run is not counted.
     selector: Path | None = None
-    network: bool = False  # whether sizes that were not timed get the network's pick
+    network: bool = False  # Whether sizes that were not timed get the network's pick.
+    dimension: str | None = None  # This one is the token count.
     timings: int = 0
-    left_out: tuple[Timing, ...] = ()  # the fault of each kernel that was left out
-    rows: tuple[Compared, ...] = ()
+    searched: Collection[Row] = ()
+    left_out: Sequence[Timing] = ()  # These are the faults of the kernels that were left out.
+    rows: Sequence[Compared] = ()
+    handed_back: Mapping[Row, Compared] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def timed(self) -> list[Compared]:
-        return [row for row in self.rows if row.calls]
+        """The workload's sizes that could be compared."""
+        return [row for row in self.rows if row.role == "workload" and row.speedup]
 
     @property
     def unseen(self) -> list[Compared]:
-        """They stand for all other sizes, which cannot be handed back one by one.
+        """The unseen sizes, which stand for all other sizes.
 
-        So as long as the network is in use, they count as it first picked for them.
+        Those cannot be handed back one by one. So as long as the network is in use, an unseen size
+        counts as it was before it was handed back.
         """
-        rows = [row for row in self.rows if not row.calls]
-        return [x._replace(after=x.handed_back or x.after) for x in rows] if self.network else rows
+        rows = [row for row in self.rows if row.role == "unseen"]
+        rows = [self.handed_back.get(row.size, row) for row in rows] if self.network else rows
+        return [row for row in rows if row.speedup]
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "problem_type": self.problem.type_label,
-            "tuned": self.reason is None,
-            "reason": self.reason,
-            "selector": self.selector and str(self.selector),
-            "network": self.network,
-            "timings": self.timings,
-            "left_out": [
-                {"kernel": x.kernel.name, "index": x.kernel.index, "why": x.status, "size": x.size}
-                for x in self.left_out
-                if x.kernel
-            ],
-            "timed": _summary(self.timed),
-            "unseen": _summary(self.unseen),
-            "handed_back": sum(row.handed_back is not None for row in self.rows),
-            "sizes": [
-                {
-                    "size": row.size,
-                    "unseen": not row.calls,
-                    "calls": int(row.calls),
-                    "before": _side(row.before),
-                    "after": _side(row.after),
-                    "speedup": row.speedup,
-                    "handed_back": _side(row.handed_back),
-                }
-                for row in self.rows
-            ],
+    @cached_property
+    def work(self) -> dict[Row, float]:
+        """The time of each size's calls before tuning. It is estimated where it was not timed."""
+        if not self.is_supported:
+            return dict.fromkeys(self.calls.counted, 0.0)
+        calls = self.calls.with_seconds({row.size: row.seconds[0] or 0 for row in self.timed})
+        return {size: x.work for size, x in calls.counted.items()}
+
+    @property
+    def left_alone(self) -> set[Row]:
+        return self.work.keys() - {row.size for row in self.timed}
+
+
+def _totals(types: Sequence[TypeResult]) -> dict[str, Any]:
+    """Return the figures for the workload, for the unseen sizes, and for how much they cover."""
+    timed, unseen = ([row for x in types for row in getattr(x, y)] for y in ("timed", "unseen"))
+    all_work = sum(sum(x.work.values()) for x in types)
+
+    def part(sizes: Sequence[Collection[Row]]) -> dict[str, Any]:
+        work = [x.work[size] for x, own in zip(types, sizes, strict=True) for size in own]
+        return {"sizes": len(work), "share": sum(work) / all_work if all_work else 0.0}
+
+    coverage = {
+        "sizes": sum(len(x.work) for x in types),
+        "searched": part([x.work.keys() & x.searched for x in types]),
+        "checked": part([[row.size for row in x.timed] for x in types]),
+        "left_alone": part([x.left_alone for x in types]),
+    }
+    figures: dict[str, Any] = {"timed": None, "unseen": None, "coverage": coverage}
+    if whole := total(timed, coverage["left_alone"]["share"] * all_work):  # type: ignore[index]
+        figures["timed"] = {
+            **_figures(timed, whole.before, whole.after),
+            "speedup": whole.speedup,
+            "interval": list(whole.interval),
         }
+    if unseen:
+        before, after = (sum(row.seconds[side] or 0 for row in unseen) for side in (0, 1))
+        speedup = geometric_mean(row.speedup or 1 for row in unseen)
+        figures["unseen"] = {**_figures(unseen, before, after), "speedup": speedup}
+    return figures
+
+
+def _steps(types: Sequence[TypeResult]) -> list[dict[str, Any]]:
+    """Return the GEMM time at each token count.
+
+    That is the time of one step where a model's config tells the calls in a step, and otherwise
+    that of all the workload's calls.
+    """
+    per_step = any(x.calls_per_step for own in types for x in own.calls.counted.values())
+    times: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for result in (x for x in types if x.dimension and x.is_supported):
+        speedups = {row.size: row.speedup or 1 for row in result.timed}
+        for size, called in result.calls.counted.items():
+            before = result.work[size] * (called.calls_per_step / called.calls if per_step else 1)
+            tokens = size[DIMENSIONS.index("N" if called.layer else result.dimension or "N")]
+            times[tokens] += before * _MICRO * np.array([1, 1 / speedups.get(size, 1)])
+    return [
+        {"tokens": tokens, "per_step": per_step, "before_us": before, "after_us": after}
+        for tokens, (before, after) in sorted((x, y.tolist()) for x, y in times.items())
+        if before
+    ]
+
+
+def _figures(rows: Sequence[Compared], before: float, after: float) -> dict[str, Any]:
+    return {
+        "sizes": len(rows),
+        "before_us": before * _MICRO,
+        "after_us": after * _MICRO,
+        "worst": min(row.speedup or 1 for row in rows),
+    }
+
+
+def _kernel(kernel: Kernel | None) -> dict[str, Any]:
+    return {"kernel": kernel and kernel.name, "index": kernel and kernel.index}
+
+
+def _side(side: Side, seconds: float | None) -> dict[str, Any]:
+    return {"us": seconds and seconds * _MICRO, **_kernel(side.kernel)}
+
+
+def _row(row: Compared, result: TypeResult, space: Space) -> dict[str, Any]:
+    called, lost = (
+        result.calls.by_size.get(row.size, CalledSize(0, 0)),
+        result.handed_back.get(row.size),
+    )
+    return {
+        "size": space.decode(row.size),
+        "label": space.label(row.size),
+        "unseen": row.role == "unseen",
+        "calls": round(called.calls),
+        "layer": called.layer or None,
+        "calls_per_step": called.calls_per_step or None,
+        "before": _side(row.before, row.seconds[0]),
+        "after": _side(row.after, row.seconds[1]),
+        "speedup": row.speedup,
+        "interval": row.interval and list(row.interval),
+        "handed_back": lost and {**_side(lost.after, lost.seconds[1]), "speedup": lost.speedup},
+    }
+
+
+def _problem(result: TypeResult, space: Space) -> dict[str, Any]:
+    return {
+        "problem_type": result.calls.problem.type_label,
+        "tuned": result.reason is None,
+        "reason": result.reason,
+        "selector": result.selector and str(result.selector),
+        "network": result.network,
+        "varies": result.dimension,
+        "timings": result.timings,
+        "left_out": [
+            {
+                **_kernel(x.kernel),
+                "why": x.status,
+                "size": space.decode(x.size),
+                "label": space.label(x.size),
+            }
+            for x in result.left_out
+        ],
+        **_totals([result]),
+        "handed_back": len(result.handed_back),
+        "sizes": [_row(x, result, space) for x in result.rows if x.role != "other"],
+        "other_sizes": [_row(x, result, space) for x in result.rows if x.role == "other"],
+    }
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TunedWorkload:
+    """The result of `tune_workload` and of `check_tuned`.
+
+    `speedup`, `interval` and `line` answer the usual questions. `to_dict()` has every figure, as
+    `--json` prints it.
+    """
+
     folder: Path
     device: Device
-    baseline: str  # what "before" is
-    outcomes: tuple[Outcome, ...]
-    deployment: Deployment | None
+    space: Space
+    baseline: str  # This says in words what "before" is.
+    types: Sequence[TypeResult]
+    settings: Mapping[str, Any]
+    notes: Sequence[str]
     seconds: float
+    deployment: Deployment | None = None
+    report: Path | None = None
+
+    @cached_property
+    def _whole(self) -> dict[str, Any]:
+        return _totals(self.types)
+
+    @property
+    def speedup(self) -> float | None:
+        """How many times as fast the workload's calls run, or None if nothing was compared."""
+        return self._whole["timed"] and self._whole["timed"]["speedup"]
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% confidence interval of `speedup`."""
+        return self._whole["timed"] and tuple(self._whole["timed"]["interval"])
+
+    @property
+    def line(self) -> str | None:
+        """The shell line that switches the new library on, or None if this run wrote none."""
+        return None if self.deployment is None else self.deployment.line
+
+    @property
+    def failing(self) -> list[Row]:
+        """The sizes that ran before tuning, and do not run after it."""
+        return [x.size for own in self.types for x in own.rows if x.before.ran and not x.after.ran]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data. docs/tuning.md explains the keys."""
+        rivals = (row.before.asked for x in self.types for row in x.rows)
         return {
             "folder": str(self.folder),
             "timings_file": str(self.folder / TIMINGS),
-            "report": str(self.folder / REPORT),
+            "report": self.report and str(self.report),
             "libpath": self.deployment and str(self.deployment.libpath),
-            "line": self.deployment and self.deployment.line,
+            "line": self.line,
             "gpu": self.device.label,
             "build": self.device.revision or None,
             "baseline": self.baseline,
+            "baseline_kernel": _kernel(next(rivals, None))["kernel"],
+            "settings": dict(self.settings),
+            "notes": list(self.notes),
             "seconds": round(self.seconds, 1),
-            "timed": _summary([row for x in self.outcomes for row in x.timed]),
-            "unseen": _summary([row for x in self.outcomes for row in x.unseen]),
-            "problems": [outcome.to_dict() for outcome in self.outcomes],
+            **self._whole,
+            "steps": _steps(self.types),
+            "problems": [_problem(x, self.space) for x in self.types],
         }

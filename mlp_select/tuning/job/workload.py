@@ -1,194 +1,167 @@
 """The job of `tune`: from a workload to a selector for each problem type, deployed and checked."""
 
-import math
+import logging
+import os
+import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import copy_context
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from threading import Event
-
-import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.library import with_library
-from mlp_select.data.timings.table import faulty
-from mlp_select.errors import InputError, TrainingError
-from mlp_select.exporters.deploy.folder import replaceable_files
+from mlp_select.data.priors import prior_for
+from mlp_select.data.timings.faults import faulty
+from mlp_select.errors import option
 from mlp_select.files.atomic import write_file
 from mlp_select.gemm.device import Device
-from mlp_select.inference.selector import Selector
 from mlp_select.report.tune import render_tuning
 from mlp_select.store.folder import save
-from mlp_select.tensile.stock import StockLibrary
-from mlp_select.training.fit import fit
-from mlp_select.tuning.backends.command import read_kernels, split_command
-from mlp_select.tuning.backends.hipblaslt.bench import find_bench
-from mlp_select.tuning.campaign import Campaign
-from mlp_select.tuning.confirm import confirm
-from mlp_select.tuning.job.check import Fitted, against_best_single, deploy_and_check
-from mlp_select.tuning.job.folder import LIBRARY, REPORT, SELECTORS, Progress, opened
-from mlp_select.tuning.job.plan import (
-    TuneOptions,
-    budget_shares,
-    heaviest,
-    read_calls,
-    search_and_confirm_seconds,
+from mlp_select.tuning.backends.backend import Backend
+from mlp_select.tuning.backends.recovery import refuted
+from mlp_select.tuning.candidates import Calls
+from mlp_select.tuning.job.fitting import FittedType, fit_all
+from mlp_select.tuning.job.folder import (
+    LIBRARY,
+    REPORT,
+    TRIAL,
+    BudgetLog,
+    earlier_calls,
+    opened,
+    store_calls,
 )
-from mlp_select.tuning.job.result import Outcome, Tuning
-from mlp_select.tuning.job.start import Task, bench_tasks, command_task
-from mlp_select.tuning.search import search
+from mlp_select.tuning.job.hand_back import Checked, check, named
+from mlp_select.tuning.job.options import TuneOptions
+from mlp_select.tuning.job.result import TunedWorkload, TypeResult
+from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks, with_stock_times
 
-_SEARCH_SHARE = 0.7  # of a problem type's time; the rest confirms the finalists
+log = logging.getLogger(__name__)
 
-# Is told what is being done, and how many seconds of the budget are left.
-Status = Callable[[str, float], None]
-
-
-@contextmanager
-def _trainer(
-    options: TuneOptions, install: StockLibrary | None
-) -> Iterator[Callable[[Benchmarks, Path], Future[Selector]]]:
-    """Fits and saves selectors in a thread, while the GPU times the next problem type."""
-    stopped = Event()
-
-    def stop_if_told(_: float) -> None:
-        if stopped.is_set():
-            raise CancelledError
-
-    def job(benchmarks: Benchmarks, folder: Path) -> Selector:
-        if install is not None:
-            benchmarks = with_library(benchmarks, install)
-        selector = fit(benchmarks, options.config, progress=stop_if_told)
-        save(selector, folder, force=True)
-        return selector
-
-    pool = ThreadPoolExecutor(1)
-    try:
-        yield lambda benchmarks, folder: pool.submit(copy_context().run, job, benchmarks, folder)
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
+# This is told what is being done, and how many seconds of the budget are left.
+OnStep = Callable[[str, float], None]
 
 
-def _take_timings(
-    campaign: Campaign,
-    seconds: float,
-    timings: float,
-    options: TuneOptions,
-    progress: Progress,
-    say: Callable[[str], None],
-) -> None:
-    """Search and confirm for `seconds`, of which an earlier run may have used some."""
-    start, name = time.monotonic() - progress.seconds(campaign), campaign.problem.type_label
-
-    def on_round(used: int) -> None:
-        progress.record(campaign, time.monotonic() - start)
-        sizes = len({x.size for x in campaign.timings if x.stage == "search"})
-        say(f"{name}: {used:,} timings at {sizes:,} sizes")
-
-    try:
-        deadline, seed = start + _SEARCH_SHARE * seconds, options.config.seed
-        search(campaign, max_timings=timings, deadline=deadline, seed=seed, on_round=on_round)
-        say(f"{name}: confirming the finalists")
-        confirm(campaign, start + seconds)
-    except KeyboardInterrupt:
-        progress.record(campaign, time.monotonic() - start)
-        raise
-    progress.record(campaign, time.monotonic() - start, finished=_limits(options))
-
-
-def _limits(options: TuneOptions) -> list[float]:
-    return [options.budget, options.max_timings or 0]
-
-
-def _fit_all(
-    tasks: Sequence[Task],
+def run_job(
+    types: Sequence[Calls],
     folder: Path,
+    backend: Backend,
     options: TuneOptions,
-    install: StockLibrary | None,
-    progress: Progress,
-    say: Callable[[str], None],
-) -> list[Fitted]:
-    """The heaviest problem type goes first. What one leaves of its time goes to the next."""
-    shares = budget_shares([task.seconds for task in tasks], options.budget)
-    left = search_and_confirm_seconds(options.budget, sum(task.overhead for task in tasks))
-    outcomes, futures = [], {}
-    with _trainer(options, install) as train:
-        for i, (campaign, *_) in enumerate(tasks):
-            outcome = Outcome(campaign.problem, "it takes too little time for this budget")
-            if shares[i]:
-                if not progress.is_finished(campaign, _limits(options)):
-                    timings = np.ceil((options.max_timings or math.inf) * shares[i])
-                    seconds = left * shares[i] / shares[i:].sum()
-                    _take_timings(campaign, seconds, timings, options, progress, say)
-                left -= progress.seconds(campaign)
-                outcome = Outcome(campaign.problem, "no kernel could run any of its sizes")
-                if len((benchmarks := campaign.benchmarks()).sizes):
-                    path = folder / SELECTORS / campaign.problem.key
-                    outcome = Outcome(campaign.problem, selector=path)
-                    futures[i] = train(benchmarks, path)
-            left_out = tuple(faulty(campaign.timings).values())
-            outcomes.append(replace(outcome, timings=len(campaign.timings), left_out=left_out))
-        say("training")
-        selectors = {}
-        for i, future in futures.items():
-            try:
-                selectors[i] = future.result()
-            except (InputError, TrainingError) as error:
-                outcomes[i] = replace(outcomes[i], reason=str(error), selector=None)
-    return [
-        Fitted(task.campaign, task.calls, task.unseen, selectors.get(i), outcomes[i])
-        for i, task in enumerate(tasks)
-    ]
-
-
-def tune_workload(
-    workload: Path, folder: Path, options: TuneOptions, status: Status = lambda text, left: None
-) -> Tuning:
-    """What `mlp-select tune` does. Called again on the same `folder`, it goes on from there."""
-    start = time.monotonic()
-    types = heaviest(read_calls(workload, options), options.budget)
-    install, earlier = None, 0.0
+    priors: Sequence[Benchmarks] = (),
+    on_step: OnStep = lambda text, left: None,
+) -> TunedWorkload:
+    """Tune these calls into `folder`, going on from whatever earlier runs have left there."""
+    start, used_before = time.monotonic(), 0.0
 
     def say(text: str) -> None:
-        status(text, max(options.budget - earlier - (time.monotonic() - start), 0))
+        on_step(text, max(options.budget - used_before - (time.monotonic() - start), 0))
 
-    if options.command is None or options.kernels is None:
-        program, install = find_bench(options.bench), options.install()
-        replaceable_files(folder / LIBRARY, install, force=False)  # refused now, not at the end
-    else:
-        words, kernels = split_command(options.command), read_kernels(options.kernels)
-    with opened(folder, restart=options.restart) as (file, progress):
+    types = named_by(backend, types)
+    backend.check_output(folder / LIBRARY)
+    with opened(folder, options.space, restart=options.restart) as (file, budget_log):
         if len(file):
             say(f"going on from {len(file):,} timings")
-        skipped: list[Outcome] = []
-        if install is None:
-            tasks = [command_task(types[0], words, kernels, file, options)]
-        else:
-            tasks, skipped = bench_tasks(
-                types, program, install, folder / LIBRARY, file, progress, options, say
-            )
-        if not tasks:
-            raise InputError("\n".join(f"{x.problem.type_label}: {x.reason}" for x in skipped))
-        earlier = sum(progress.seconds(task.campaign) for task in tasks)
-        fitted = _fit_all(tasks, folder, options, install, progress, say)
-        if install is None:
-            say("timing the picks beside the best single kernel")
-            outcomes, deployment = [against_best_single(fitted[0])], None
-        else:
-            outcomes, deployment = deploy_and_check(
-                fitted, folder / LIBRARY, install, options.workspace, say
-            )
-        tuning = Tuning(
+        budget_log.on_library(backend.start(file.on_device), file)
+        types = [*types, *earlier_calls(folder, file)]
+        every_task, skipped = start_tasks(types, backend, file, options, budget_log.pace)
+        # Without a library, the problem types of other workloads have nothing to do with this one.
+        tasks = [task for task in every_task if task.calls.counted or task.timer.has_stock]
+        _forget_false_refusals(tasks, budget_log, say)
+        used_before = sum(budget_log.seconds(BudgetLog.key(x.calls, x.timer)) for x in tasks)
+        tasks = with_stock_times(_with_priors(tasks, priors), budget_log.pace, say)
+        fitted = fit_all(tasks, backend, budget_log, say)
+        untimed = [calls for calls, _ in skipped]
+        try:
+            checked = check(fitted, untimed, backend, folder, budget_log.pace, say)
+        finally:
+            shutil.rmtree(folder / TRIAL, ignore_errors=True)
+
+        results = [_result_of(x, checked, folder) for x in fitted]
+        results += [TypeResult(calls, why, is_supported=False) for calls, why in skipped]
+        result = TunedWorkload(
             folder,
             file.device or Device(),
-            "the best single kernel" if install is None else "the stock library",
-            (*outcomes, *skipped),
-            deployment,
+            options.space,
+            backend.rival,
+            [x for x in results if x.calls.counted or file.of(x.calls.problem)],
+            backend.settings,
+            [*backend.notes, *_deployment_notes(checked)],
             time.monotonic() - start,
         )
-        write_file(folder / REPORT, render_tuning(tuning.to_dict()).encode(), force=True)
-    return tuning
+        if result.speedup is None:
+            return _without_output(result)
+        if options.space.is_gemm:
+            store_calls(folder, [*(x.calls for x in every_task), *untimed])
+        say("writing the result")
+        return _published(result, checked, backend)
+
+
+def _forget_false_refusals(tasks: Sequence[TypeTask], budget_log: BudgetLog, say: Say) -> None:
+    """Search again where a broken program, not a kernel, made an earlier run's refusals."""
+    for task in tasks:
+        if false := refuted(task.timer, task.file.of(task.problem)):
+            say(f"{task.problem.type_label}: {len(false):,} earlier refusals were the program's")
+            task.file.forget(task.problem, false)
+            budget_log.record(BudgetLog.key(task.calls, task.timer), 0)
+
+
+def _with_priors(tasks: Sequence[TypeTask], priors: Sequence[Benchmarks]) -> list[TypeTask]:
+    tasks = [replace(task, prior=prior_for(priors, task.problem)) for task in tasks]
+    for task in (x for x in tasks if priors and x.prior is None and x.calls.counted):
+        log.warning("%s has nothing for %s", option("from"), task.problem.type_label)
+    return tasks
+
+
+def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TypeResult:
+    task, problem = fitted.task, fitted.task.problem
+    path, reason, network = None, fitted.reason, problem in checked.selectors
+    handed_back = {x.size: x for x in checked.handed_back.values() if x.problem == problem}
+    if problem in checked.selectors:
+        position = list(checked.selectors).index(problem)
+        path = Path(named(checked.selectors, folder)[position][0])
+        if checked.deployment is not None:
+            entry = checked.deployment.entries[position]
+            # If every size was handed back there is nothing to deploy, but that is a result too.
+            reason, network = None if handed_back else entry.reason, entry.network_rows > 0
+    return TypeResult(
+        task.calls,
+        reason,
+        selector=path,
+        network=network,
+        dimension=task.candidates.dimension,
+        timings=len(task.campaign.timings),
+        searched=task.searched,
+        left_out=list(faulty(task.campaign.timings).values()),
+        rows=[row for row in checked.rows if row.problem == problem],
+        handed_back=handed_back,
+    )
+
+
+def _deployment_notes(checked: Checked) -> list[str]:
+    entries = () if checked.deployment is None else checked.deployment.entries
+    return [f"{x.problem.type_label}: {note}" for x in entries for note in x.notes]
+
+
+def _without_output(result: TunedWorkload) -> TunedWorkload:
+    """Nothing was checked, so what an earlier run has written stays, with its report."""
+    result = replace(result, types=[replace(x, selector=None) for x in result.types])
+    if not (result.folder / REPORT).exists():
+        result = replace(result, report=result.folder / REPORT)
+        write_file(result.folder / REPORT, render_tuning(result.to_dict()).encode(), force=True)
+    return result
+
+
+def _published(result: TunedWorkload, checked: Checked, backend: Backend) -> TunedWorkload:
+    """Write the library, the selectors and the report that have passed the check."""
+    folder, deployment = result.folder, checked.deployment
+    if deployment is not None:
+        libpath = Path(os.path.abspath(folder / LIBRARY))  # noqa: PTH100 (the user's links stay)
+        deployment = replace(deployment, libpath=libpath)
+    is_tuned = any(x.reason is None for x in result.types)
+    result = replace(result, deployment=deployment if is_tuned else None, report=folder / REPORT)
+    # The page is made first, so that an interruption hardly ever parts the library from it.
+    page = render_tuning(result.to_dict()).encode()
+    selectors = named(checked.selectors, folder)
+    backend.deploy(selectors, folder / LIBRARY, final=True)
+    write_file(folder / REPORT, page, force=True)
+    for path, selector in selectors:
+        save(selector, Path(path), force=True)
+    return result

@@ -1,0 +1,73 @@
+"""`mlp-select check`."""
+
+import math
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from mlp_select.cli import flags, output, tune, workload
+from mlp_select.errors import InputError, option
+
+
+def check(
+    context: Context,
+    folder: Annotated[Path, Argument(help="A folder that tune wrote, or a deployed library.")],
+    sources: Annotated[
+        list[str] | None,
+        Argument(help="The workload, as for tune. [default: the one that FOLDER was tuned for]"),
+    ] = None,
+    min_speedup: Annotated[
+        float | None, Option(help="Exit with 1 if the workload's speed-up is below this.")
+    ] = None,
+    tp: workload.Tp = None,
+    tokens: workload.Tokens = None,
+    decode_weight: workload.DecodeWeight = None,
+    devices: tune.Devices = None,
+    bench: tune.Bench = None,
+    library: Annotated[
+        Path | None, Option(help="The install. [default: the one that FOLDER was made from]")
+    ] = None,
+    workspace: Annotated[
+        str | None, Option(help="Bytes, or as 64MiB. [default: what FOLDER was made for]")
+    ] = None,
+    rotating: tune.Rotating = None,
+    iterations: tune.Iterations = None,
+    initialization: tune.Initialization = None,
+    match_log: tune.MatchLog = True,
+    problem_type: Annotated[
+        str | None, Option(help="Check only this one, such as 'TN bf16'. A size list needs it.")
+    ] = None,
+    gpu: tune.StatedGpu = None,
+    timeout: tune.Timeout = None,
+    json: flags.Json = False,
+) -> None:
+    """Time a tuned library against the stock one again. This changes nothing."""
+    if min_speedup is not None and not 0 < min_speedup < math.inf:
+        raise InputError(f"{option('min_speedup')} must be above 0, found {min_speedup}")
+    tune.keep_jax_off_the_gpu()
+
+    from mlp_select.workflows.tune import check_tuned
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # It ends the bench too.
+    try:
+        result = check_tuned(
+            folder,
+            sources or None,
+            progress=lambda text: print(text, file=sys.stderr),
+            **flags.given(context, tune.BENCH_OPTIONS),
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    is_too_slow = min_speedup is not None and (result.speedup or math.inf) < min_speedup
+    passed = not (result.speedup is None or result.failing or is_too_slow)
+    if json:
+        output.print_json({**result.to_dict(), "min_speedup": min_speedup, "passed": passed})
+    else:
+        tune.print_result(result.to_dict())
+    if is_too_slow:
+        print(f"the speed-up is below {option('min_speedup')} {min_speedup:g}", file=sys.stderr)
+    if not passed:
+        raise Exit(1)

@@ -1,0 +1,152 @@
+"""The middle of `tune`: search each problem type in turn, and fit a selector to its timings."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+from threading import Event
+from typing import NamedTuple
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.errors import InputError, TrainingError
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.inference.selector import Selector
+from mlp_select.training.config import Config
+from mlp_select.training.fit import fit
+from mlp_select.tuning.backends.backend import Backend
+from mlp_select.tuning.confirm import confirm_finalists
+from mlp_select.tuning.job.budget import budget_shares
+from mlp_select.tuning.job.folder import BudgetLog
+from mlp_select.tuning.job.tasks import Say, TypeTask, with_coverage
+from mlp_select.tuning.neighbours import try_winners
+from mlp_select.tuning.rival import best_single_kernel
+from mlp_select.tuning.search import search
+
+# The search ends at the first share of a problem type's time, and trying the winners at other
+# sizes at the second. The rest confirms the finalists.
+_SEARCH_END, _WINNERS_END = 0.55, 0.8
+
+
+class FittedType(NamedTuple):
+    """One problem type, once its timings are taken."""
+
+    task: TypeTask
+    selector: Selector | None = None
+    reason: str | None = None  # This says why there is no selector.
+    rival: Kernel | None = None  # The selector is compared with this. None is the stock pick.
+
+
+@contextmanager
+def _trainer(
+    config: Config,
+) -> Iterator[Callable[[Benchmarks, Benchmarks | None], Future[Selector]]]:
+    """Yield a function that fits a selector in a thread, while the GPU times the next type."""
+    stopped = Event()
+
+    def stop_if_told(_: float) -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    def job(benchmarks: Benchmarks, prior: Benchmarks | None) -> Selector:
+        return fit(benchmarks, config, prior=prior, progress=stop_if_told)
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        yield lambda benchmarks, prior: pool.submit(copy_context().run, job, benchmarks, prior)
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _rival(task: TypeTask, deadline: float, max_timings: float) -> Kernel | None:
+    if task.timer.has_stock:
+        return None
+    sizes = (task.calls.by_size[size] for size in task.covered[: task.campaign.called])
+    calls = np.array([x.calls * x.is_counted for x in sizes])
+    return best_single_kernel(task.campaign, calls, deadline, max_timings)
+
+
+def _take_timings(
+    tasks: Sequence[TypeTask],
+    number: int,
+    limits: tuple[float, float],
+    workers: int,
+    budget_log: BudgetLog,
+    say: Say,
+) -> FittedType:
+    """Time one task within the `limits` of seconds and timings. Earlier runs' use counts."""
+    task, (seconds, max_timings) = tasks[number], limits
+    key, name, options = (
+        BudgetLog.key(task.calls, task.timer),
+        task.problem.type_label,
+        task.options,
+    )
+    start, asked = (
+        time.monotonic() - budget_log.seconds(key),
+        [options.budget, options.max_timings or 0],
+    )
+    was_finished = budget_log.is_finished(key, asked)
+
+    def on_round(used: int) -> None:
+        budget_log.record(key, time.monotonic() - start)
+        say(f"{name}: {used:,} timings at {len(task.searched):,} sizes")
+
+    try:
+        if not was_finished:
+            search(
+                task.campaign,
+                max_timings=max_timings,
+                deadline=start + _SEARCH_END * seconds,
+                seed=options.config.seed,
+                on_round=on_round,
+                workers=workers,
+            )
+            # Where there is no stock pick to time, the search is the first to show the pace.
+            task = with_coverage([x.with_measured_times() for x in tasks], budget_log.pace)[number]
+            say(f"{name}: trying the winners at the other sizes")
+            try_winners(task.campaign, start + _WINNERS_END * seconds, max_timings)
+            say(f"{name}: confirming the finalists")
+            confirm_finalists(task.campaign, start + seconds, verify=task.timer.verifies)
+        # Confirming can bring up new winners.
+        if try_winners(task.campaign, -math.inf):
+            confirm_finalists(task.campaign, start + seconds, verify=task.timer.verifies)
+        rival = _rival(task, -math.inf if was_finished else start + seconds, max_timings)
+    except KeyboardInterrupt:
+        budget_log.record(key, time.monotonic() - start, asked if was_finished else None)
+        raise
+    budget_log.record(key, time.monotonic() - start, asked)
+    return FittedType(task, rival=rival)
+
+
+def fit_all(
+    tasks: Sequence[TypeTask], backend: Backend, budget_log: BudgetLog, say: Say
+) -> list[FittedType]:
+    """Search and fit the tasks in their order. What one leaves of its time goes to the next."""
+    options, pace = tasks[0].options, budget_log.pace
+    shares = budget_shares([task.calls.work.sum() for task in tasks], options.budget)
+    left = pace.search_seconds(options.budget, [len(task.covered) for task in tasks])
+    fitted, futures = [], {}
+    with _trainer(options.config) as train:
+        for i, task in enumerate(tasks):
+            if shares[i]:
+                timings = np.ceil((options.max_timings or math.inf) * shares[i])
+                limits = left * shares[i] / shares[i:].sum(), timings
+                found = _take_timings(tasks, i, limits, backend.workers, budget_log, say)
+                left -= budget_log.seconds(BudgetLog.key(task.calls, task.timer))
+                reason = "no kernel could run any of its sizes"
+            else:  # It keeps the tuning of an earlier run, if there was one.
+                found, reason = FittedType(task), "it takes too little time for this budget"
+            if task.searched and len((benchmarks := found.task.campaign.benchmarks()).sizes):
+                futures[i] = train(backend.describe(benchmarks), task.prior)
+            fitted.append(found._replace(reason=reason))
+        say("training")
+        for i, future in futures.items():
+            try:
+                fitted[i] = fitted[i]._replace(selector=future.result(), reason=None)
+            except (InputError, TrainingError) as error:
+                fitted[i] = fitted[i]._replace(reason=str(error))
+    return fitted
