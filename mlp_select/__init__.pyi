@@ -32,6 +32,7 @@ from .training.fit import fit as fit
 from .training.scaler import fit_scaler as fit_scaler
 from .tuning.job.kernels import Tuned as Tuned
 from .tuning.job.kernels import tune as tune
+from .tuning.job.result import TunedWorkload as TunedWorkload
 from .tuning.tuner import Tuner as Tuner
 from .workflows.deploy import deploy as deploy
 from .workflows.export import Exported as Exported
@@ -42,6 +43,8 @@ from .workflows.train import Trained as Trained
 from .workflows.train import train as train
 from .workflows.train_all import TrainedAll as TrainedAll
 from .workflows.train_all import train_all as train_all
+from .workflows.tune import check_tuned as check_tuned
+from .workflows.tune import tune_workload as tune_workload
 from .workloads.workload import Workload as Workload
 from .workloads.workload import read_workload as read_workload
 

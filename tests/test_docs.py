@@ -13,7 +13,7 @@ import stock
 
 import mlp_select as ms
 from mlp_select.data.notes import NOTES
-from mlp_select.tuning.job import workload
+from mlp_select.tuning.job import fitting
 from mlp_select.tuning.search import search
 
 ROOT = Path(__file__).parents[1]
@@ -41,11 +41,12 @@ def workspace(tmp_path, tuning, tuned, monkeypatch):
     Path("calls.log").write_text(
         "".join(map(stock.call, [samples.tuning_rows()[0][0], (64, 64, 1, 64)]))
     )
+    shutil.copy("calls.log", "calls.1.log")
     stock.install(Path("rocm/lib/hipblaslt/library"))
     simulated_bench.program(Path("rocm/bin/hipblaslt-bench"))
-    simulated_bench.in_this_process(monkeypatch)
+    simulated_bench.in_this_process(monkeypatch, fake_clock=True)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    monkeypatch.setattr(workload, "search", lambda x, **_: search(x, max_timings=40))
+    monkeypatch.setattr(fitting, "search", lambda x, **_: search(x, max_timings=40))
     sizes = stock.measured_sizes(120)
     stock.bench_log(Path("bench.log"), stock.timings(sizes))
     Path("gemms.log").write_text("".join(map(stock.call, sizes[:3])))

@@ -65,6 +65,7 @@ SIGNATURES = {
     "Selector.select": "self m n k * batch=",
     "Selector.top_k": "self sizes k",
     "autotune": "configs key",
+    "check_tuned": "folder workload=",
     "compare": "selector old benchmarks",
     "cross_validate": "benchmarks config= * folds= progress= init= loss=",
     "deploy": "selectors output * library= workspace= gpu= check= force=",
@@ -86,13 +87,14 @@ SIGNATURES = {
     "suggest": "selector count= * candidates= calls= seed=",
     "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD}",
     "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD} jobs=",
+    "tune_workload": "workload output",
     "triton_pruner": "selector * keep= m= n= k= batch=",
     "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress=",
 }
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll Space Tuner"
+TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll Space Tuner TunedWorkload"
 
 
 def test_public_names():

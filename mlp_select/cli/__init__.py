@@ -14,7 +14,18 @@ import typer
 from typer import Option
 
 from mlp_select import __version__
-from mlp_select.cli import deploy, evaluate, export, inspect, select, suggest, train, tune, workload
+from mlp_select.cli import (
+    check,
+    deploy,
+    evaluate,
+    export,
+    inspect,
+    select,
+    suggest,
+    train,
+    tune,
+    workload,
+)
 from mlp_select.errors import InputError, TrainingError, naming_flags
 from mlp_select.training.compile_cache import keep_compiled_code
 
@@ -46,6 +57,7 @@ def _options(
 for command in (
     workload.workload,
     tune.tune,
+    check.check,
     train.train,
     deploy.deploy,
     select.select,
