@@ -1,9 +1,12 @@
 """A `Tuner` that never stops the program which it tunes."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from mlp_select.errors import InputError
 from mlp_select.gemm.device import Device
@@ -14,10 +17,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_FLAT_TUPLE = re.compile(r"\([\w ,.-]*\)")
+
+
+def _setting(value: object) -> object:
+    """Return a config's value in a form that comes back unchanged from a kernel's name."""
+    value = getattr(value, "value", value)  # This unwraps a `tl.constexpr` or an enum.
+    if value is None or isinstance(value, Number) or _FLAT_TUPLE.fullmatch(str(value)):
+        return value
+    return quote(str(value), safe="<>/")
+
 
 def kernel_of(config: Any) -> Kernel:
     """Return a `triton.Config` as a kernel. Configs that differ in their hooks stay apart."""
-    settings = {name: getattr(x, "value", x) for name, x in config.all_kwargs().items()}
+    settings = {name: _setting(x) for name, x in config.all_kwargs().items()}
     if config.pre_hook is not None:
         settings["pre_hook"] = getattr(config.pre_hook, "__name__", type(config.pre_hook).__name__)
     return Kernel(settings=settings)

@@ -226,6 +226,20 @@ def test_any_value_may_be_in_the_key_and_comes_back_from_disk(gpu, caplog):
     assert not caplog.text
 
 
+def test_any_setting_of_a_config_comes_back_from_disk(gpu, caplog):
+    stages = [None, True, (2, 4), "a, b=c", -0.5, tl.float16]
+    configs = [
+        triton.Config({**config.kwargs, "STAGE": stage}, pre_hook=lambda _: None)
+        for config, stage in zip(CONFIGS[::4], stages, strict=False)
+    ]
+    for _ in range(2):
+        launch_all(decorated(configs=configs), gpu, SIZES[:4])
+    pairs = [(x["M"], str(x["STAGE"])) for x in gpu.timed]
+    assert {stage for _, stage in pairs} == set(map(str, stages))
+    assert len(pairs) == len(set(pairs))
+    assert not caplog.text
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(gpu, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file")
     assert launch_all(decorated(), gpu, SIZES[:2])[0] > 0.9
