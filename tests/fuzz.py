@@ -1,4 +1,4 @@
-"""Mutate a sample of every format and read it; anything but an `InputError` is a fault.
+"""Mutate a sample of every format and read it. Any error but an `InputError` is a fault.
 
 This is not part of the test suite. Run `python tests/fuzz.py SECONDS [SEED]`.
 """
@@ -18,10 +18,20 @@ import msgpack
 import pandas as pd
 import samples
 import yaml
-from data.readers import test_bench_output, test_csv, test_logs, test_other_tools, test_tables
+from data.readers import (
+    test_autotune_logs,
+    test_bench_output,
+    test_csv,
+    test_dimensions,
+    test_logs,
+    test_other_tools,
+    test_tables,
+)
 from tensile import test_logic_reader
 
 import mlp_select as ms
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.readers.calls import read_named_calls
 from mlp_select.workflows.inspect import summarise
 
 TOKENS = [
@@ -33,7 +43,7 @@ TOKENS = [
 
 
 def seeds(folder):
-    """The sample files, each with the function that reads it."""
+    """Write the sample files, and return each with the function that reads it."""
     samples.tuning_folder(folder / "tuning")
     selector = samples.random_selector(2, ((2, 2),))
     kernels = ms.read_benchmarks(folder / "tuning").solutions[:2]
@@ -71,6 +81,11 @@ def seeds(folder):
         "cutlass.csv": test_other_tools.CUTLASS,
         "timings.csv": test_other_tools.TUNE,
         "mm.autotune.json": test_other_tools.triton_file([8, 8, 8], [0.1, 0.2]),
+        "inductor.log": test_autotune_logs.MM + test_autotune_logs.OTHERS,
+        "triton.log": test_autotune_logs.printed("mm", (8, 8, 8), 32) * 2,
+        "named.csv": test_dimensions.TABLE,
+        "paired.csv": "m,n,k,a_us,a_solution_idx,b_us,b_kernel\n1,2,3,4,5,6,x\n2,2,3,4,5,6,y\n",
+        "pooled.csv": "m,n,k,kernel,e,us\n1,1,1,a,1,1\n1,1,1,b,1,2\n1,1,1,a,2,4\n1,1,1,b,2,2\n",
         "runs.log": test_bench_output.PAIR + "Skip solution: 2, solution index = 5\n",
         "tuning.txt": "Git Version: a\n" + test_bench_output.HEADED.format(5, 64),
         "mapped.yaml": yaml.safe_dump(
@@ -90,7 +105,12 @@ def seeds(folder):
     (folder / "runtime.dat").write_bytes(msgpack.packb(runtime))
 
     def inspect(path):
-        json.dumps(summarise([str(path)]), allow_nan=False)
+        dims = test_dimensions.DIMS if path.name == "named.csv" else None
+        json.dumps(summarise([str(path)], ReadOptions(dims=dims)), allow_nan=False)
+        if dims:
+            read_named_calls(path, dims)
+        elif path.suffix == ".csv":
+            ms.read_workload(path)
 
     readers = {
         folder / name: inspect
