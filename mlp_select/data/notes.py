@@ -34,6 +34,7 @@ NOTES = {
     "changes_winner": "columns are not used but change the winner, so training is refused: {}",
     "other_kernels": "functions or operators have other dimensions, so are left out: {}",
     "predicted": "entries are predictions of an earlier export, not measurements, so are left out",
+    "mixed_dimension": "dimensions have words among their numbers, so each is a category: {}",
     "not_times": "columns hold indices, counts or ratios, so they are not kernels: {}",
     "other_precision": (
         "kernels compute at a lower precision than the others, so they are a problem type of their "

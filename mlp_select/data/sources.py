@@ -12,7 +12,7 @@ from mlp_select.data.discovery import Frame, Paths, as_list, find_files, source_
 from mlp_select.data.notes import Note, ReadLog, note
 from mlp_select.data.options import ReadOptions
 from mlp_select.data.readers import tune_timings
-from mlp_select.data.readers.formats import TUNE_TIMINGS, format_of, read_frame
+from mlp_select.data.readers.formats import TUNE_TIMINGS, Refusal, format_of, read_frame
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import NotBenchmarks, UnusableBenchmarks, refused_as
 from mlp_select.data.readers.tensile_files import solutions_file_of
@@ -86,6 +86,8 @@ def read_files(paths: Paths, options: ReadOptions) -> list[File]:
                 try:
                     with refused_as(NotBenchmarks):
                         found = format_of(probe := Probe(path, options))
+                    if isinstance(found.read, Refusal):  # A large archive is not worth hashing.
+                        found.read(probe, ReadLog())
                     if found is TUNE_TIMINGS:
                         timings[path.parent].append(path)
                     else:
@@ -98,8 +100,10 @@ def read_files(paths: Paths, options: ReadOptions) -> list[File]:
         # A time that one process confirmed replaces another's, so a folder's timings are one table.
         for own in timings.values():
             add(own, TUNE_TIMINGS.name, lambda log: Contents(tune_timings.read_files(own, log)))  # noqa: B023
-    finally:
-        hasher.shutdown(wait=False)
+    except BaseException:
+        hasher.shutdown(wait=False, cancel_futures=True)
+        raise
+    hasher.shutdown(wait=False)
     return files
 
 

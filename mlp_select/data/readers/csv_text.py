@@ -24,6 +24,7 @@ _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or
 # A dimension with this many distinct numbers for each word is a number, and the words are typing
 # errors. One such as `window`, with "none", 128 and 256, is a category.
 _NUMBERS_FOR_EACH_WORD = 5
+_LOST_NUMBER = re.compile(r"#[\w/]+[!?]|#?n/?a|null|-", re.IGNORECASE)  # It is no such word.
 _SPACES = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3})")
 
 
@@ -133,7 +134,8 @@ class NumberFormat:
         """Return the dimension that has these distinct cells: a whole number or a category."""
         filled = set(map(plain_spaces, cells)) - {""}
         numbers = sum(map(self.is_number, filled))
-        is_number = numbers >= _NUMBERS_FOR_EACH_WORD * (len(filled) - numbers)
+        words = len(filled) - numbers - sum(bool(_LOST_NUMBER.fullmatch(x)) for x in filled)
+        is_number = numbers >= max(_NUMBERS_FOR_EACH_WORD * words, bool(filled))
         return Dimension(name) if is_number else Dimension.of(name, filled)
 
     def encoded(self, dimension: Dimension, cell: str) -> int:

@@ -27,7 +27,7 @@ from mlp_select.data.readers import (
     vllm,
     wide_csv,
 )
-from mlp_select.data.readers.csv_text import CsvFile, find_header, header_cells
+from mlp_select.data.readers.csv_text import find_header, header_cells
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import (
     NotBenchmarks,
@@ -40,6 +40,7 @@ from mlp_select.data.readers.tables.layout import layout_of
 from mlp_select.data.readers.tables.units import is_measurement
 from mlp_select.data.timings.csv_format import columns_of, find_columns
 from mlp_select.errors import within
+from mlp_select.files.fields import Row
 from mlp_select.files.packed import is_packed
 from mlp_select.files.text import plain_path, read_lines, read_text
 from mlp_select.hipblaslt.call_log import has_call
@@ -73,11 +74,14 @@ class Format(NamedTuple):
     read: Reader
 
 
-def _refusing(reason: str, refusal: type[NotBenchmarks] = NotBenchmarks) -> Reader:
-    def refuse(probe: Probe, log: ReadLog) -> Contents:
-        raise refusal(reason)
+class Refusal(NamedTuple):
+    """The reader of a format that holds no measurements which we can use."""
 
-    return refuse
+    reason: str
+    error: type[NotBenchmarks] = NotBenchmarks
+
+    def __call__(self, probe: Probe, log: ReadLog) -> Contents:
+        raise self.error(self.reason)
 
 
 def _log_reader(read: Callable[[Path, ReadLog], Sequence[RawTable]]) -> Reader:
@@ -123,22 +127,24 @@ def _read_csv(probe: Probe, log: ReadLog) -> Contents:
     return _read_tables(tables, "CSV", probe.options, log)
 
 
-def _other_table(probe: Probe) -> CsvFile | None:
+def _other_header(probe: Probe) -> Row | None:
     """Find the header of a table of times that lacks the dimensions which are expected."""
 
     def is_header(keys: list[str]) -> bool:
-        timed = (x for x in keys if is_measurement(x) or re.search("(time|[mun]s|flops)$", x))
-        return sum(map(bool, keys)) > 2 and not any(map(str.isdigit, keys)) and any(timed)
+        has_time = any(re.search("time|latency|duration|[mun]s$|flops|^seconds", x) for x in keys)
+        return has_time and sum(map(bool, keys)) > 2 and not any(map(str.isdigit, keys))
 
-    is_table = probe.ending in TABLE_ENDINGS or probe.options.dimensions
-    return find_header(probe.path, is_header) if is_table else None
+    is_table = probe.ending in (*TABLE_ENDINGS, ".txt") or probe.options.dimensions
+    csv_file = find_header(probe.path, is_header) if is_table else None
+    header = next(csv_file.rows()) if csv_file else None
+    return header if header and any(map(is_measurement, header.cells)) else None
 
 
 def _refuse_other_table(probe: Probe, log: ReadLog) -> Contents:
-    csv_file = _other_table(probe)
-    assert csv_file is not None
-    with within(f"line {csv_file.header_line}"), refused_as(UnusableBenchmarks):
-        layout_of(header_cells(next(csv_file.rows())), probe.options, lambda _: False)
+    """Raise the error that names the missing dimensions, or that suggests some."""
+    if header := _other_header(probe):
+        with within(f"line {header.line}"), refused_as(UnusableBenchmarks):
+            layout_of(header_cells(header), probe.options, lambda _: False)
     raise NotBenchmarks(_UNKNOWN)
 
 
@@ -178,12 +184,12 @@ def _is_size_list(probe: Probe) -> bool:
     return lines[True] > lines[False]
 
 
-_workload = _refusing("", OnlyCalls)
+_workload = Refusal("", OnlyCalls)
 
 RUNTIME_FILE = Format(
     "runtime file",
     lambda probe: is_packed(probe.path),
-    _refusing("a runtime file, which holds no measurements"),
+    Refusal("a runtime file, which holds no measurements"),
 )
 NETWORK_YAML = Format("YAML", _is_network_yaml, tensile_files.read_yaml)
 TUNE_TIMINGS = Format(
@@ -203,10 +209,10 @@ FORMATS = (
     Format(
         "archive",
         _ends_in(".tar", ".tgz", ".zip", ".zst"),
-        _refusing("an archive; unpack it first"),
+        Refusal("an archive; unpack it first"),
     ),
     Format(
-        "workbook", _ends_in(".xlsx", ".xls", ".ods"), _refusing("a workbook; save it as CSV first")
+        "workbook", _ends_in(".xlsx", ".xls", ".ods"), Refusal("a workbook; save it as CSV first")
     ),
     Format("empty file", lambda x: x.path.is_file() and not x.path.stat().st_size, _read_empty),
     Format(
@@ -219,7 +225,7 @@ FORMATS = (
     Format(
         "JSON",
         _ends_in(".json"),
-        _refusing(
+        Refusal(
             "holds no timings. Triton writes its own to *.autotune.json files if `triton.autotune` "
             "is given cache_results=True; a trace or a model's config is a workload"
         ),
@@ -256,17 +262,17 @@ FORMATS = (
     Format(
         "MIOpen database",
         _has_line(_MIOPEN_ENTRY, "HW"),
-        _refusing(f"a database of MIOpen. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
+        Refusal(f"a database of MIOpen. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
     ),
     Format(
         "profiler statistics",
         _has_line(_PROFILER_HEADER, "Name"),
-        _refusing(f"a profiler's times, with no sizes. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
+        Refusal(f"a profiler's times, with no sizes. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
     ),
-    Format("other table", _other_table, _refuse_other_table),
+    Format("other table", _other_header, _refuse_other_table),
     Format("empty file", lambda probe: not probe.has_line(str.strip, ""), _read_empty),
     Format("size list", _is_size_list, _workload),
-    Format("unknown", lambda probe: True, _refusing(_UNKNOWN)),
+    Format("unknown", lambda probe: True, Refusal(_UNKNOWN)),
 )
 
 

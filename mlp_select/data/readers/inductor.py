@@ -78,6 +78,7 @@ class _Block:
 def _blocks(probe: Probe, log: ReadLog) -> Iterator[_Block]:
     """Yield the blocks. Those of several processes may be mixed, if each line names its process."""
     current: dict[str, _Block] = {}
+    known: set[tuple[str, ...]] = set()  # A line with no end is whole if it has these arguments.
     for number, line in enumerate(map(without_colours, read_lines(probe.path)), start=1):
         process = found[0] if (found := _PROCESS.search(line, 0, 200)) else ""
         block = current.get(process)
@@ -92,7 +93,11 @@ def _blocks(probe: Probe, log: ReadLog) -> Iterator[_Block]:
             block.types = [element_type(x).label for x in text.split(",")]
         elif block and (found := _CHOICE.search(line)):
             is_in_order = not block.choices or float(found[2]) >= block.choices[-1][1]
-            if is_in_order and (line.endswith("\n") or not _COUNTER.search(found[1])):
+            arguments = (_COUNTER.sub("", found[1]), *re.findall(r"\w+(?==\S)", found[3]))
+            if is_in_order and (
+                line.endswith("\n") or arguments in known or not _COUNTER.search(found[1])
+            ):
+                known.add(arguments)
                 block.add(found[1], float(found[2]), found[3], number)
             else:  # Its settings may be cut, or it belongs to the block of another process.
                 log.add("cut_row", number)

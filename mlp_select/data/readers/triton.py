@@ -19,6 +19,7 @@ from mlp_select.data.raw_table import Cell, tables_of_cells
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.errors import InputError, first_few, option, quote, within
+from mlp_select.files.fields import plain_spaces
 from mlp_select.files.text import plain_path, read_lines, read_text, without_colours
 from mlp_select.gemm import epilogue
 from mlp_select.gemm.elements import element_type, type_label
@@ -139,6 +140,7 @@ def _printed_winners(probe: Probe, log: ReadLog) -> Iterator[tuple[int, str, lis
     """Yield the line, the function, the key and the winner of each message."""
     function, key = "", None
     for number, line in enumerate(map(without_colours, read_lines(probe.path)), start=1):
+        line = plain_spaces(line)
         if found := PRINTED.search(line):
             log.add("cut_row", number - 1, bool(function))
             function, key = found[1], None

@@ -79,6 +79,7 @@ def test_inductors_kernels_are_their_settings_not_their_numbers(tmp_path, change
 
 
 def test_a_line_that_may_be_cut_makes_no_kernel(tmp_path):
+    assert cells_of(read(tmp_path, MM.rstrip())) == MM_CELLS
     table = read(tmp_path, MM[:-14])
     assert (len(table.kernels), notes_of(table)) == (3, {"cut_row": 1})
 

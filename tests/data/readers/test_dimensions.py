@@ -110,10 +110,11 @@ def test_what_describes_a_run_makes_no_kernel():
         when="2025-05-01T10:00:0" + rows.run.astype(str),
         gpu="gfx942",
         status="ok",
+        Remarks="fine",
     )
-    table = ms.read_benchmarks(rows, dims=["s"], pool="when")
+    table = ms.read_benchmarks(rows, dims=["s"])
     assert (table.kernels, table.problem.gpu) == (("unroll=1", "unroll=2"), "gfx942")
-    assert notes_of(table) == {"unused_column": 3, "repeats": 60}
+    assert notes_of(table) == {"unused_column": 4, "repeats": 60}
 
 
 def test_a_wide_table_and_a_table_of_rates():
@@ -123,6 +124,26 @@ def test_a_wide_table_and_a_table_of_rates():
     assert ms.read_benchmarks(rates, dims="n").winners.tolist() == [1]
     with pytest.raises(ms.InputError, match="times cannot join a table of rates"):
         ms.read_benchmarks([rates, rates.rename(columns={"tflops": "ms"})], dims="n")
+
+
+def test_a_time_goes_before_a_rate_and_words_make_a_category():
+    rows = pd.DataFrame({"window": ["none", 128], "kernel": "a", "tflops": 7, "ms_per_iter": 2})
+    table = ms.read_benchmarks(rows.rename(columns={"ms_per_iter": "ms"}), dims="window")
+    assert (table.speed.tolist(), notes_of(table)) == ([[500], [500]], {"mixed_dimension": 1})
+    assert ms.read_benchmarks(rows.drop(columns="tflops"), dims="window").speed[0, 0] == 500
+
+
+def test_columns_of_any_type_in_a_frame():
+    odd = {
+        "when": pd.Timestamp("2025-05-01"),
+        "span": pd.period_range("2025", periods=4, freq="D"),
+        "half": np.float16(1),
+        "tile": [(1, 2)] * 4,
+        "nothing": None,
+        "level": pd.Categorical([1, 1, None, None]),
+    }
+    table = ms.read_benchmarks(frame().assign(**odd), dims=DIMS, pool="span,level")
+    assert (table.speed.shape, table.solutions[0].settings["half"]) == ((2, 2), 1)
 
 
 def test_an_algorithm_may_be_a_hundred_times_faster():
@@ -160,10 +181,11 @@ def test_thirty_two_dimensions_and_no_more():
             "n",
             "line 11: .*'1O'",
         ),
+        (TABLE.replace("64,3", "64,#DIV/0!"), DIMS, "line 4: the dimension 'pad' must be a whole"),
         ("n,pad,us\n1,2,3\n", "n,pad", "no column names the kernel"),
         (wide_text(["a"], [((1, 1, 1, 1), [1])]), "length", "no column 'length'"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_dimensions(path, text, dims, message):
     with pytest.raises(ms.InputError, match=message):

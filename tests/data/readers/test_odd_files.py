@@ -1,5 +1,6 @@
 """Files that look like something else: indices beside times, short rows, and foreign files."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from data.readers.test_other_tools import triton_file
@@ -36,6 +37,14 @@ def test_whole_numbers_beside_named_times_are_no_times(path):
     assert cells_of(table) == {(A, "x_us"): 2000, (A, "y_us"): 1000}
 
 
+def test_whole_numbers_are_times_if_they_follow_the_others():
+    m = 2 ** np.arange(1, 13)
+    rows = {"m": m, "n": 1, "k": 1, "x": m / 7, "y": m * 30, "pick": m % 5 + 1, "winner": "x"}
+    assert ms.read_benchmarks(
+        pd.DataFrame(rows).rename(columns={"x": "x_us"}), unit="us"
+    ).kernels == ("x_us", "y")
+
+
 def test_a_row_number_beside_tensiles_columns_is_no_kernel(path):
     table = ms.read_benchmarks(path(wide_text([NAMES[0], "Row ID"], [(A, [5, 900])])))
     assert (table.kernels, notes_of(table)) == ((NAMES[0],), {"not_times": 1})
@@ -44,7 +53,7 @@ def test_a_row_number_beside_tensiles_columns_is_no_kernel(path):
 def test_a_column_beside_a_time_says_whose_time_it_is(path):
     text = (
         "m,n,k,calls,old_solution_idx,old_us,new time (us),new_kernel\n"
-        "100,200,50,3,11,2,1,tile_a\n10,20,5,9,12,0.002,0.001,tile_a\n"
+        "100,200,50,3,11.0,2,1,tile_a\n10,20,5,9,12,0.002,0.001,tile_a\n"
     )
     table = ms.read_benchmarks(path(text))
     speeds = {(A, "solution 11"): 1000, (B, "solution 12"): 1000}

@@ -101,8 +101,8 @@ _ROLE_OF = {own: role for role, keys in _KEYS.items() for own in keys}
 _PATTERNS = {
     Role.ERROR: r"(max|mean)?(err(or)?ratio|normerr(or)?|rel(ative)?err(or)?|mismatchratio)",
     Role.POOLED: (
-        r"ld[a-e]|stride[a-e]|alpha|beta|id|index|seed|pid|host(name)?|date(time)?|ts|.*timestamp.*"
-        r"|(run|rep|repeat|repetition|replicate|trial|iter|iteration|round|attempt|sample|row)"
+        r"ld[a-e]|stride[a-e]|alpha|beta|id|index|seed|pid|host(name)?|date(time)?|.*timestamp.*"
+        r"|(run|rep|repeat|repetition|replicate|trial|iter|iteration|round|attempt|sample)"
         r"(id|idx|index|no|nr|num|number)?|(start|end)(ed)?(at|time)[mun]?s?|(created|measured)at"
     ),
     Role.IGNORED: (

@@ -13,22 +13,20 @@ from mlp_select.data.readers.csv_text import NumberFormat, is_blank
 from mlp_select.data.readers.tables.header import NAME_KEYS, Role, role_of
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import Table
-from mlp_select.files.fields import key, plain_spaces, whole
+from mlp_select.files.fields import key, plain_spaces
 from mlp_select.gemm.kernels import Kernel, index_name, launched
 from mlp_select.gemm.settings import Setting, typed
 from mlp_select.hipblaslt.columns import LAUNCH_ARGUMENTS
 
-_TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?:\d\d:\d\d")
+_NO_SETTING = re.compile("remarks?|notes?|comments?|description|layer|rank")
 _PROBLEMS_TO_JUDGE_BY = 10  # With fewer problems, a real setting's value may well occur only once.
 
 
 def _is_setting(table: Table, column: int, problems: np.ndarray) -> bool:
     """Return whether most of a column's values recur at several problems, as a setting's do.
 
-    Those of a timestamp, of a layer's name or of a further measurement do not.
+    Those of a layer's name or of a further measurement do not.
     """
-    if _TIMESTAMP.search(table.head(1).cells(column)[0]):
-        return False
     codes, values = table.distinct([column])
     some_problem = np.empty(len(values), problems.dtype)
     some_problem[codes] = problems
@@ -41,15 +39,17 @@ def with_remaining_columns(table: Table, layout: Layout) -> Layout:
 
     A column such as `batch` is more likely a dimension that was left out, so it stays unknown.
     """
-    remaining = [i for i in layout.of(Role.UNKNOWN) if role_of(table.header[i]) is not Role.SIZE]
+    named = ((i, table.header[i]) for i in layout.of(Role.UNKNOWN))
+    remaining = [
+        i for i, x in named if role_of(x) is not Role.SIZE and not _NO_SETTING.fullmatch(key(x))
+    ]
     if not remaining:
         return layout
     problems = table.distinct(layout.of(Role.SIZE))[0]
     settings = [i for i in remaining if _is_setting(table, i, problems)]
     if not settings and not layout.of(Role.NAME, Role.INDEX, Role.SETTING):
         settings = remaining
-    roles = (Role.SETTING if i in settings else role for i, role in enumerate(layout.roles))
-    return replace(layout, roles=tuple(roles))
+    return layout.with_role(settings, Role.SETTING)
 
 
 def _setting(cell: str, numbers: NumberFormat) -> Setting:
@@ -87,7 +87,7 @@ def kernels_of(table: Table, layout: Layout, log: ReadLog) -> Coded:
     def describe(cells: dict[int, str]) -> tuple[Kernel, dict[str, Setting]]:
         given = {i: _setting(cell, numbers) for i, cell in cells.items() if not is_blank(cell)}
         named = [i for i in names if i in given]
-        index = next((whole(cells[i]) for i in indices if i in given), -1)
+        index = next((numbers.whole(cells[i]) for i in indices if i in given), -1)
         own = {header[i]: given[i] for i in settings if i in given}
         name = re.sub(r"^(-?\d+)[.,]0+$", r"\1", cells[named[0]]) if named else ""
         if not (name or own or index >= 0):  # Then a word such as "none" is the name.

@@ -1,7 +1,7 @@
 """`Layout`: what each column of one table is for, given its header and the user's options."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlp_select.data.options import ReadOptions, names_in, names_option
 from mlp_select.data.readers.tables.header import SIZE_KEYS, Role, column, has_sizes, role_of
@@ -23,6 +23,12 @@ class Layout:
     def of(self, *roles: Role) -> list[int]:
         """Return the columns that have one of these roles."""
         return [i for i, role in enumerate(self.roles) if role in roles]
+
+    def with_role(self, columns: Sequence[int], role: Role) -> "Layout":
+        """Return the layout in which these columns have another role."""
+        return replace(
+            self, roles=tuple(role if i in columns else x for i, x in enumerate(self.roles))
+        )
 
 
 def named_column(header: Sequence[str], name: str) -> int:

@@ -28,6 +28,7 @@ from mlp_select.errors import InputError
 from mlp_select.files.text import open_table, plain_path
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())  # Each distinct cell is stored and parsed once.
+_STRINGS = (pa.string(), pa.large_string())
 _BLANKS = sorted({x for word in BLANK for x in (word, word.upper(), word.capitalize())})
 _BLOCK_BYTES = 4 << 20  # Each block has its own dictionaries, so small blocks repeat more.
 _TAIL_BYTES = 1 << 16
@@ -131,19 +132,23 @@ def csv_tables(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> list[Tab
 
 
 def _plain_array(values: Any) -> pa.Array:
-    """Return a column as numbers or as text, which is all that a CSV could hold."""
+    """Return a column in a type whose values Arrow can number, if need be as text."""
     try:
         array = (
             values if isinstance(values, pa.ChunkedArray) else pa.array(values, from_pandas=True)
         )
     except (pa.ArrowException, OverflowError):  # It mixes numbers and text.
         return pa.array(map(as_text, values.astype(object).where(values.notna(), None)))
-    if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
-        return pa.array(map(as_text, array.to_pylist()), pa.string())
-    if pa.types.is_dictionary(array.type):
-        is_text = array.null_count == 0 and not is_numeric(pa.array([], array.type.value_type))
-        return array if is_text else array.cast(array.type.value_type)
-    return array
+    if pa.types.is_dictionary(array.type) and (
+        array.null_count or array.type.value_type not in _STRINGS
+    ):
+        array = array.cast(array.type.value_type)
+    if pa.types.is_float16(array.type):
+        return array.cast(pa.float64())
+    is_plain = pa.types.is_primitive(array.type) and not pa.types.is_null(array.type)
+    if is_plain or pa.types.is_dictionary(array.type) or array.type in _STRINGS:
+        return array
+    return pa.array(map(as_text, array.to_pylist()), pa.string())
 
 
 def _parquet(path: Path) -> pa.Table:

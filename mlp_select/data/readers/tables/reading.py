@@ -1,5 +1,8 @@
 """Reading a `Table` of any tool, whether it is long or wide."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,16 +13,18 @@ from mlp_select.data.options import ReadOptions
 from mlp_select.data.raw_table import LongTable, RawTable
 from mlp_select.data.readers.refusals import OnlyCalls, UnusableBenchmarks, refused_as
 from mlp_select.data.readers.tables import wide
-from mlp_select.data.readers.tables.header import Role
+from mlp_select.data.readers.tables.header import Role, role_of
 from mlp_select.data.readers.tables.kernels import with_remaining_columns
 from mlp_select.data.readers.tables.layout import Layout, layout_of
 from mlp_select.data.readers.tables.long import read_long, with_named_problems
 from mlp_select.data.readers.tables.table import Table
 from mlp_select.data.readers.tables.tools import Tool, tool_of
 from mlp_select.data.readers.tables.units import (
+    is_main_measurement,
     is_rate,
     measurement_among,
     names_only_a_measurement,
+    stated_unit,
 )
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.fields import key
@@ -29,6 +34,8 @@ from mlp_select.gemm.problem import Problem
 
 # A tuner's result file has one row for at least this share of its sizes. It may tune a few twice.
 _SHARE_WITH_ONE_ROW = 0.9
+_KERNEL_ROLES = (Role.NAME, Role.INDEX, Role.SETTING)
+_TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d:\d\d")
 
 
 def _translated(table: Table, tool: Tool) -> Table:
@@ -68,70 +75,92 @@ def _timings_or_winners(long: LongTable, kept: np.ndarray) -> list[RawTable]:
 
 
 def _layout(table: Table, options: ReadOptions) -> Layout:
+    """Find the columns' roles by their names, and by their cells where the names tell nothing."""
+    first = next(table.head(1).rows()).cells
+
     def holds_types(i: int) -> bool:
-        first = table.head(1).cells(i)[0]
-        return is_known(first) and all(is_known(cell) for cell in table.parsed(i).values if cell)
+        return is_known(first[i]) and all(is_known(cell) for cell in table.parsed(i).values if cell)
 
     layout = layout_of(table.header, options, holds_types)
+    timestamps = [i for i in layout.of(Role.UNKNOWN) if _TIMESTAMP.match(first[i])]
+    layout = layout.with_role(timestamps, Role.POOLED)
     times = [table.header[i] for i in layout.of(Role.MEASUREMENT)]
-    is_long = any(map(names_only_a_measurement, times)) or (len(times) == 1 and not options.unit)
-    if layout.dims and (is_long or layout.of(Role.NAME, Role.INDEX, Role.SETTING)):
-        return with_remaining_columns(table, layout)
+    has_one_time = any(map(names_only_a_measurement, times))
+    is_long = has_one_time or (len(times) == 1 and not options.unit) or layout.of(*_KERNEL_ROLES)
+    layout = with_remaining_columns(table, layout) if layout.dims and is_long else layout
+    if has_one_time and not layout.of(*_KERNEL_ROLES):
+        raise InputError(
+            "no column names the kernel; call one `kernel`, or name those that tell kernels apart "
+            f"in {option('kernel_columns')}"
+        )
     return layout
 
 
-def _read_wide(table: Table, layout: Layout, unit: str | None, log: ReadLog) -> list[RawTable]:
-    header = table.header
-    columns = wide.time_columns(table, layout)
-    names = [header[i] for i in columns]
-    is_timed = unit or len(columns) == len(layout.of(Role.MEASUREMENT))
+@contextmanager
+def _about_header(table: Table) -> Iterator[None]:
+    """Make an error in the block mean that the table, by its header, is not one for us."""
+    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+        yield
+
+
+def _read_wide(
+    table: Table, layout: Layout, columns: list[int], unit: str | None, log: ReadLog
+) -> list[RawTable]:
+    is_timed = unit or wide.kernel_columns(table.header, columns)
     if len(columns) < (1 if unit else 2) or (layout.of(Role.COUNT) and not is_timed):
         raise OnlyCalls
-    with within(table.place_of_header), refused_as(UnusableBenchmarks):
-        units = wide.units_of(names, unit)
+    with _about_header(table):
+        units = wide.units_of([table.header[i] for i in columns], unit)
         if layout.dims and len(set(map(is_rate, units))) > 1:
             raise InputError("with named dimensions, times cannot be compared with rates")
-    raw_tables = with_named_problems(wide.read_wide(table, layout, columns, units, log)).pivot(
-        "timings"
-    )
-    return [replace(raw, is_rate=is_rate(units[0])) for raw in raw_tables]
+    long = with_named_problems(wide.read_wide(table, layout, columns, units, log))
+    return [replace(raw, is_rate=is_rate(units[0])) for raw in long.pivot("timings")]
+
+
+def _measurement(table: Table, layout: Layout, unit: str | None) -> tuple[int, str]:
+    """Return the measurement of a long table, and its unit."""
+    names = {i: table.header[i] for i in layout.of(Role.MEASUREMENT)}
+    if layout.dims:  # Such problems have no known work, so only a time compares with other tables.
+        main = {i: stated_unit(name) for i, name in names.items() if is_main_measurement(name)}
+        with suppress(InputError):
+            return measurement_among({i: names[i] for i in main if not is_rate(main[i])}, unit)
+    return measurement_among(names, unit)
+
+
+def _is_winners(table: Table, options: ReadOptions) -> bool:
+    """Return whether a table has only a `winner` for each problem, as `to_frame` writes them."""
+    roles = {role_of(name) for name in table.header if name not in options.dimensions}
+    return "winner" in map(key, table.header) and not roles & {Role.MEASUREMENT, Role.NAME}
 
 
 def read_table(table: Table, options: ReadOptions, log: ReadLog) -> tuple[str, list[RawTable]]:
     """Return what kind of table this is, in a word or two, and its measurements."""
-    keys = list(map(key, table.header))
-    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+    with _about_header(table):
         tool = tool_of(table.header)
     if options.dimensions and (tool.is_swapped or tool.name == "Tensile"):
         tool = Tool()  # The dimensions are the columns as the user sees them.
     log.add("swapped", count=len(table) * tool.is_swapped)
+    per = Problem(unit="per-CU" if "gflopspercu" in map(key, table.header) else "")
     table = _translated(table, tool)
-    is_winners = "winner" in keys and not any(map(names_only_a_measurement, table.header))
-    if is_winners := is_winners and "kernel" not in keys:  # `to_frame` writes winners like this.
+    if is_winners := _is_winners(table, options):
         names = ["kernel" if key(name) == "winner" else name for name in table.header]
         data = table.data.rename_columns(names).append_column("gflops", [np.ones(len(table))])
         table = replace(table, data=data)
-    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+    with _about_header(table):
         layout = _layout(table, options)
-        times = {i: table.header[i] for i in layout.of(Role.MEASUREMENT)}
-        is_wide = tool.name == "Tensile" or not layout.of(Role.NAME, Role.INDEX, Role.SETTING)
-        if is_wide and any(map(names_only_a_measurement, times.values())):
-            raise InputError(
-                "no column names the kernel; call one `kernel`, or name those that tell kernels "
-                f"apart in {option('kernel_columns')}"
-            )
     if tool.name == "Tensile":
-        per = Problem(unit="per-CU" if "gflopspercu" in keys else "")
-        raw_tables = _read_wide(table, layout, "gflops", log)
+        raw_tables = _read_wide(table, layout, wide.numeric_columns(table, layout), "gflops", log)
         return "wide", [replace(raw, problem=per | raw.problem) for raw in raw_tables]
-    if is_wide:
-        return "wide", _read_wide(table, layout, options.unit, log)
-    if not (times or layout.dims) and (
-        layout.of(Role.COUNT) or not wide.time_columns(table, layout)
-    ):
+    if not layout.of(*_KERNEL_ROLES):
+        columns = wide.time_columns(table, layout, options.unit)
+        return "wide", _read_wide(table, layout, columns, options.unit, log)
+    is_untimed = not (layout.dims or layout.of(Role.MEASUREMENT))
+    if is_untimed and (layout.of(Role.COUNT) or not wide.numeric_columns(table, layout)):
         raise OnlyCalls
-    with within(table.place_of_header), refused_as(UnusableBenchmarks):
-        column, unit = measurement_among(times, None if tool.name or is_winners else options.unit)
+    with _about_header(table):
+        column, unit = _measurement(
+            table, layout, None if tool.name or is_winners else options.unit
+        )
     long, kept = read_long(table, layout, column, unit, log)
     if is_winners:
         return "long", with_named_problems(long.where(kept)).pivot("winners")

@@ -10,6 +10,7 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import Coded
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import Table
+from mlp_select.errors import first_few, quote
 from mlp_select.space.space import GEMM, Space
 
 
@@ -31,6 +32,8 @@ def sizes_of(table: Table, layout: Layout, log: ReadLog) -> Sizes:
         space = Space(
             tuple(numbers.dimension(x, rows.parsed(i).values) for i, x in enumerate(layout.dims))
         )
+        mixed = [x.name for x in space.dimensions if any(map(numbers.is_number, x.categories))]
+        log.add("mixed_dimension", count=len(mixed), detail=first_few(map(quote, mixed)))
         parsers = [partial(numbers.encoded, dimension) for dimension in space.dimensions]
     else:
         batch = [] if None in layout.size else [numbers.whole_or_one]

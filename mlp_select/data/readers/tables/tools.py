@@ -100,7 +100,7 @@ def tool_of(header: Sequence[str]) -> Tool:
         renamed = {keys[i]: name for i, name in sizes if i is not None}
         metadata = {key(name) for name in header if wide_csv.is_metadata(name)}
         return Tool("Tensile", renamed, metadata - set(renamed))
-    if {"operation", "disposition", "runtime"} <= set(keys):
+    if {"operation", "runtime"} <= set(keys) and {"disposition", "operationkind"} & set(keys):
         return _CUTLASS
     # aiter's `tflops` has two decimals, which small sizes do not reach.
     aiter = Tool("aiter", _AITER_TIMES, ["tflops"] if _AITER_TIMES.keys() & keys else [])

@@ -24,9 +24,10 @@ _FILLER_WORDS = {"mean", "avg", "average", "median", "best", "kernel", "gpu", "e
 _PLAIN_NAMES = (["value"], ["result"])
 # A name that ends in one of these words is that of an identifier, a count or a ratio.
 _IDENTIFIER = "(sol|solution|kernel|algo|config|tile|row|run)?(idx|index|indices|ids?)|uid|hash|sol"
-_COUNT = "counts?|calls|number|num|rank|seed|samples|iters?|iterations|reps|repeats|workspace|bytes"
-_RATIO = "ratio|speedup|gain|percent|pct|efficiency|diff|improvement"
-_NO_TIME = re.compile("|".join((_IDENTIFIER, _COUNT, _RATIO)))
+_COUNT = re.compile(
+    "counts?|calls|number|num|layer|rank|seed|samples|iters?|iterations|reps|repeats|workspace|bytes"
+)
+_IDENTIFIER_OR_RATIO = re.compile(f"{_IDENTIFIER}|ratio|speedup|gain|percent|pct|efficiency|diff")
 
 
 def words_of(name: str) -> list[str]:
@@ -51,8 +52,9 @@ def is_no_time(name: str) -> bool:
     """
     if not (words := words_of(name)) or re.search(r"\d\W*$", name):
         return False
-    is_count = words[0] in ("num", "n") and len(words) > 1 and not stated_unit(name)
-    return is_count or "%" in name or bool(_NO_TIME.fullmatch(words[-1]))
+    is_count = "%" in name or words[0] == "num" or bool(_COUNT.fullmatch(words[-1]))
+    is_per_count = "per" in words or "/" in name or stated_unit(name)  # As `ms_per_iter` is.
+    return (is_count and not is_per_count) or bool(_IDENTIFIER_OR_RATIO.fullmatch(words[-1]))
 
 
 def _possible_units(name: str) -> Sequence[str]:
@@ -85,7 +87,7 @@ def is_main_measurement(name: str) -> bool:
     return names_only_a_measurement(name) and _SIDE_WORDS.isdisjoint(words_of(name))
 
 
-def is_rate(unit: str) -> bool:
+def is_rate(unit: str | None) -> bool:
     return unit in _GFLOPS
 
 

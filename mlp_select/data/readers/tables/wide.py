@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from mlp_select.data.cells import check_extent
 from mlp_select.data.notes import ReadLog
@@ -17,16 +18,19 @@ from mlp_select.data.readers.tables.table import Table, is_numeric
 from mlp_select.data.readers.tables.units import (
     ask_for_unit,
     is_no_time,
+    is_rate,
     names_only_a_measurement,
     stated_unit,
     words_of,
 )
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.files.fields import key, whole
+from mlp_select.files.fields import key
+from mlp_select.gemm.kernels import Kernel
 
-# A column of whole numbers beside times with decimals holds no times, if it has this many rows or
-# is this many times as large. Real times are all whole in eight rows only by rare chance.
+# A column of whole numbers beside times with decimals is checked. With this many rows, real times
+# rise and fall with the others. With fewer, only a number this many times as large gives it away.
 _ROWS_TO_JUDGE_BY = 8
+_LEAST_CORRELATION = 0.5
 _FAR_LARGER = 10
 
 
@@ -36,24 +40,31 @@ def _has_numbers(table: Table, i: int) -> bool:
     return any(map(table.number_format.is_number, table.parsed(i).values))
 
 
-def time_columns(table: Table, layout: Layout) -> list[int]:
-    """Return the columns of numbers that may be times. Indices, counts and ratios are left out."""
+def numeric_columns(table: Table, layout: Layout) -> list[int]:
+    """Return the columns of numbers that may be times, for all that their names tell."""
     header = table.header
     candidates = (i for i in layout.of(Role.UNKNOWN, Role.MEASUREMENT) if not is_no_time(header[i]))
-    columns = [i for i in candidates if _has_numbers(table, i)]
-    if layout.of(Role.NAME, Role.INDEX, Role.SETTING):
-        return columns
-    timed = {i: (x := table.numbers(i)[0])[(x > 0) & (x < np.inf)] for i in columns}
-    whole_only = [i for i in columns if len(timed[i]) and not (timed[i] % 1).any()]
-    named = [i for i in columns if layout.roles[i] is Role.MEASUREMENT and len(timed[i])]
-    decimal = [i for i in columns if len(timed[i]) and np.mean(timed[i] % 1 > 0) > 0.5]
-    largest = max((timed[i].max() for i in decimal), default=np.inf)
+    return [i for i in candidates if _has_numbers(table, i)]
+
+
+def time_columns(table: Table, layout: Layout, unit: str | None) -> list[int]:
+    """Return the numeric columns, without those whose whole numbers look like indices or counts."""
+    columns = numeric_columns(table, layout)
+    numbers = pd.DataFrame({i: table.numbers(i)[0] for i in columns})
+    numbers = numbers.where((numbers > 0) & (numbers < np.inf))
+    share_with_decimals = (numbers % 1 > 0).sum() / numbers.count()
+    typical = numbers.loc[:, share_with_decimals > 0.5].median(axis=1)
+    named = layout.of(Role.MEASUREMENT)
 
     def is_time(i: int) -> bool:
-        if i not in whole_only or i in named:
+        if i in named or share_with_decimals[i] != 0:
             return True
-        is_long = bool(decimal) and len(timed[i]) >= _ROWS_TO_JUDGE_BY
-        return not (len(named) > 1 or is_long or timed[i].min() > _FAR_LARGER * largest)
+        if len(named) > 1:
+            return False
+        both = np.log(pd.concat([numbers[i], typical], axis=1).dropna().astype(float))
+        if len(both) >= _ROWS_TO_JUDGE_BY and both.iloc[:, 1].std() > np.log(2):
+            return bool(both.corr().iloc[0, 1] >= _LEAST_CORRELATION)
+        return is_rate(unit) or not numbers[i].min() > _FAR_LARGER * typical.max()
 
     return list(filter(is_time, columns))
 
@@ -73,30 +84,36 @@ def units_of(names: Sequence[str], unit: str | None) -> list[str]:
     return [unit] * len(names)
 
 
-def _kernel_column(header: Sequence[str], column: int) -> int | None:
-    """Return the column that says whose time this is, as `tuned_solution_idx` does `tuned_us`'s."""
-    own = "".join(word for word in words_of(header[column]) if not names_only_a_measurement(word))
+def kernel_columns(header: Sequence[str], columns: Sequence[int]) -> dict[int, int]:
+    """Return the column that says whose time each is, as `tuned_solution_idx` does `tuned_us`'s."""
+    others = {key(header[i]): i for i in set(range(len(header))) - set(columns)}
     nouns, ends = ("solution", "sol", "kernel", "algo", ""), ("idx", "index", "name", "id", "")
-    names = (own + noun + end for noun in nouns for end in ends if noun + end)
-    keys = list(map(key, header))
-    return next((keys.index(name) for name in names if own and name in keys), None)
+    found = {}
+    for i in columns:
+        own = "".join(word for word in words_of(header[i]) if not names_only_a_measurement(word))
+        names = (own + noun + end for noun in nouns for end in ends if own and noun + end)
+        if name := next((name for name in names if name in others), None):
+            found[i] = others[name]
+    return found
 
 
-def _kernels(table: Table, columns: Sequence[int], log: ReadLog) -> tuple[Coded, list[int]]:
-    """Return the kernel of each cell, column after column, and the columns that name them."""
-    header, codes, kernels, naming = table.header, [], [], []
-    is_paired = any(map(is_no_time, header)) or len(columns) < _ROWS_TO_JUDGE_BY
-    for i, kernel in zip(columns, numbered_kernels([header[i] for i in columns], log), strict=True):
-        own, cells = np.zeros(len(table), np.int32), [""]
-        if is_paired and (found := _kernel_column(header, i)) not in (None, *columns):
-            own, cells = table.parsed(found)
-            naming.append(found)
-        codes.append(own + len(kernels))
-        for cell in cells:
-            is_index = cell.isdecimal() and key(header[naming[-1]]).endswith(("idx", "index"))
-            named = table_kernel("", {}, whole(cell)) if is_index else table_kernel(cell, {}, None)
-            kernels.append(kernel if is_blank(cell) else named)
-    return Coded(np.concatenate(codes), kernels).merged(), naming
+def _kernels(table: Table, columns: Sequence[int], named_by: dict[int, int], log: ReadLog) -> Coded:
+    """Return the kernel of each cell, column after column."""
+    header, codes, kernels = table.header, [], []
+    for i, plain in zip(columns, numbered_kernels([header[i] for i in columns], log), strict=True):
+        is_index = i in named_by and key(header[named_by[i]]).endswith(("idx", "index"))
+
+        def kernel(cell: str, plain: Kernel = plain, is_index: bool = is_index) -> Kernel:
+            index = table.number_format.whole(cell) if is_index and not is_blank(cell) else -1
+            if index >= 0:
+                return table_kernel("", {}, index)
+            return plain if is_index or is_blank(cell) else Kernel(cell)
+
+        own = Coded(np.zeros(len(table), np.int32), [plain])
+        own = table.parsed(named_by[i], kernel) if i in named_by else own
+        codes.append(own.codes + len(kernels))
+        kernels += own.values
+    return Coded(np.concatenate(codes), kernels).merged()
 
 
 def read_wide(
@@ -113,9 +130,12 @@ def read_wide(
         last[place] = values[-1]
     if not table.is_ended and long.is_last_cut(table, columns[-1], last[-1], last[:-1], log):
         speed[-1, -1] = np.nan
-    kernels, naming = _kernels(table, columns, log)
+    named_by = kernel_columns(table.header, columns)
+    kernels = _kernels(table, columns, named_by, log)
     others = layout.of(Role.UNKNOWN, Role.POOLED, Role.COUNT, Role.VERDICT, Role.ERROR)
-    unknown = long.unknown_columns(table, layout, list(set(others) - {*columns, *naming}), log)
+    unknown = long.unknown_columns(
+        table, layout, list(set(others) - {*columns, *named_by.values()}), log
+    )
     rows, places = np.nonzero(~np.isnan(speed) & sizes.is_usable[:, None])
     return LongTable(
         long.problems_of(table, layout, "per-device").take(rows),
