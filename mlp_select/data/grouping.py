@@ -90,7 +90,7 @@ def in_one_space(raw_tables: Sequence[RawTable]) -> list[RawTable]:
         return list(raw_tables)
     if len({raw.is_rate for raw in raw_tables if raw.kind == "timings" or raw.timed}) > 1:
         raise InputError("with named dimensions, a table of times cannot join a table of rates")
-    values = defaultdict(list)
+    values: dict[str, list[object]] = defaultdict(list)
     for raw in raw_tables:
         for dimension, codes in zip(raw.space.dimensions, raw.sizes.T, strict=True):
             values[dimension.name.casefold()] += map(dimension.decode, np.unique(codes).tolist())

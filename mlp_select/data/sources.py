@@ -12,9 +12,10 @@ from mlp_select.data.discovery import Frame, Paths, as_list, find_files, source_
 from mlp_select.data.notes import Note, ReadLog, note
 from mlp_select.data.options import ReadOptions
 from mlp_select.data.readers import tune_timings
-from mlp_select.data.readers.formats import TUNE_TIMINGS, Refusal, format_of, read_frame
+from mlp_select.data.readers.formats import TUNE_TIMINGS, Refusal, format_of
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import NotBenchmarks, UnusableBenchmarks, refused_as
+from mlp_select.data.readers.table_files import read_frame
 from mlp_select.data.readers.tensile_files import solutions_file_of
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import sha256

@@ -256,3 +256,17 @@ def test_a_shipped_table_becomes_a_network_that_agrees_as_well_as_gridbased(data
     assert scores["selector"].agreement >= scores["gridbased"].agreement
     sources = yaml.load(lzma.decompress(path.read_bytes()), yaml.CSafeLoader)[5]
     reference.check_logic_file((tmp_path / "out/logic.yaml").read_text(), sources)
+
+
+@pytest.mark.parametrize(
+    ("name", "dimensions", "shape", "timings"),
+    [("mi300x-convolutions", 15, (9555, 17), 37_666), ("a100-attention", 6, (4647, 8), 30_186)],
+)
+def test_tables_with_named_dimensions(shared, name, dimensions, shape, timings):
+    path = shared / f"data/named-dimensions/{name}.csv"
+    dims = ",".join(path.read_text().partition("\n")[0].split(",")[:dimensions])
+    with pytest.raises(ms.InputError) as error:
+        ms.read_benchmarks(path)
+    assert f"dims={dims.split(',')}" in str(error.value)
+    table = ms.read_benchmarks(path, dims=dims)
+    assert (table.speed.shape, (table.speed > 0).sum(), table.notes) == (shape, timings, ())

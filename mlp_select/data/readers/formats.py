@@ -2,24 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mlp_select.data.discovery import (
     PARQUET_ENDINGS,
-    TABLE_ENDINGS,
-    TRITON_ENDING,
     YAML_ENDINGS,
-    Frame,
 )
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.options import ReadOptions
 from mlp_select.data.raw_table import RawTable
 from mlp_select.data.readers import (
     bench_log,
     client_log,
     inductor,
+    table_files,
     tensile_files,
     triton,
     tunableop,
@@ -27,34 +25,21 @@ from mlp_select.data.readers import (
     vllm,
     wide_csv,
 )
-from mlp_select.data.readers.csv_text import find_header, header_cells
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import (
     NotBenchmarks,
     OnlyCalls,
     UnusableBenchmarks,
-    refused_as,
 )
 from mlp_select.data.readers.size_list import starts_as_size
-from mlp_select.data.readers.tables.layout import layout_of
-from mlp_select.data.readers.tables.units import is_measurement
-from mlp_select.data.timings.csv_format import columns_of, find_columns
-from mlp_select.errors import within
-from mlp_select.files.fields import Row
+from mlp_select.data.timings.csv_format import find_columns
 from mlp_select.files.packed import is_packed
-from mlp_select.files.text import plain_path, read_lines, read_text
+from mlp_select.files.text import read_lines
 from mlp_select.hipblaslt.call_log import has_call
 from mlp_select.hipblaslt.columns import HEADER, TUNING_FILE
 
-if TYPE_CHECKING:
-    from mlp_select.data.readers.tables.table import Table
-
 Reader = Callable[[Probe, ReadLog], Contents]
 
-_START = 1 << 16  # This many characters tell what kind of YAML or JSON a file is.
-_TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
-_LOGIC_KEY = re.compile(r"^(LibraryType|Solutions):", re.MULTILINE)
-_NETWORK = re.compile(r"MLPClassification|\bmlp:")
 _MIOPEN_ENTRY = re.compile(r"-NC?D?HWC?-[\w-]+=\w+:")
 _PROFILER_HEADER = re.compile(
     r"\b(TotalDurationNs|Total Time \(ns\)|Kernel_Name|KernelName.*BeginNs)"
@@ -74,7 +59,8 @@ class Format(NamedTuple):
     read: Reader
 
 
-class Refusal(NamedTuple):
+@dataclass(frozen=True)
+class Refusal:
     """The reader of a format that holds no measurements which we can use."""
 
     reason: str
@@ -96,58 +82,6 @@ def _has_line(pattern: re.Pattern[str], *clues: str) -> Callable[[Probe], bool]:
     return lambda probe: probe.has_line(pattern.search, *clues)
 
 
-def _read_tables(
-    tables: Iterable["Table"], medium: str, options: ReadOptions, log: ReadLog
-) -> Contents:
-    from mlp_select.data.readers.tables.reading import read_table
-
-    kind, raw_tables = "long", []
-    for table in tables:
-        if columns_of(table.header):
-            kind, own = "tune", tune_timings.read_frame(table, log)
-        else:
-            kind, own = read_table(table, options, log)
-        raw_tables += own
-    return Contents(raw_tables, format=f"{kind} {medium}")
-
-
-def read_frame(source: Path | Frame, options: ReadOptions, log: ReadLog) -> Contents:
-    """Read a table in memory, or a Parquet file."""
-    from mlp_select.data.readers.tables.loading import frame_tables
-
-    medium = "Parquet file" if isinstance(source, Path) else "table"
-    return _read_tables(frame_tables(source, log), medium, options, log)
-
-
-def _read_csv(probe: Probe, log: ReadLog) -> Contents:
-    from mlp_select.data.readers.tables.loading import csv_tables
-
-    assert probe.table is not None
-    tables = csv_tables(probe.table, probe.options.dimensions, log)
-    return _read_tables(tables, "CSV", probe.options, log)
-
-
-def _other_header(probe: Probe) -> Row | None:
-    """Find the header of a table of times that lacks the dimensions which are expected."""
-
-    def is_header(keys: list[str]) -> bool:
-        has_time = any(re.search("time|latency|duration|[mun]s$|flops|^seconds", x) for x in keys)
-        return has_time and sum(map(bool, keys)) > 2 and not any(map(str.isdigit, keys))
-
-    is_table = probe.ending in (*TABLE_ENDINGS, ".txt") or probe.options.dimensions
-    csv_file = find_header(probe.path, is_header) if is_table else None
-    header = next(csv_file.rows()) if csv_file else None
-    return header if header and any(map(is_measurement, header.cells)) else None
-
-
-def _refuse_other_table(probe: Probe, log: ReadLog) -> Contents:
-    """Raise the error that names the missing dimensions, or that suggests some."""
-    if header := _other_header(probe):
-        with within(f"line {header.line}"), refused_as(UnusableBenchmarks):
-            layout_of(header_cells(header), probe.options, lambda _: False)
-    raise NotBenchmarks(_UNKNOWN)
-
-
 def _read_empty(probe: Probe, log: ReadLog) -> Contents:
     log.add("empty_file")
     return Contents()
@@ -159,24 +93,8 @@ def _read_tunableop(probe: Probe, log: ReadLog) -> Contents:
     return Contents(raw_tables)
 
 
-def _is_network_yaml(probe: Probe) -> bool:
-    """Return whether a YAML file is a mapping, and either has a network or is no logic file."""
-    if probe.ending not in YAML_ENDINGS:
-        return False
-    if not _TOP_LEVEL_KEY.search(read_text(probe.path, first=_START)):
-        return False
-    return not _LOGIC_KEY.search(text := read_text(probe.path)) or bool(_NETWORK.search(text))
-
-
 def _is_profile(probe: Probe) -> bool:
-    return probe.ending in YAML_ENDINGS and "function: matmul" in read_text(probe.path, first=1000)
-
-
-def _is_triton_cache(probe: Probe) -> bool:
-    is_named = plain_path(probe.path).name.lower().endswith(TRITON_ENDING)
-    return is_named or (
-        probe.ending == ".json" and "configs_timings" in read_text(probe.path, first=_START)
-    )
+    return probe.ending in YAML_ENDINGS and "function: matmul" in probe.start[:1000]
 
 
 def _is_size_list(probe: Probe) -> bool:
@@ -191,7 +109,7 @@ RUNTIME_FILE = Format(
     lambda probe: is_packed(probe.path),
     Refusal("a runtime file, which holds no measurements"),
 )
-NETWORK_YAML = Format("YAML", _is_network_yaml, tensile_files.read_yaml)
+NETWORK_YAML = Format("YAML", tensile_files.is_network_yaml, tensile_files.read_yaml)
 TUNE_TIMINGS = Format(
     "tune CSV",
     lambda probe: find_columns(read_lines(probe.path)),
@@ -218,10 +136,10 @@ FORMATS = (
     Format(
         "Parquet file",
         _ends_in(*PARQUET_ENDINGS),
-        lambda x, log: read_frame(x.path, x.options, log),
+        lambda x, log: table_files.read_frame(x.path, x.options, log),
     ),
     Format("vLLM tuned file", lambda x: vllm.is_vllm_file(x.path), _log_reader(vllm.vllm_winners)),
-    Format("Triton cache", _is_triton_cache, triton.read_cache),
+    Format("Triton cache", triton.is_cache, triton.read_cache),
     Format(
         "JSON",
         _ends_in(".json"),
@@ -244,7 +162,7 @@ FORMATS = (
         lambda x: x.table and wide_csv.is_header(x.table.keys),
         tensile_files.read_wide_csv,
     ),
-    Format("CSV", lambda probe: probe.table, _read_csv),
+    Format("CSV", lambda probe: probe.table, table_files.read_csv),
     Format(
         "Tensile client log",
         lambda probe: probe.has_line(bool, client_log.HEADER),
@@ -269,7 +187,7 @@ FORMATS = (
         _has_line(_PROFILER_HEADER, "Name"),
         Refusal(f"a profiler's times, with no sizes. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
     ),
-    Format("other table", _other_header, _refuse_other_table),
+    Format("other table", table_files.other_header, table_files.refuse_other_table),
     Format("empty file", lambda probe: not probe.has_line(str.strip, ""), _read_empty),
     Format("size list", _is_size_list, _workload),
     Format("unknown", lambda probe: True, Refusal(_UNKNOWN)),

@@ -12,8 +12,10 @@ from mlp_select.data.readers import wide_csv
 from mlp_select.data.readers.csv_text import CsvFile, find_header
 from mlp_select.data.readers.tables.header import has_sizes
 from mlp_select.files.fields import key
-from mlp_select.files.text import ending, read_lines
+from mlp_select.files.text import ending, read_lines, read_text
 from mlp_select.gemm.kernels import Kernel
+
+_START_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Probe:
     @property
     def ending(self) -> str:
         return ending(self.path)
+
+    @cached_property
+    def start(self) -> str:
+        """The first characters, which tell what kind of YAML or JSON document the file is."""
+        return read_text(self.path, first=_START_CHARACTERS)
 
     @cached_property
     def table(self) -> CsvFile | None:

@@ -1,10 +1,12 @@
 """Tensile's YAML files, and its wide CSV together with the solutions file beside it."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
 from mlp_select.data.cells import check_extent
+from mlp_select.data.discovery import YAML_ENDINGS
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import RawTable
 from mlp_select.data.readers import wide_csv
@@ -14,6 +16,10 @@ from mlp_select.errors import within
 from mlp_select.files.text import ending, plain_path, read_text
 from mlp_select.tensile import logic_reader, solutions
 
+_TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
+_LOGIC_KEY = re.compile(r"^(LibraryType|Solutions):", re.MULTILINE)
+_NETWORK = re.compile(r"MLPClassification|\bmlp:")
+
 
 def solutions_file_of(path: Path) -> Path | None:
     """Return the YAML file that stands beside a CSV and has its name."""
@@ -21,6 +27,15 @@ def solutions_file_of(path: Path) -> Path | None:
         return None
     names = (plain_path(path).stem + end for end in (".yaml", ".yml", ".yaml.xz", ".yaml.gz"))
     return next((sibling for name in names if (sibling := path.with_name(name)).is_file()), None)
+
+
+def is_network_yaml(probe: Probe) -> bool:
+    """Return whether a YAML file is a mapping, and either has a network or is no logic file."""
+    if probe.ending not in YAML_ENDINGS:
+        return False
+    if not _TOP_LEVEL_KEY.search(probe.start):
+        return False
+    return not _LOGIC_KEY.search(text := read_text(probe.path)) or bool(_NETWORK.search(text))
 
 
 def _winners(logic: logic_reader.Logic, log: ReadLog) -> RawTable:

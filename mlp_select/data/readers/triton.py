@@ -111,6 +111,12 @@ def _timing(entry: object, work: float) -> tuple[Kernel, float]:
     raise InputError("expected a config and its times")
 
 
+def is_cache(probe: Probe) -> bool:
+    """Return whether a file is one of the cache, even if it has been renamed."""
+    is_named = plain_path(probe.path).name.lower().endswith(TRITON_ENDING)
+    return is_named or (probe.ending == ".json" and "configs_timings" in probe.start)
+
+
 @refused_as(UnusableBenchmarks)
 def read_cache(probe: Probe, log: ReadLog) -> Contents:
     """Read one file of the cache. The cache holds every autotuned kernel, not only the wanted."""

@@ -29,7 +29,7 @@ def whole_rows(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator
     rows = csv_file.rows()
     header = next(rows)
     header = header._replace(cells=header_cells(header))
-    needed, widths = _needed(header.cells, dims), set()
+    needed, widths = _needed(header.cells, dims), set[int]()
     for row in rows:
         has_number = any(cell.strip().isdigit() for cell in row.cells)
         if not has_number and csv_file.is_header(list(map(key, row.cells))):

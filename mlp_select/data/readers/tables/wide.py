@@ -99,7 +99,8 @@ def kernel_columns(header: Sequence[str], columns: Sequence[int]) -> dict[int, i
 
 def _kernels(table: Table, columns: Sequence[int], named_by: dict[int, int], log: ReadLog) -> Coded:
     """Return the kernel of each cell, column after column."""
-    header, codes, kernels = table.header, [], []
+    header, codes = table.header, []
+    kernels: list[Kernel] = []
     for i, plain in zip(columns, numbered_kernels([header[i] for i in columns], log), strict=True):
         is_index = i in named_by and key(header[named_by[i]]).endswith(("idx", "index"))
 

@@ -1,0 +1,84 @@
+"""The readers of tables for `formats`. They import pyarrow only when there is a table to read."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlp_select.data.discovery import (
+    TABLE_ENDINGS,
+    Frame,
+)
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.readers import (
+    tune_timings,
+)
+from mlp_select.data.readers.csv_text import find_header, header_cells
+from mlp_select.data.readers.probe import Contents, Probe
+from mlp_select.data.readers.refusals import (
+    NotBenchmarks,
+    UnusableBenchmarks,
+    refused_as,
+)
+from mlp_select.data.readers.tables.layout import layout_of
+from mlp_select.data.readers.tables.units import is_measurement
+from mlp_select.data.timings.csv_format import columns_of
+from mlp_select.errors import within
+from mlp_select.files.fields import Row
+
+if TYPE_CHECKING:
+    from mlp_select.data.readers.tables.table import Table
+
+
+def _read_tables(
+    tables: Iterable["Table"], medium: str, options: ReadOptions, log: ReadLog
+) -> Contents:
+    from mlp_select.data.readers.tables.reading import read_table
+
+    kind, raw_tables = "long", []
+    for table in tables:
+        if columns_of(table.header):
+            kind, own = "tune", tune_timings.read_frame(table, log)
+        else:
+            kind, own = read_table(table, options, log)
+        raw_tables += own
+    return Contents(raw_tables, format=f"{kind} {medium}")
+
+
+def read_frame(source: Path | Frame, options: ReadOptions, log: ReadLog) -> Contents:
+    """Read a table in memory, or a Parquet file."""
+    from mlp_select.data.readers.tables.loading import frame_tables
+
+    medium = "Parquet file" if isinstance(source, Path) else "table"
+    return _read_tables(frame_tables(source, log), medium, options, log)
+
+
+def read_csv(probe: Probe, log: ReadLog) -> Contents:
+    """Read a CSV whose header has the sizes or the named dimensions."""
+    from mlp_select.data.readers.tables.loading import csv_tables
+
+    assert probe.table is not None
+    tables = csv_tables(probe.table, probe.options.dimensions, log)
+    return _read_tables(tables, "CSV", probe.options, log)
+
+
+def other_header(probe: Probe) -> Row | None:
+    """Find the header of a table of times that lacks the dimensions which are expected."""
+
+    def is_header(keys: list[str]) -> bool:
+        has_time = any(re.search("time|latency|duration|[mun]s$|flops|^seconds", x) for x in keys)
+        return has_time and sum(map(bool, keys)) > 2 and not any(map(str.isdigit, keys))
+
+    is_table = probe.ending in (*TABLE_ENDINGS, ".txt") or probe.options.dimensions
+    csv_file = find_header(probe.path, is_header) if is_table else None
+    header = next(csv_file.rows()) if csv_file else None
+    return header if header and any(map(is_measurement, header.cells)) else None
+
+
+def refuse_other_table(probe: Probe, log: ReadLog) -> Contents:
+    """Raise the error that names the missing dimensions, or that suggests some."""
+    if header := other_header(probe):
+        with within(f"line {header.line}"), refused_as(UnusableBenchmarks):
+            layout_of(header_cells(header), probe.options, lambda _: False)
+    raise NotBenchmarks("a table whose header could not be read")
