@@ -28,11 +28,11 @@ from mlp_select.errors import within
 from mlp_select.files.fields import Row
 
 if TYPE_CHECKING:
-    from mlp_select.data.readers.tables.table import Table
+    from mlp_select.data.readers.tables.table import InputTable
 
 
 def _read_tables(
-    tables: Iterable["Table"], medium: str, options: ReadOptions, log: ReadLog
+    tables: Iterable["InputTable"], medium: str, options: ReadOptions, log: ReadLog
 ) -> Contents:
     from mlp_select.data.readers.tables.reading import read_table
 

@@ -24,7 +24,7 @@ from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import GEMM, Space
 
 if TYPE_CHECKING:
-    from mlp_select.data.readers.tables.table import Table
+    from mlp_select.data.readers.tables.table import InputTable
 
 
 def _raw_tables(
@@ -76,7 +76,7 @@ def read_files(paths: Sequence[Path], log: ReadLog) -> list[RawTable]:
     return _tables(parsed, log)
 
 
-def read_frame(table: "Table", log: ReadLog) -> list[RawTable]:
+def read_frame(table: "InputTable", log: ReadLog) -> list[RawTable]:
     """Read a file of timings that has been loaded as a DataFrame, or saved as Parquet."""
     columns = columns_of(table.header)
     assert columns is not None

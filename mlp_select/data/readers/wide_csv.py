@@ -60,7 +60,7 @@ def size_columns(keys: Sequence[str]) -> list[int | None]:
 
 
 @dataclass
-class _Run:
+class _Section:
     """The rows under one header."""
 
     width: int
@@ -74,7 +74,7 @@ class _Run:
     faults: dict[int, InputError] = field(default_factory=dict)  # Each kernel's first bad cell.
 
 
-def _start_run(row: Row, log: ReadLog) -> _Run:
+def _start_run(row: Row, log: ReadLog) -> _Section:
     cells = header_cells(row)
     # Only short cells can be metadata, and kernel names of 600 characters are slow to normalise.
     short = {i: cell for i, cell in enumerate(cells) if len(cell) < _LONGEST_METADATA}
@@ -93,10 +93,10 @@ def _start_run(row: Row, log: ReadLog) -> _Run:
     sizes = size_columns(known)
     timed = [i for i in columns if cells[i].startswith(("Cij", "Custom_"))] or columns
     needed = 1 + max(timed[-1], *(i or 0 for i in sizes))
-    return _Run(len(cells), needed, sizes, columns, names, unit)
+    return _Section(len(cells), needed, sizes, columns, names, unit)
 
 
-def _add_row(run: _Run, row: Row, csv_file: CsvFile, log: ReadLog) -> None:
+def _add_row(run: _Section, row: Row, csv_file: CsvFile, log: ReadLog) -> None:
     check_width(row, run.width)
     if len(row.cells) < (run.needed if row.ended else run.width):
         return log.add("cut_row", row.line)
@@ -130,7 +130,7 @@ def header_within(row: Row) -> int | None:
     return next(glued, 0)
 
 
-def _runs(csv_file: CsvFile, log: ReadLog) -> Iterator[_Run]:
+def _runs(csv_file: CsvFile, log: ReadLog) -> Iterator[_Section]:
     run = None
     for row in csv_file.rows():
         start = 0 if run is None else header_within(row)
@@ -154,7 +154,7 @@ def _runs(csv_file: CsvFile, log: ReadLog) -> Iterator[_Run]:
         yield run
 
 
-def _without_remarks(run: _Run, log: ReadLog) -> _Run:
+def _without_remarks(run: _Section, log: ReadLog) -> _Section:
     """Drop the columns of remarks, which hold only words. Words among timings are an error."""
     is_remark_possible = len(run.sizes) > 1 and len(run.faults) < len(run.names)
     for i, fault in run.faults.items():
@@ -190,7 +190,7 @@ def _paired(names: Sequence[str], solutions: Sequence[Kernel]) -> list[Kernel]:
     return [replace(kernel, name=name) for name, kernel in zip(names, solutions, strict=True)]
 
 
-def _split_by_problem(run: _Run, kernels: list[Kernel]) -> Iterator[RawTable]:
+def _split_by_problem(run: _Section, kernels: list[Kernel]) -> Iterator[RawTable]:
     """Yield a table for each problem type. Kernels that state none join the commonest."""
     columns: dict[Problem, list[int]] = defaultdict(list)
     prefix, own = "", []

@@ -12,7 +12,7 @@ from mlp_select.data.raw_table import UNNAMED, Coded, kernel_name
 from mlp_select.data.readers.csv_text import NumberFormat, is_blank
 from mlp_select.data.readers.tables.header import NAME_KEYS, Role, role_of
 from mlp_select.data.readers.tables.layout import Layout
-from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.files.fields import key, plain_spaces
 from mlp_select.gemm.kernels import Kernel, index_name, launched
 from mlp_select.gemm.settings import Setting, typed
@@ -22,7 +22,7 @@ _NO_SETTING = re.compile("remarks?|notes?|comments?|description|layer|rank")
 _PROBLEMS_TO_JUDGE_BY = 10  # With fewer problems, a real setting's value may well occur only once.
 
 
-def _is_setting(table: Table, column: int, problems: np.ndarray) -> bool:
+def _is_setting(table: InputTable, column: int, problems: np.ndarray) -> bool:
     """Return whether most of a column's values recur at several problems, as a setting's do.
 
     Those of a layer's name or of a further measurement do not.
@@ -34,7 +34,7 @@ def _is_setting(table: Table, column: int, problems: np.ndarray) -> bool:
     return bool(problems.max() < _PROBLEMS_TO_JUDGE_BY or 2 * recurring >= len(values))
 
 
-def with_remaining_columns(table: Table, layout: Layout) -> Layout:
+def with_remaining_columns(table: InputTable, layout: Layout) -> Layout:
     """Make settings of the columns that have no other role, as named dimensions call for.
 
     A column such as `batch` is more likely a dimension that was left out, so it stays unknown.
@@ -75,7 +75,7 @@ def table_kernel(name: str, settings: Mapping[str, Setting], index: int | None) 
     return Kernel(name, index=index, launch=text, settings=rest)
 
 
-def kernels_of(table: Table, layout: Layout, log: ReadLog) -> Coded:
+def kernels_of(table: InputTable, layout: Layout, log: ReadLog) -> Coded:
     """Return the kernel of each row.
 
     A second column of names, such as an id, becomes a setting only where it tells kernels apart.

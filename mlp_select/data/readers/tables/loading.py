@@ -1,4 +1,4 @@
-"""Loading a CSV, a Parquet file, a DataFrame or an Arrow table as a `Table`."""
+"""Loading a CSV, a Parquet file, a DataFrame or an Arrow table as an `InputTable`."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ from mlp_select.data.readers.csv_text import BLANK, CsvFile, header_cells
 from mlp_select.data.readers.refusals import NotBenchmarks
 from mlp_select.data.readers.tables.header import Role, role_of
 from mlp_select.data.readers.tables.rows import whole_rows
-from mlp_select.data.readers.tables.table import Table, as_text, is_numeric
+from mlp_select.data.readers.tables.table import InputTable, as_text, is_numeric
 from mlp_select.errors import InputError
 from mlp_select.files.text import open_table, plain_path
 
@@ -36,9 +36,9 @@ _TAIL_BYTES = 1 << 16
 _NEEDS_TIDYING = r'["\n]|^ *[-\d.]+,\d+ *$'
 
 
-def _without_empty_rows(data: pa.Table, first_line: int) -> Table | None:
+def _without_empty_rows(data: pa.Table, first_line: int) -> InputTable | None:
     """Return the rows that hold anything, or None if there are none."""
-    table = Table(data, np.arange(first_line, first_line + len(data), dtype=np.int32))
+    table = InputTable(data, np.arange(first_line, first_line + len(data), dtype=np.int32))
     filled = np.zeros(len(data), bool)
     for i in sorted(range(data.num_columns), key=lambda i: not is_numeric(data.column(i))):
         if filled.all():
@@ -50,7 +50,7 @@ def _without_empty_rows(data: pa.Table, first_line: int) -> Table | None:
             filled |= np.array(is_filled)[codes]
     if not filled.any():
         return None
-    return table if filled.all() else Table(data.filter(filled), table.lines[filled])
+    return table if filled.all() else InputTable(data.filter(filled), table.lines[filled])
 
 
 def _parse_csv(source: Any, types: Sequence[pa.DataType], skip: int = 0, **syntax: Any) -> pa.Table:
@@ -65,7 +65,7 @@ def _parse_csv(source: Any, types: Sequence[pa.DataType], skip: int = 0, **synta
     )
 
 
-def _as_written(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Table | None:
+def _as_written(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> InputTable | None:
     """Parse the file as it is. Return None if it has to be tidied first.
 
     Only a cut last row is put up with, so that the large file of a killed run stays quick.
@@ -107,7 +107,7 @@ def _as_written(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Table |
     return replace(table, place_of_header=f"line {csv_file.header_line}", is_ended=is_ended)
 
 
-def _tidied(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[Table]:
+def _tidied(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[InputTable]:
     """Rewrite the rows under each header as a regular CSV, and parse that as text."""
     for header, rows in itertools.groupby(whole_rows(csv_file, dims, log), lambda pair: pair[0]):
         text, lines = io.TextIOWrapper(io.BytesIO(), "utf-8", newline=""), []
@@ -121,10 +121,10 @@ def _tidied(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[Ta
         except pa.ArrowInvalid:
             raise InputError(f"a row is longer than {_BLOCK_BYTES:,} bytes") from None
         data = data.rename_columns(header.cells)
-        yield Table(data, np.array(lines), f"line {header.line}", is_ended=row.ended)
+        yield InputTable(data, np.array(lines), f"line {header.line}", is_ended=row.ended)
 
 
-def csv_tables(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> list[Table]:
+def csv_tables(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> list[InputTable]:
     """Return a table for each header in the file."""
     regular = _as_written(csv_file, dims, log)
     tables = [regular] if regular else _tidied(csv_file, dims, log)
@@ -166,7 +166,7 @@ def _parquet(path: Path) -> pa.Table:
             raise NotBenchmarks(f"not a Parquet file, or a damaged one: {error}") from None
 
 
-def frame_tables(source: Path | Frame, log: ReadLog) -> list[Table]:
+def frame_tables(source: Path | Frame, log: ReadLog) -> list[InputTable]:
     """Return a Parquet file or a table in memory, unless it is empty. Its rows count from 0."""
     log.line_word = "row"
     frame: Any = _parquet(source) if isinstance(source, Path) else source

@@ -14,7 +14,7 @@ from mlp_select.data.readers.tables.kernels import kernels_of
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.problems import stated_problem
 from mlp_select.data.readers.tables.sizes import Sizes, sizes_of
-from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.data.readers.tables.units import as_speed, words_of
 from mlp_select.data.readers.tables.verdicts import apply_verdicts
 from mlp_select.errors import first_few, quote
@@ -27,7 +27,7 @@ _CHUNK = 1 << 18  # Speeds are computed for this many rows at once, to bound the
 _FIRST_ROWS = 1000  # These nearly always show that a column varies, which spares reading it all.
 
 
-def unknown_columns(table: Table, layout: Layout, unused: Sequence[int], log: ReadLog) -> Any:
+def unknown_columns(table: InputTable, layout: Layout, unused: Sequence[int], log: ReadLog) -> Any:
     """Note the `unused` columns that vary. Return those that have no role, or None."""
     parts = (table.head(_FIRST_ROWS), table)
     varying = [i for i in sorted(unused) if any(len(set(x.parsed(i).values)) > 1 for x in parts)]
@@ -46,14 +46,18 @@ def speeds(values: np.ndarray, unit: str, sizes: Sizes) -> np.ndarray:
     return speed
 
 
-def usable_speeds(table: Table, speed: np.ndarray, kept: np.ndarray, log: ReadLog) -> np.ndarray:
+def usable_speeds(
+    table: InputTable, speed: np.ndarray, kept: np.ndarray, log: ReadLog
+) -> np.ndarray:
     """Set the speeds that are no measurement to NaN, with a note."""
     odd = kept & ~((speed >= 0) & (speed < np.inf) | (speed == -1))
     speed[odd] = usable(speed[odd], log, table.line(odd))
     return speed
 
 
-def is_last_cut(table: Table, column: int, last: float, peers: np.ndarray, log: ReadLog) -> bool:
+def is_last_cut(
+    table: InputTable, column: int, last: float, peers: np.ndarray, log: ReadLog
+) -> bool:
     """Return whether `last`, the number in `column` of a row with no line end, has lost digits."""
     later = table.data[-1:].columns[column + 1 :]
     ends_the_row = not any(str(x[0].as_py() or "").strip() for x in later)
@@ -63,7 +67,7 @@ def is_last_cut(table: Table, column: int, last: float, peers: np.ndarray, log: 
     return is_cut
 
 
-def problems_of(table: Table, layout: Layout, unit: str) -> Coded:
+def problems_of(table: InputTable, layout: Layout, unit: str) -> Coded:
     """Return the problem type of each row."""
 
     def describe(cells: dict[int, str]) -> tuple[Problem, bool]:
@@ -95,7 +99,7 @@ def with_named_problems(long: LongTable) -> LongTable:
 
 
 def read_long(
-    table: Table, layout: Layout, column: int, unit: str, log: ReadLog
+    table: InputTable, layout: Layout, column: int, unit: str, log: ReadLog
 ) -> tuple[LongTable, np.ndarray]:
     """Return an entry for each row, and which rows say something. `column` is the measurement."""
     sizes, (values, blank) = sizes_of(table, layout, log), table.numbers(column)

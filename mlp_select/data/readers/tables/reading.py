@@ -1,4 +1,4 @@
-"""Reading a `Table` of any tool, whether it is long or wide."""
+"""Reading an `InputTable` of any tool, whether it is long or wide."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from mlp_select.data.readers.tables.header import Role, role_of
 from mlp_select.data.readers.tables.kernels import with_remaining_columns
 from mlp_select.data.readers.tables.layout import Layout, layout_of
 from mlp_select.data.readers.tables.long import read_long, with_named_problems
-from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.data.readers.tables.tools import Tool, tool_of
 from mlp_select.data.readers.tables.units import (
     is_main_measurement,
@@ -38,7 +38,7 @@ _KERNEL_ROLES = (Role.NAME, Role.INDEX, Role.SETTING)
 _TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d:\d\d")
 
 
-def _translated(table: Table, tool: Tool) -> Table:
+def _translated(table: InputTable, tool: Tool) -> InputTable:
     """Return another tool's table in the columns that `header` knows."""
     header = table.header
     kept, inputs = tool.kept(header), tool.read_by_rewrite(header)
@@ -74,7 +74,7 @@ def _timings_or_winners(long: LongTable, kept: np.ndarray) -> list[RawTable]:
     return [replace(raw, kind="winners", timed=True) for raw in raw_tables]
 
 
-def _layout(table: Table, options: ReadOptions) -> Layout:
+def _layout(table: InputTable, options: ReadOptions) -> Layout:
     """Find the columns' roles by their names, and by their cells where the names tell nothing."""
     first = next(table.head(1).rows()).cells
 
@@ -97,14 +97,14 @@ def _layout(table: Table, options: ReadOptions) -> Layout:
 
 
 @contextmanager
-def _about_header(table: Table) -> Iterator[None]:
+def _about_header(table: InputTable) -> Iterator[None]:
     """Make an error in the block mean that the table, by its header, is not one for us."""
     with within(table.place_of_header), refused_as(UnusableBenchmarks):
         yield
 
 
 def _read_wide(
-    table: Table, layout: Layout, columns: list[int], unit: str | None, log: ReadLog
+    table: InputTable, layout: Layout, columns: list[int], unit: str | None, log: ReadLog
 ) -> list[RawTable]:
     is_timed = unit or wide.kernel_columns(table.header, columns)
     if len(columns) < (1 if unit else 2) or (layout.of(Role.COUNT) and not is_timed):
@@ -117,7 +117,7 @@ def _read_wide(
     return [replace(raw, is_rate=is_rate(units[0])) for raw in long.pivot("timings")]
 
 
-def _measurement(table: Table, layout: Layout, unit: str | None) -> tuple[int, str]:
+def _measurement(table: InputTable, layout: Layout, unit: str | None) -> tuple[int, str]:
     """Return the measurement of a long table, and its unit."""
     names = {i: table.header[i] for i in layout.of(Role.MEASUREMENT)}
     if layout.dims:  # Such problems have no known work, so only a time compares with other tables.
@@ -127,13 +127,13 @@ def _measurement(table: Table, layout: Layout, unit: str | None) -> tuple[int, s
     return measurement_among(names, unit)
 
 
-def _is_winners(table: Table, options: ReadOptions) -> bool:
+def _is_winners(table: InputTable, options: ReadOptions) -> bool:
     """Return whether a table has only a `winner` for each problem, as `to_frame` writes them."""
     roles = {role_of(name) for name in table.header if name not in options.dimensions}
     return "winner" in map(key, table.header) and not roles & {Role.MEASUREMENT, Role.NAME}
 
 
-def read_table(table: Table, options: ReadOptions, log: ReadLog) -> tuple[str, list[RawTable]]:
+def read_table(table: InputTable, options: ReadOptions, log: ReadLog) -> tuple[str, list[RawTable]]:
     """Return what kind of table this is, in a word or two, and its measurements."""
     with _about_header(table):
         tool = tool_of(table.header)

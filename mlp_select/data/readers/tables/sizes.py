@@ -9,7 +9,7 @@ import numpy as np
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import Coded
 from mlp_select.data.readers.tables.layout import Layout
-from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.errors import first_few, quote
 from mlp_select.space.space import GEMM, Space
 
@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
     columns: tuple[str, ...]  # These are the names of the dimensions in the table.
 
 
-def sizes_of(table: Table, layout: Layout, log: ReadLog) -> Sizes:
+def sizes_of(table: InputTable, layout: Layout, log: ReadLog) -> Sizes:
     """Parse the dimensions. Each distinct cell is parsed once, so the time is linear in rows."""
     codes, rows = table.distinct([i for i in layout.size if i is not None])
     numbers, space = table.number_format, GEMM

@@ -1,4 +1,4 @@
-"""`Table`: an Arrow table that knows where its rows came from, so that errors can name them."""
+"""`InputTable`: an Arrow table that knows where its rows came from, for the sake of errors."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -70,7 +70,7 @@ def _numbered(
 
 
 @dataclass(frozen=True)
-class Table:
+class InputTable:
     """A table with at least one row. Columns are known by position, since names can repeat."""
 
     data: pa.Table
@@ -100,7 +100,7 @@ class Table:
         array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
         return array.indices.cast(pa.int32()).to_numpy(), array.dictionary
 
-    def distinct(self, columns: Sequence[int]) -> tuple[np.ndarray, "Table"]:
+    def distinct(self, columns: Sequence[int]) -> tuple[np.ndarray, "InputTable"]:
         """Number the distinct rows of these columns. Return each row's number, and those rows."""
         varying = [(x, len(values)) for x, values in map(self._encoded, columns) if len(values) > 1]
         codes, firsts = _numbered(varying, len(self))
@@ -150,5 +150,5 @@ class Table:
         for line, *cells in zip(self.lines.tolist(), *columns, strict=True):
             yield Row(line, cells, ended=True)
 
-    def head(self, rows: int) -> "Table":
+    def head(self, rows: int) -> "InputTable":
         return replace(self, data=self.data[:rows], lines=self.lines[:rows])

@@ -10,7 +10,7 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.readers.csv_text import is_blank
 from mlp_select.data.readers.tables.header import FAIL_KEYS, Role
 from mlp_select.data.readers.tables.layout import Layout
-from mlp_select.data.readers.tables.table import Table
+from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.files.fields import key
 from mlp_select.gemm.epilogue import OFF, ON
 from mlp_select.hipblaslt.columns import MOST_ERROR
@@ -41,7 +41,7 @@ def _verdict(column: str, cell: str) -> int:
     return _BAD if is_message else _UNKNOWN
 
 
-def apply_verdicts(table: Table, layout: Layout, speed: np.ndarray, log: ReadLog) -> list[int]:
+def apply_verdicts(table: InputTable, layout: Layout, speed: np.ndarray, log: ReadLog) -> list[int]:
     """Overwrite the speeds of such rows, and return the columns that were not fully understood."""
     failed, unclear = np.zeros(len(table), bool), []
     for i in layout.of(Role.VERDICT):

@@ -14,7 +14,7 @@ from mlp_select.data.readers.tables.header import Role
 from mlp_select.data.readers.tables.kernels import table_kernel
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.sizes import sizes_of
-from mlp_select.data.readers.tables.table import Table, is_numeric
+from mlp_select.data.readers.tables.table import InputTable, is_numeric
 from mlp_select.data.readers.tables.units import (
     ask_for_unit,
     is_no_time,
@@ -34,20 +34,20 @@ _LEAST_CORRELATION = 0.5
 _FAR_LARGER = 10
 
 
-def _has_numbers(table: Table, i: int) -> bool:
+def _has_numbers(table: InputTable, i: int) -> bool:
     if is_numeric(array := table.data.column(i)):
         return bool(array.null_count < len(array))
     return any(map(table.number_format.is_number, table.parsed(i).values))
 
 
-def numeric_columns(table: Table, layout: Layout) -> list[int]:
+def numeric_columns(table: InputTable, layout: Layout) -> list[int]:
     """Return the columns of numbers that may be times, for all that their names tell."""
     header = table.header
     candidates = (i for i in layout.of(Role.UNKNOWN, Role.MEASUREMENT) if not is_no_time(header[i]))
     return [i for i in candidates if _has_numbers(table, i)]
 
 
-def time_columns(table: Table, layout: Layout, unit: str | None) -> list[int]:
+def time_columns(table: InputTable, layout: Layout, unit: str | None) -> list[int]:
     """Return the numeric columns, without those whose whole numbers look like indices or counts."""
     columns = numeric_columns(table, layout)
     numbers = pd.DataFrame({i: table.numbers(i)[0] for i in columns})
@@ -97,7 +97,9 @@ def kernel_columns(header: Sequence[str], columns: Sequence[int]) -> dict[int, i
     return found
 
 
-def _kernels(table: Table, columns: Sequence[int], named_by: dict[int, int], log: ReadLog) -> Coded:
+def _kernels(
+    table: InputTable, columns: Sequence[int], named_by: dict[int, int], log: ReadLog
+) -> Coded:
     """Return the kernel of each cell, column after column."""
     header, codes = table.header, []
     kernels: list[Kernel] = []
@@ -118,7 +120,7 @@ def _kernels(table: Table, columns: Sequence[int], named_by: dict[int, int], log
 
 
 def read_wide(
-    table: Table, layout: Layout, columns: Sequence[int], units: Sequence[str], log: ReadLog
+    table: InputTable, layout: Layout, columns: Sequence[int], units: Sequence[str], log: ReadLog
 ) -> LongTable:
     """Return an entry for each cell of `columns` that holds a time, row after row."""
     check_extent(len(table), len(columns))
