@@ -26,7 +26,7 @@ from mlp_select.space.space import GEMM, Space
 from mlp_select.tensile.stock.call import parse_problem
 from mlp_select.tuning.backends.backend import Setup
 from mlp_select.tuning.backends.gpus import Gpus
-from mlp_select.tuning.backends.isolation import Controls, Isolating, Request
+from mlp_select.tuning.backends.isolation import Controls, Isolating, TimingRequest
 from mlp_select.tuning.backends.options import BackendOptions
 from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
 from mlp_select.tuning.backends.process import Process, Watchdog
@@ -112,8 +112,8 @@ class CommandBackend(OwnKernels):
         return Spreading(self._gpus, runners)
 
     def _attempt(
-        self, gpu: str, requests: Sequence[Request]
-    ) -> Generator[tuple[Request, Timing], None, str]:
+        self, gpu: str, requests: Sequence[TimingRequest]
+    ) -> Generator[tuple[TimingRequest, Timing], None, str]:
         lines = [request_line(request.pair, self._space) for request in requests]
         waiting = {" ".join(x.split()): y for x, y in zip(lines, requests, strict=True)}
         said = {"gpu": "", "build": ""}
@@ -138,13 +138,3 @@ class CommandBackend(OwnKernels):
             f"the seconds after it, as {quote(lines[0] + ' 0.0012', 200)}. "
             f"Its output ended with:{process.last_words or ' nothing'}"
         )
-
-
-def command_runner(
-    words: Sequence[str], *, timeout: float | None, on_device: Callable[[Device], None]
-) -> Runner:
-    backend = CommandBackend.__new__(CommandBackend)
-    backend._space, backend._command, backend._timeout = GEMM, shlex.join(words), timeout or TIMEOUT
-    backend._stated, backend._gpus = Device(), Gpus()
-    backend.start(on_device)
-    return backend._runner(())

@@ -10,13 +10,10 @@ from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
 from mlp_select.errors import InputError, option, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import GEMM, Space
 from mlp_select.tuning.backends.backend import Setup
 from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
-
-# Takes a problem and a kernel's name. Returns the seconds of one call, or None if it cannot run.
-Measure = Callable[[Any, str], float | None]
+from mlp_select.tuning.backends.task import Measure, measure_all
 
 # An executor does not tell its size. The search makes rounds for this many, a common node's GPUs.
 _ASSUMED_WORKERS = 8
@@ -100,24 +97,3 @@ class FunctionBackend(OwnKernels):
                 future.cancel()
         if errors:
             raise errors[0]
-
-
-def measure_all(
-    measure: Measure, problem: tuple[Any, ...], names: Sequence[str], token: str
-) -> tuple[list[float | None], Exception | None]:
-    """Time kernels on a worker. Return the answers up to the first error, and that error.
-
-    `token` is unique, since Dask answers a task that it has seen before from its cache.
-    """
-    answers = []
-    try:
-        for name in names:
-            answers.append(measure(problem, name))
-    except Exception as error:
-        return answers, error
-    return answers, None
-
-
-def function_runner(measure: Measure) -> Runner:
-    """Return a runner that calls `measure` for GEMMs in this process."""
-    return FunctionBackend(measure, ()).timer(Problem(), {}).run

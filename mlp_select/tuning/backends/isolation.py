@@ -24,30 +24,30 @@ class ProgramFails(InputError):
     """The benchmark program fails whatever it is asked."""
 
 
-class Request(NamedTuple):
+class TimingRequest(NamedTuple):
     pair: Pair
     stage: Stage
 
 
 # Runs one process. It yields the requests that are answered, and raises `Fault` if the program
 # fails. Otherwise it returns a sentence on what the program said, for when answers are missing.
-Attempt = Callable[[Sequence[Request]], Generator[tuple[Request, Timing], None, str]]
+Attempt = Callable[[Sequence[TimingRequest]], Generator[tuple[TimingRequest, Timing], None, str]]
 
 
 class Controls:
     """The latest requests that ran. The runners of several GPUs share them."""
 
     def __init__(self, earlier: Iterable[Timing] = ()) -> None:
-        self._latest: dict[bool, Request] = {}
+        self._latest: dict[bool, TimingRequest] = {}
         for timing in earlier:
-            self.add(Request(Pair(timing.size, timing.kernel), timing.stage), timing)
+            self.add(TimingRequest(Pair(timing.size, timing.kernel), timing.stage), timing)
 
-    def add(self, request: Request, timing: Timing) -> None:
+    def add(self, request: TimingRequest, timing: Timing) -> None:
         """Keep a request that ran, unless it needs a tuned library or a slow check on the CPU."""
         if timing.status == "ok" and request.stage not in ("after", "verify"):
             self._latest[request.pair.kernel is None] = request
 
-    def like(self, pair: Pair) -> Request | None:
+    def like(self, pair: Pair) -> TimingRequest | None:
         """Return a control, if possible one that also names its kernel, or also does not."""
         return self._latest.get(pair.kernel is None) or self._latest.get(pair.kernel is not None)
 
@@ -94,7 +94,7 @@ class Isolating:
 
     def _run(self, batch: _Batch, stage: Stage) -> Generator[Timing, None, _Result]:
         """Run one process, and yield the timings that need no further proof."""
-        requests, result = [Request(pair, stage) for pair in batch.pairs], _Result()
+        requests, result = [TimingRequest(pair, stage) for pair in batch.pairs], _Result()
         control = self._controls.like(batch.pairs[0]) if batch.controlled else None
         if control is not None:
             if control.pair in batch.pairs:  # A program answers a pair only once.
@@ -120,7 +120,7 @@ class Isolating:
                     result.settled.update(proven)
                     yield from proven.values()
 
-    def _require_working(self, control: Request, words: str) -> None:
+    def _require_working(self, control: TimingRequest, words: str) -> None:
         with suppress(Fault):
             if any(timing.status == "ok" for _, timing in list(self._attempt([control]))):
                 return

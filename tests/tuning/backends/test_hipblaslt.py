@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import simulated_bench
+import simulated_tuning
 import stock
 import yaml
 
@@ -322,3 +323,16 @@ def test_unlike_gpus_are_refused(gpu, other):
     gpu.gpus = [{}, {}, other]
     with pytest.raises(ms.InputError, match=r"of one kind(.|\n)*GPU 2: "):
         start(devices="0-2")
+
+
+def test_the_flags_reach_the_gpus_and_the_report(gpu, cli, monkeypatch):
+    simulated_tuning.without_training(monkeypatch)
+    gpu.gpus = [{}, {"slow": 1.04}, {"slow": 1.5}, {}]
+    Path("calls.log").write_text(LOG)
+    flags = "--devices 0,1,2,3 --rotating 77 --iterations 55 --initialization hpl --max-timings 60"
+    result = cli("tune", "calls.log", "-o", "out", "--json", *flags.split()).json
+    page = Path(result["report"]).read_text()
+    assert all(x in page for x in ("GPU 2 was dropped", "77", "55", "hpl"))
+    assert {(x["rotating"], x["iters"]) for x in gpu.log if x["M"] != 128} == {(77, 55)}
+    true, _ = simulated_tuning.true_speedups(gpu, dict.fromkeys(SIZES, 1))
+    assert result["timed"]["speedup"] == pytest.approx(true, rel=0.01)

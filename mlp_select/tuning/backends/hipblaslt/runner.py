@@ -17,7 +17,7 @@ from mlp_select.tensile.stock import Lookup, StockLibrary
 from mlp_select.tuning.backends.gpus import Gpus
 from mlp_select.tuning.backends.hipblaslt.entries import Entries
 from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench
-from mlp_select.tuning.backends.isolation import Controls, Isolating, Request
+from mlp_select.tuning.backends.isolation import Controls, Isolating, TimingRequest
 from mlp_select.tuning.backends.process import Watchdog
 
 # Once the bench has shown its pace, a result may take this many times the longest wait so far.
@@ -64,7 +64,7 @@ class BenchRunner:
         self._longest_wait = 0.0
         self.rows: dict[Size, BenchRow] = {}  # The latest row of each size's stock pick.
 
-    def _timeout(self, requests: Sequence[Request]) -> float:
+    def _timeout(self, requests: Sequence[TimingRequest]) -> float:
         """Return the limit for one result. A lone pair is about to be blamed, so it gets longer."""
         if self._subject.timeout is not None:
             return self._subject.timeout
@@ -74,7 +74,7 @@ class BenchRunner:
         usual = max(_PATIENCE * self._longest_wait, _LEAST_TIMEOUT)
         return usual * (2 if len(requests) == 1 else 1) + work
 
-    def _timing(self, row: BenchRow, request: Request) -> Timing:
+    def _timing(self, row: BenchRow, request: TimingRequest) -> Timing:
         program, stage = self._subject.bench.program, request.stage
         self._subject.gpus.identify(self._gpu, row.problem.device)
         if row.kernel.index is None:
@@ -96,8 +96,8 @@ class BenchRunner:
         return Timing(row.size, kernel, stage, "ok", row.microseconds / 1e6)
 
     def _attempt(
-        self, requests: Sequence[Request], libpath: Path, pinned: Mapping[Size, int]
-    ) -> Generator[tuple[Request, Timing], None, str]:
+        self, requests: Sequence[TimingRequest], libpath: Path, pinned: Mapping[Size, int]
+    ) -> Generator[tuple[TimingRequest, Timing], None, str]:
         """Run one process. An unsupported pair leaves no row, so rows go by size and index."""
         subject = self._subject
         waiting = {(x.pair.size, x.pair.kernel and x.pair.kernel.index): x for x in requests}
@@ -126,7 +126,9 @@ class BenchRunner:
     ) -> Generator[Timing, None, None]:
         """Time pairs with the library in `libpath`, which picks the `pinned` solutions itself."""
 
-        def attempt(requests: Sequence[Request]) -> Generator[tuple[Request, Timing], None, str]:
+        def attempt(
+            requests: Sequence[TimingRequest],
+        ) -> Generator[tuple[TimingRequest, Timing], None, str]:
             # A control alone asks whether the bench works, whatever is wrong with that library.
             if requests[0].stage != stage or requests[0].pair not in asked:
                 return self._attempt(requests, self._subject.stock, {})
