@@ -7,7 +7,6 @@ from pathlib import Path
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
 from mlp_select.exporters.deploy.gain import expected_gain
-from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
 from mlp_select.exporters.deploy.patch import Plan, patched_shards
 from mlp_select.exporters.deploy.placement import Placement, place
 from mlp_select.exporters.deploy.planning import plan_all, rival_of
@@ -89,16 +88,11 @@ def deploy_selectors(
     check: bool = True,
     force: bool = False,
     link: bool = False,
-    wishes: Mapping[int, Overrides] | None = None,
 ) -> Deployment:
     """Do the work of `deploy`, for selectors that are loaded and named.
 
     With no `workspace`, exact entries are for PyTorch's, and the network is safe with the least.
     """
-    selectors = [
-        (name, with_overrides(x, wishes[i]) if wishes and i in wishes else x)
-        for i, (name, x) in enumerate(selectors)
-    ]
     # The runtime passes over an exact entry that needs more than its caller gives, so entries may
     # count on PyTorch's workspace. It never checks a network's pick, so the network may not.
     for_network = LEAST_WORKSPACE if workspace is None else workspace

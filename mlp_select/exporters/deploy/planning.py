@@ -8,14 +8,11 @@ from functools import cache
 import numpy as np
 
 from mlp_select.errors import first_few, option
-from mlp_select.exporters.deploy.overrides import Overrides
 from mlp_select.exporters.deploy.patch import ExactEntries, Plan, guards_against
 from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.exporters.deploy.tiers import choose_tiers, order_solutions
 from mlp_select.gemm.sizes import Size
 from mlp_select.limits import MIB
-
-Wishes = Overrides
 
 
 def _meet(first: Placement, second: Placement) -> bool:
