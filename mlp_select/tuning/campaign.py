@@ -42,7 +42,6 @@ class Campaign:
     groups: Mapping[str, str] = field(default_factory=dict)
     space: Space = GEMM
     prior: Benchmarks | None = None  # The timings or winners of another GPU or build.
-    shards: Mapping[str, str] = field(default_factory=dict)  # The former name of `groups`.
 
     @property
     def timings(self) -> Sequence[Timing]:

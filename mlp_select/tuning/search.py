@@ -54,9 +54,7 @@ def _in_leading_group(campaign: Campaign, table: Table) -> np.ndarray:
     Once a group leads, the others serve only the workload's own sizes.
     """
     benchmarks = table.benchmarks
-    groups = np.array(
-        [(campaign.groups or campaign.shards).get(name, "") for name in benchmarks.kernels]
-    )
+    groups = np.array([campaign.groups.get(name, "") for name in benchmarks.kernels])
     if len(set(groups)) == 1 or table.searched.sum() < _SIZES_TO_CHOOSE_A_GROUP:
         return np.ones(benchmarks.speed.shape, bool)
     efficiency = benchmarks.take(table.searched).efficiency

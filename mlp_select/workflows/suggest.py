@@ -70,7 +70,7 @@ def _for_workload(workload: Workload, seed: int) -> _Wanted:
             first_few(f"'{x.problem.type_label}'" for x in types[1:]),
         )
     found = candidates_for(types[0], seed=seed)
-    return _Wanted(found.sizes, found.demand, min(len(types[0].sizes), len(found.sizes)))
+    return _Wanted(found.sizes, found.demand, found.called)
 
 
 def suggest(
