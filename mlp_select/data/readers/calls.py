@@ -19,13 +19,12 @@ from mlp_select.data.readers.csv_text import CsvFile, NumberFormat, find_header
 from mlp_select.data.readers.probe import Probe
 from mlp_select.data.readers.tables.header import Role, column, role_of
 from mlp_select.data.readers.tables.layout import layout_of, named_column
-from mlp_select.data.readers.tables.problems import stated_problem
+from mlp_select.data.readers.tables.problems import stated_problem, states_type
 from mlp_select.data.readers.tables.rows import whole_rows
 from mlp_select.data.readers.tables.tools import tool_of
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.fields import Row, key
 from mlp_select.files.text import ending
-from mlp_select.gemm.elements import is_known
 from mlp_select.gemm.problem import Problem
 from mlp_select.hipblaslt.call import COUNT_KEYS, Call
 from mlp_select.space.space import Space
@@ -66,7 +65,9 @@ def _calls(table: _Rows, log: ReadLog) -> Iterator[Call]:
         kept, inputs = tool.kept(table.header), tool.read_by_rewrite(table.header)
         places, names = list(kept), list(kept.values())
         first = next(rows := iter(table.rows))
-        layout = layout_of(names, ReadOptions(), lambda i: is_known(first.cells[places[i]]))
+        layout = layout_of(
+            names, ReadOptions(), lambda i: states_type(names[i], first.cells[places[i]].strip())
+        )
         counts = column(list(map(key, names)), COUNT_KEYS)
     whole, or_one = table.numbers.whole, table.numbers.whole_or_one
     numbers = list(zip((whole, whole, or_one, whole, or_one), (*layout.size, counts), strict=True))

@@ -23,7 +23,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize(
     "column",
-    ["best_idx", "SolutionID", "iters", "num_launches", "time_rank", "speedup", "pick"],
+    ["best_idx", "TileID", "iters", "num_launches", "time_rank", "speedup", "pick"],
 )
 def test_no_index_or_count_is_read_as_a_time(path, column):
     text = f"m,n,k,x,{column},y\n100,200,50,1.25,7001,2.5\n10,20,5,0.5,7002,0.25\n"
@@ -59,6 +59,31 @@ def test_a_column_beside_a_time_says_whose_time_it_is(path):
     speeds = {(A, "solution 11"): 1000, (B, "solution 12"): 1000}
     assert cells_of(table) == speeds | {(A, "tile_a"): 2000, (B, "tile_a"): 2000}
     assert table.solutions[0].index == 11
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "kernels"),
+    [
+        ("old_us,new_us,old/new", "4.5,2.5,1.8", ("old_us", "new_us")),
+        ("old,old_sol,best_time,best_idx,hits", "4.5,7,2.5,8,3", ("solution 7", "solution 8")),
+    ],
+)
+def test_tables_of_before_and_after(path, columns, cells, kernels):
+    assert (
+        ms.read_benchmarks(path(f"m,n,k,{columns}\n1,1,1,{cells}\n"), unit="us").kernels == kernels
+    )
+
+
+def test_an_index_beside_several_times_is_named(path):
+    with pytest.raises(ms.InputError, match=r"keep one\. .* remove 'solution_idx'"):
+        ms.read_benchmarks(path("m,n,k,old_us,new_us,solution_idx\n1,1,1,4.5,2.5,7\n"))
+
+
+def test_a_problem_type_column_counts_only_if_it_holds_labels():
+    rows = pd.DataFrame({"m": [1, 2], "n": 1, "k": 1, "problem_type": ["TN bf16 bias", "unknown"]})
+    assert [x.type_label for x in ms.read_workload(rows).problems] == ["TN bf16 bias", "unknown"]
+    layers = rows.assign(problem_type=["qkv", "mlp"], kernel="a", us=1)
+    assert notes_of(ms.read_benchmarks(layers)) == {"unused_column": 1}
 
 
 def cutlass(*rows, element="f32"):
@@ -132,6 +157,14 @@ def test_a_row_that_is_really_cut_is_still_dropped(path, row, note):
     text = "m,n,k,kernel,gflops,status,remark\n100,200,50,a,90\n100,200,50,b,50,ok,\n"
     table = ms.read_benchmarks(path(text + row))
     assert (table.kernels, notes_of(table)[note]) == (("a", "b"), 1)
+
+
+def test_rows_that_leave_out_an_unknown_column_are_named(path):
+    text = "m,n,k,kernel,splitK,us\n1,1,1,a,3.5\n1,1,1,b,4,2.5\n2,1,1,a,7.5\n"
+    with pytest.raises(ms.InputError, match=r"line 2: .* too few to reach the column 'us'"):
+        ms.read_benchmarks(path(text))
+    untimed = ms.read_benchmarks(path(text.replace(",3.5", "").replace(",7.5", "")))
+    assert notes_of(untimed) == {"cut_row": 2}
 
 
 def test_a_remark_after_some_of_tensiles_rows(path):

@@ -41,6 +41,7 @@ NAME_KEYS = (
     *("solution", "solutionname", "kernel", "kernelname", "kernelid", "config", "name"),
     *("configname", "configid", "algo", "algorithm", "algoid", "impl", "implementation"),
     *("variant", "kerneltype", "libtype", "provider", "backend", "library"),
+    *("algoidx", "algoindex", "kernelidx", "kernelindex", "configidx", "solutionid", "solid"),
 )
 INDEX_KEYS = ("solutionindex", "soulutionindex", "solutionidx")
 GPU_KEYS = (
@@ -73,7 +74,7 @@ _ARGUMENT_KEYS = {
     "swizzle_b": "swizzleb bpreshuffle preshuffle",
 }
 ARGUMENT_OF = {own: name for name, keys in _ARGUMENT_KEYS.items() for own in keys.split()}
-LABEL_KEYS = ("types", "epilogue", "revision", "problemtype")  # This package writes these.
+LABEL_KEYS = ("types", "epilogue", "revision")  # This package writes these.
 TRANSPOSES_KEYS = ("transposes", "transpose", "trans", "layout")
 # A true value marks a good run under one of `PASS_KEYS`, and a bad one under `FAIL_KEYS`.
 PASS_KEYS = ("passed", "pass", "correct", "iscorrect", "valid", "isvalid", "ok", "success")

@@ -4,7 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mlp_select.data.options import ReadOptions, names_in, names_option
-from mlp_select.data.readers.tables.header import SIZE_KEYS, Role, column, has_sizes, role_of
+from mlp_select.data.readers.tables.header import (
+    NAME_KEYS,
+    SIZE_KEYS,
+    Role,
+    column,
+    has_sizes,
+    role_of,
+)
 from mlp_select.data.readers.tables.units import is_main_measurement, is_measurement
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.files.fields import key
@@ -78,6 +85,8 @@ def layout_of(
         size = [column(keys, names) for names in SIZE_KEYS]
     else:
         raise _no_sizes(header)
+    for name in NAME_KEYS:
+        column(keys, [name])  # This refuses two columns of that name.
     has_time = any(is_main_measurement(x) for i, x in enumerate(header) if i not in size)
     for i, role in enumerate(roles):
         if i in size:

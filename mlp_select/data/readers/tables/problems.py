@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from mlp_select.data.readers.csv_text import is_blank
@@ -16,7 +17,7 @@ from mlp_select.errors import InputError, quote
 from mlp_select.files.fields import key, whole
 from mlp_select.gemm import epilogue
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.elements import element_type, labels_in, type_label
+from mlp_select.gemm.elements import element_type, is_known, labels_in, type_label
 from mlp_select.gemm.labels import plain_architecture
 from mlp_select.gemm.problem import Problem
 from mlp_select.hipblaslt.arguments import call_problem
@@ -24,7 +25,7 @@ from mlp_select.hipblaslt.labels import labelled_problem
 
 _OPERAND_ARGUMENTS = {"transa", "transb", "a_type", "b_type", "c_type", "d_type", "precision"}
 _ARGUMENTS = set(ARGUMENT_OF.values())
-_OWN_KEYS = {*GPU_KEYS, *CU_KEYS, *LABEL_KEYS}
+_OWN_KEYS = {*GPU_KEYS, *CU_KEYS, *LABEL_KEYS, "problemtype"}
 _TRANSPOSE_OF = {
     **dict.fromkeys(("n", "no", "false", "0", "0.0", "col", "column", "colmajor"), "N"),
     **dict.fromkeys(("t", "yes", "true", "1", "1.0", "row", "rowmajor"), "T"),
@@ -42,6 +43,19 @@ def _device(cells: Mapping[str, str]) -> Device:
     if not 0 <= (cu_count := next(counts, 0)) < 2**31:
         raise InputError(f"{cu_count} is no count of compute units")
     return Device(architecture, model, cu_count or None, revision=cells.get("revision", ""))
+
+
+def _labelled(text: str) -> Problem | None:
+    """Return the problem type in a label such as `TN bf16 bias`, or None for other words."""
+    with suppress(InputError):
+        problem = labelled_problem(text)
+        return problem if problem.transposes or problem.types or text == "unknown" else None
+    return None
+
+
+def states_type(name: str, cell: str) -> bool:
+    """Return whether a cell is a data type or, under `problem_type`, a problem type's label."""
+    return is_known(cell) or (key(name) == "problemtype" and _labelled(cell) is not None)
 
 
 def _transpose(text: str) -> str:
@@ -89,10 +103,7 @@ def stated_problem(named: Sequence[tuple[str, str]]) -> Problem:
     The epilogue stays unknown unless some column is about it.
     """
     cells, details = _sorted_out(named)
-    try:
-        labelled = labelled_problem(cells.get("problemtype", ""))
-    except InputError:  # The column is the user's own, so its words only tell types apart.
-        labelled = Problem(family=cells["problemtype"])
+    labelled = _labelled(cells.get("problemtype", "")) or Problem()
     call = {slot: text for slot, text in cells.items() if slot in _ARGUMENTS}
     has_epilogue = bool(call.keys() - _OPERAND_ARGUMENTS or cells.get("epilogue"))
     call = {name: text for name, text in call.items() if not is_blank(text)}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from mlp_select.data.readers.tables.header import Role, role_of
 from mlp_select.data.readers.tables.kernels import with_remaining_columns
 from mlp_select.data.readers.tables.layout import Layout, layout_of
 from mlp_select.data.readers.tables.long import read_long, with_named_problems
+from mlp_select.data.readers.tables.problems import states_type
 from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.data.readers.tables.tools import Tool, tool_of
 from mlp_select.data.readers.tables.units import (
@@ -26,9 +28,8 @@ from mlp_select.data.readers.tables.units import (
     names_only_a_measurement,
     stated_unit,
 )
-from mlp_select.errors import InputError, option, within
+from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.fields import key
-from mlp_select.gemm.elements import is_known
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 
@@ -76,16 +77,19 @@ def _timings_or_winners(long: LongTable, kept: np.ndarray) -> list[RawTable]:
 
 def _layout(table: InputTable, options: ReadOptions) -> Layout:
     """Find the columns' roles by their names, and by their cells where the names tell nothing."""
-    first = next(table.head(1).rows()).cells
+    header, first = table.header, next(table.head(1).rows()).cells
 
     def holds_types(i: int) -> bool:
-        return is_known(first[i]) and all(is_known(cell) for cell in table.parsed(i).values if cell)
+        is_type = partial(states_type, header[i])
+        return is_type(first[i]) and all(map(is_type, filter(None, table.parsed(i).values)))
 
-    layout = layout_of(table.header, options, holds_types)
+    layout = layout_of(header, options, holds_types)
     timestamps = [i for i in layout.of(Role.UNKNOWN) if _TIMESTAMP.match(first[i])]
     layout = layout.with_role(timestamps, Role.POOLED)
-    times = [table.header[i] for i in layout.of(Role.MEASUREMENT)]
-    has_one_time = any(map(names_only_a_measurement, times))
+    timed = layout.of(Role.MEASUREMENT)
+    times = [header[i] for i in timed]
+    is_paired = len(wide.kernel_columns(header, timed)) == len(timed) > 0
+    has_one_time = any(map(names_only_a_measurement, times)) and not is_paired
     is_long = has_one_time or (len(times) == 1 and not options.unit) or layout.of(*_KERNEL_ROLES)
     layout = with_remaining_columns(table, layout) if layout.dims and is_long else layout
     if has_one_time and not layout.of(*_KERNEL_ROLES):
@@ -124,7 +128,13 @@ def _measurement(table: InputTable, layout: Layout, unit: str | None) -> tuple[i
         main = {i: stated_unit(name) for i, name in names.items() if is_main_measurement(name)}
         with suppress(InputError):
             return measurement_among({i: names[i] for i in main if not is_rate(main[i])}, unit)
-    return measurement_among(names, unit)
+    try:
+        return measurement_among(names, unit)
+    except InputError as error:
+        if len(names) == 1:
+            raise
+        naming = first_few(quote(table.header[i]) for i in layout.of(*_KERNEL_ROLES))
+        raise InputError(f"{error}. If each column of times is a kernel, remove {naming}") from None
 
 
 def _is_winners(table: InputTable, options: ReadOptions) -> bool:

@@ -17,9 +17,9 @@ from mlp_select.data.readers.tables.sizes import sizes_of
 from mlp_select.data.readers.tables.table import InputTable, is_numeric
 from mlp_select.data.readers.tables.units import (
     ask_for_unit,
+    is_measurement,
     is_no_time,
     is_rate,
-    names_only_a_measurement,
     stated_unit,
     words_of,
 )
@@ -54,9 +54,15 @@ def time_columns(table: InputTable, layout: Layout, unit: str | None) -> list[in
     numbers = numbers.where((numbers > 0) & (numbers < np.inf))
     share_with_decimals = (numbers % 1 > 0).sum() / numbers.count()
     typical = numbers.loc[:, share_with_decimals > 0.5].median(axis=1)
-    named = layout.of(Role.MEASUREMENT)
+    header = table.header
+    paired = kernel_columns(header, columns)
+    named = {*layout.of(Role.MEASUREMENT), *paired}
+    words = {"vs", "over", *(word for i in named for word in words_of(header[i]))}
 
     def is_time(i: int) -> bool:
+        own = words_of(header[i])
+        if i not in named and len(own) > 1 and words.issuperset(own):  # It is like `old/new`.
+            return False
         if i in named or share_with_decimals[i] != 0:
             return True
         if len(named) > 1:
@@ -90,7 +96,7 @@ def kernel_columns(header: Sequence[str], columns: Sequence[int]) -> dict[int, i
     nouns, ends = ("solution", "sol", "kernel", "algo", ""), ("idx", "index", "name", "id", "")
     found = {}
     for i in columns:
-        own = "".join(word for word in words_of(header[i]) if not names_only_a_measurement(word))
+        own = "".join(word for word in words_of(header[i]) if not is_measurement(word))
         names = (own + noun + end for noun in nouns for end in ends if own and noun + end)
         if name := next((name for name in names if name in others), None):
             found[i] = others[name]
@@ -104,7 +110,7 @@ def _kernels(
     header, codes = table.header, []
     kernels: list[Kernel] = []
     for i, plain in zip(columns, numbered_kernels([header[i] for i in columns], log), strict=True):
-        is_index = i in named_by and key(header[named_by[i]]).endswith(("idx", "index"))
+        is_index = i in named_by and key(header[named_by[i]]).endswith(("idx", "index", "sol"))
 
         def kernel(cell: str, plain: Kernel = plain, is_index: bool = is_index) -> Kernel:
             index = table.number_format.whole(cell) if is_index and not is_blank(cell) else -1
