@@ -1,13 +1,13 @@
 """Work out the entries of vLLM's tuned files from a selector for its fused experts kernel."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlp_select.data.fastest import fastest_runnable
 from mlp_select.data.packing import unpack_timings
 from mlp_select.data.readers.vllm import DIMENSIONS, FAMILY, UNQUANTIZED, FileName, Settings
 from mlp_select.errors import InputError, first_few, option, quote
@@ -19,6 +19,10 @@ from mlp_select.inference.selector import Selector
 
 # The token counts at which vLLM's own tuner, benchmark_moe.py, tunes.
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+
+# A prediction is a kernel that ran at one of this many nearest measured problems. They are about
+# the two adjacent token counts of the three most similar shapes.
+_NEIGHBOURS = 6
 
 # What a user's own table may call each dimension, as `key` spells it.
 _NAMES = {
@@ -123,12 +127,20 @@ def _named_for(file: FileName, device_name: str | None) -> tuple[FileName, bool]
     return named, is_timed
 
 
-def _predicted(
-    selector: Selector, problem: Mapping[str, object], ran: Collection[str]
-) -> Kernel | None:
-    """Return the network's favourite among the kernels that were seen to run with this type."""
-    kernels = dict(zip(selector.kernels, selector.solutions, strict=True))
-    return next((kernels[name] for name in selector.ranking(**problem) if name in ran), None)
+def _position(file: FileName, tokens: int) -> np.ndarray:
+    """Return a problem's place among others. The tokens for each expert matter most to a tile."""
+    per_expert = max(tokens, 1) / max(file.experts, 1)
+    return np.log2([per_expert, max(tokens, 1), max(file.intermediate, 1)]) * [2, 1, 1]
+
+
+def _predicted(selector: Selector, problem: Mapping[str, object], near: Sequence[Kernel]) -> Kernel:
+    """Return the network's favourite among kernels that ran nearby, or else the first of those.
+
+    Most winners in vLLM's files win only once, so the network alone can pick one from far away.
+    """
+    kernels = {kernel.name: kernel for kernel in near}
+    ranked = (kernels[name] for name in selector.ranking(**problem) if name in kernels)
+    return next(ranked, near[0])
 
 
 def vllm_entries(
@@ -142,7 +154,8 @@ def vllm_entries(
     in_shape = {dimension_of[role] for role in DIMENSIONS}
     # Files that differ only in shape are of one kind. A context holds the further dimensions.
     context_of: dict[FileName, dict[str, Any]] = {}
-    ran: dict[FileName, set[str]] = defaultdict(set)  # The kernels that ran, by kind.
+    # For each kind, the position of every measured problem, and its kernels with the best first.
+    ran: dict[FileName, list[tuple[np.ndarray, list[Kernel]]]] = defaultdict(list)
     measured = set()
     for row, speeds in zip(timings.sizes, timings.speed, strict=True):
         problem = dict(zip(space.names, space.decode(row), strict=True))
@@ -157,16 +170,18 @@ def vllm_entries(
                 f"{file} cannot hold winners for several values of {quote(differing[0])}, since "
                 "vLLM's names do not state it; train on the timings of one value"
             )
-        ran[kind] |= {timings.solutions[i].name for i in np.flatnonzero(speeds > 0)}
-        if (column := fastest_runnable(speeds, lambda _: True)) is not None:
+        tokens = int(values["tokens"])
+        order = np.argsort(-speeds, kind="stable")[: np.count_nonzero(speeds > 0)]
+        if kernels := [timings.solutions[column] for column in order]:
+            ran[kind].append((_position(file, tokens), kernels))
             measured.add(file)
-            settings = _settings(timings.solutions[column], selector.problem)
-            yield TunedEntry(file, int(values["tokens"]), settings, is_timed)
-    for kind, names in ran.items():
-        for experts, intermediate in shapes:
-            file = kind._replace(experts=experts, intermediate=intermediate)
-            for tokens in TOKEN_COUNTS if file not in measured else ():
-                asked = zip(DIMENSIONS, (experts, intermediate, tokens), strict=True)
-                problem = context_of[kind] | {dimension_of[role]: x for role, x in asked}
-                if kernel := _predicted(selector, problem, names):
-                    yield TunedEntry(file, tokens, _settings(kernel, selector.problem), False)
+            settings = _settings(kernels[0], selector.problem)
+            yield TunedEntry(file, tokens, settings, is_timed)
+    for (kind, known), shape, tokens in itertools.product(ran.items(), shapes, TOKEN_COUNTS):
+        if (file := kind._replace(experts=shape[0], intermediate=shape[1])) not in measured:
+            distances = np.abs([place for place, _ in known] - _position(file, tokens)).sum(axis=1)
+            nearest = np.argsort(distances, kind="stable")[:_NEIGHBOURS]
+            asked = zip(DIMENSIONS, (*shape, tokens), strict=True)
+            problem = context_of[kind] | {dimension_of[role]: value for role, value in asked}
+            kernel = _predicted(selector, problem, [x for i in nearest for x in known[i][1]])
+            yield TunedEntry(file, tokens, _settings(kernel, selector.problem), False)

@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 import samples
@@ -111,6 +112,15 @@ def test_an_untimed_shape_is_predicted_and_marked(selector, tmp_path):
     assert sizes() == 0  # A prediction never comes back as a measurement,
     write(tmp_path, name_of(16, 3584), predicted | {16: settings(48)})
     assert sizes() == 1  # but an entry that someone has tuned since does.
+
+
+def test_a_prediction_never_comes_from_far_away(selector, tmp_path):
+    """This network prefers the tile of the large counts everywhere."""
+    dense = selector.network.dense
+    bias = [1e3 * (kernel.settings["BLOCK_SIZE_M"] == 128) for kernel in selector.solutions]
+    network = selector.network._replace(dense=dense._replace(bias=dense.bias + np.float32(bias)))
+    ms.export(selector.replace(network=network), tmp_path, to="vllm", shapes=[(16, 3584)])
+    assert [lookup(tmp_path, 16, 3584)[x]["BLOCK_SIZE_M"] for x in (1, 8, 4096)] == [16, 16, 128]
 
 
 def test_the_shape_can_come_from_a_models_config(selector, tmp_path, cli):
