@@ -26,7 +26,7 @@ Rows = np.ndarray | slice | Sequence[int]
 
 
 class StridedWinner(NamedTuple):
-    """The winner of a size that was tuned with other than packed leading dimensions."""
+    """The winner of one call, which has leading dimensions as well as a size."""
 
     size: tuple[int, ...]
     leading_dimensions: tuple[int, ...]  # These are lda, ldb and ldc.
@@ -108,8 +108,8 @@ class Benchmarks:
             they are not suggested again.
         pickable: The only kernels that a new selector may pick. If it is empty, all may be picked.
         space: The dimensions of a problem.
-        strided_winners: The winners of calls with unusual strides. A selector picks by size alone,
-            but the exports that list calls keep these.
+        strided_winners: TunableOp's winners with their leading dimensions. A selector picks by size
+            alone, but the exports that list calls keep such calls apart.
 
     Raises:
         InputError: The arrays do not fit together, or hold a value that is not allowed.
