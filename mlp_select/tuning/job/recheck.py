@@ -18,7 +18,7 @@ from mlp_select.tuning.job.budget import Pace
 from mlp_select.tuning.job.folder import LIBRARY, TIMINGS, WORKLOAD, checked_calls
 from mlp_select.tuning.job.measuring import Stopwatch, rows_of
 from mlp_select.tuning.job.options import TuneOptions
-from mlp_select.tuning.job.result import TunedWorkload, TypeResult
+from mlp_select.tuning.job.result import TunedWorkload, TunedType
 from mlp_select.tuning.job.tasks import Say, named_by, start_tasks
 from mlp_select.tuning.timings_file import TimingsFile
 from mlp_select.workloads.workload import Workload, read_workload
@@ -68,7 +68,7 @@ def recheck(
     say(f"timing {len(rows):,} sizes through both libraries")
     rows = Stopwatch(tasks, pace, say).measure(rows)
     results = [
-        TypeResult(
+        TunedType(
             task.calls,
             network=True,
             dimension=task.candidates.dimension,
@@ -82,7 +82,7 @@ def recheck(
         file.device or Device(),
         options.space,
         backend.rival,
-        [*results, *(TypeResult(calls, why, is_supported=False) for calls, why in skipped)],
+        [*results, *(TunedType(calls, why, is_supported=False) for calls, why in skipped)],
         backend.settings,
         backend.notes,
         time.monotonic() - start,

@@ -24,7 +24,7 @@ _MICRO = 1e6
 
 
 @dataclass(frozen=True)
-class TypeResult:
+class TunedType:
     """What became of one problem type."""
 
     calls: Calls
@@ -68,7 +68,7 @@ class TypeResult:
         return self.work.keys() - {row.size for row in self.timed}
 
 
-def _totals(types: Sequence[TypeResult]) -> dict[str, Any]:
+def _totals(types: Sequence[TunedType]) -> dict[str, Any]:
     """Return the figures for the workload, for the unseen sizes, and for how much they cover."""
     timed, unseen = ([row for x in types for row in getattr(x, y)] for y in ("timed", "unseen"))
     all_work = sum(sum(x.work.values()) for x in types)
@@ -97,7 +97,7 @@ def _totals(types: Sequence[TypeResult]) -> dict[str, Any]:
     return figures
 
 
-def _steps(types: Sequence[TypeResult]) -> list[dict[str, Any]]:
+def _steps(types: Sequence[TunedType]) -> list[dict[str, Any]]:
     """Return the GEMM time at each token count.
 
     That is the time of one step where a model's config tells the calls in a step, and otherwise
@@ -135,7 +135,7 @@ def _side(side: Side, seconds: float | None) -> dict[str, Any]:
     return {"us": seconds and seconds * _MICRO, **_kernel(side.kernel)}
 
 
-def _row(row: Compared, result: TypeResult, space: Space) -> dict[str, Any]:
+def _row(row: Compared, result: TunedType, space: Space) -> dict[str, Any]:
     called, lost = (
         result.calls.by_size.get(row.size, CalledSize(0, 0)),
         result.handed_back.get(row.size),
@@ -155,7 +155,7 @@ def _row(row: Compared, result: TypeResult, space: Space) -> dict[str, Any]:
     }
 
 
-def _problem(result: TypeResult, space: Space) -> dict[str, Any]:
+def _problem(result: TunedType, space: Space) -> dict[str, Any]:
     return {
         "problem_type": result.calls.problem.type_label,
         "tuned": result.reason is None,
@@ -192,7 +192,7 @@ class TunedWorkload:
     device: Device
     space: Space
     baseline: str  # This says in words what "before" is.
-    types: Sequence[TypeResult]
+    types: Sequence[TunedType]
     settings: Mapping[str, Any]
     notes: Sequence[str]
     seconds: float

@@ -31,7 +31,7 @@ from mlp_select.tuning.job.folder import (
 )
 from mlp_select.tuning.job.hand_back import Checked, check, named
 from mlp_select.tuning.job.options import TuneOptions
-from mlp_select.tuning.job.result import TunedWorkload, TypeResult
+from mlp_select.tuning.job.result import TunedWorkload, TunedType
 from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks, with_stock_times
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def run_job(
             shutil.rmtree(folder / TRIAL, ignore_errors=True)
 
         results = [_result_of(x, checked, folder) for x in fitted]
-        results += [TypeResult(calls, why, is_supported=False) for calls, why in skipped]
+        results += [TunedType(calls, why, is_supported=False) for calls, why in skipped]
         result = TunedWorkload(
             folder,
             file.device or Device(),
@@ -110,7 +110,7 @@ def _with_priors(tasks: Sequence[TypeTask], priors: Sequence[Benchmarks]) -> lis
     return tasks
 
 
-def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TypeResult:
+def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
     task, problem = fitted.task, fitted.task.problem
     path, reason, network = None, fitted.reason, problem in checked.selectors
     handed_back = {x.size: x for x in checked.handed_back.values() if x.problem == problem}
@@ -121,7 +121,7 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TypeResult
             entry = checked.deployment.entries[position]
             # If every size was handed back there is nothing to deploy, but that is a result too.
             reason, network = None if handed_back else entry.reason, entry.network_rows > 0
-    return TypeResult(
+    return TunedType(
         task.calls,
         reason,
         selector=path,
