@@ -198,6 +198,14 @@ def test_with_nothing_to_compare_there_is_no_line(tune, gpu):
     assert (result.code, result.out, "has no kernels" in result.err) == (2, "", True)
 
 
+def test_a_size_that_stock_cannot_run_keeps_its_pick_and_has_no_weight(tune, gpu):
+    gpu.refuse, lacking = [104], (4096, 4096, 1, 8192)
+    result = tune("--json", on=write_sizes("sizes.csv", {**CALLS, lacking: 100})).json
+    assert result["coverage"]["left_alone"] == {"sizes": 1, "share": 0}
+    assert result["timed"]["speedup"] == pytest.approx(true_speedups(gpu, CALLS)[0], rel=0.01)
+    assert picks(gpu, sizes=[lacking]) == [104]
+
+
 def test_a_bench_that_goes_quiet_in_the_check_is_an_error(tune, gpu):
     def go_quiet(count, _):
         if checks(gpu):

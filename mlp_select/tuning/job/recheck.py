@@ -18,7 +18,7 @@ from mlp_select.tuning.job.budget import Pace
 from mlp_select.tuning.job.folder import LIBRARY, TIMINGS, WORKLOAD, checked_calls
 from mlp_select.tuning.job.measuring import Stopwatch, rows_of
 from mlp_select.tuning.job.options import TuneOptions
-from mlp_select.tuning.job.result import TunedWorkload, TunedType
+from mlp_select.tuning.job.result import TunedType, TunedWorkload
 from mlp_select.tuning.job.tasks import Say, named_by, start_tasks
 from mlp_select.tuning.timings_file import TimingsFile
 from mlp_select.workloads.workload import Workload, read_workload

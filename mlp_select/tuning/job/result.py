@@ -61,7 +61,9 @@ class TunedType:
         if not self.is_supported:
             return dict.fromkeys(self.calls.counted, 0.0)
         calls = self.calls.with_seconds({row.size: row.seconds[0] or 0 for row in self.timed})
-        return {size: x.work for size, x in calls.counted.items()}
+        # A call for which the stock library has no kernel takes none of the workload's GEMM time.
+        refused = {x.size for x in self.rows if x.before.refusals and not x.before.ran}
+        return {size: x.work * (size not in refused) for size, x in calls.counted.items()}
 
     @property
     def left_alone(self) -> set[Row]:
@@ -75,7 +77,7 @@ def _totals(types: Sequence[TunedType]) -> dict[str, Any]:
 
     def part(sizes: Sequence[Collection[Row]]) -> dict[str, Any]:
         work = [x.work[size] for x, own in zip(types, sizes, strict=True) for size in own]
-        return {"sizes": len(work), "share": sum(work) / all_work if all_work else 0.0}
+        return {"sizes": len(work), "share": round(sum(work) / (all_work or 1), 9)}
 
     coverage = {
         "sizes": sum(len(x.work) for x in types),

@@ -31,7 +31,7 @@ from mlp_select.tuning.job.folder import (
 )
 from mlp_select.tuning.job.hand_back import Checked, check, named
 from mlp_select.tuning.job.options import TuneOptions
-from mlp_select.tuning.job.result import TunedWorkload, TunedType
+from mlp_select.tuning.job.result import TunedType, TunedWorkload
 from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks, with_stock_times
 
 log = logging.getLogger(__name__)
