@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import csv as csvlib
 import logging
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,12 +24,6 @@ _MOST_WARNINGS = 50
 _FEW_SIZES = 10  # The lines of this many fit a pipe's buffer, so a closed pipe needs no handling.
 
 
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a cell that starts like a formula, even a quoted one."""
-    is_formula = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r"))
-    return f"'{cell}" if is_formula else "" if cell is None else cell
-
-
 def _label(record: PickRecord) -> str:
     """Return a record's problem as it could be typed."""
     if "size" in record:
@@ -37,15 +31,13 @@ def _label(record: PickRecord) -> str:
     return ",".join(f"{name}={value}" for name, value in record["problem"].items())
 
 
-def _print_csv(selection: Selection) -> None:
-    writer = csvlib.writer(sys.stdout, quoting=csvlib.QUOTE_NONNUMERIC, lineterminator="\n")
+def _csv_rows(selection: Selection) -> Iterator[list[object]]:
     ranks, more = selection.ranks, ("index", "status") if selection.of_a_build else ()
-    ranked = (f"rank{i + 1}" for i in range(ranks))
-    writer.writerow(map(_as_text, [*selection.space.names, "kernel", *ranked, *more]))
+    yield [*selection.space.names, "kernel", *(f"rank{i + 1}" for i in range(ranks)), *more]
     for pick in selection.picks:
         values = pick.get("size") or pick["problem"].values()
         names = [pick["kernel"], *pick["ranked"], *[""] * ranks][: ranks + 1]
-        writer.writerow([*map(_as_text, [*values, *names]), *(pick[key] for key in more)])
+        yield [*values, *names, *(pick[key] for key in more)]
 
 
 def _print(pick: PickRecord, selection: Selection) -> None:
@@ -93,7 +85,7 @@ def select(
     if json:
         output.print_json(selection.picks)
     elif csv:
-        _print_csv(selection)
+        output.print_csv(_csv_rows(selection))
     warnings = 0
     for pick in selection.picks:
         if not (json or csv):

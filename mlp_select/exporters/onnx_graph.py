@@ -115,7 +115,7 @@ def _stack(columns: Sequence[GraphValue]) -> GraphValue:
 # The functions of NumPy that the shared code calls. A dimension or a feature is `[rows, 1]`.
 XP = SimpleNamespace(
     argmax=_argmax,
-    astype=GraphValue.astype,
+    float32=lambda x: x.astype(np.float32),
     floor=lambda x: x.apply("Floor"),
     log=lambda x: x.apply("Log"),
     log2=lambda x: x.apply("Log") / math.log(2),

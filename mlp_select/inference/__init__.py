@@ -1,1 +1,1 @@
-"""The selector, and picking with it as Tensile's runtime does."""
+"""The selector, and picking kernels with it in JAX and in NumPy."""

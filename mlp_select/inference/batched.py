@@ -1,8 +1,8 @@
-"""Running a jitted function of sizes over any number of them.
+"""Running a jitted function over any number of problems.
 
-Sizes on the host are checked, cut into chunks and padded to one of a few lengths. So memory does
-not grow with rows times kernels, and the number of compiles is bounded. Large batches are split
-over the local devices.
+Problems on the host are cut into chunks and padded to one of a few lengths. So memory does not grow
+with problems times kernels, and the number of compiles is bounded. Large batches are split over the
+local devices.
 """
 
 import os
@@ -19,18 +19,21 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mlp_select.gemm.sizes import as_int32
 from mlp_select.network.weights import Array
 
-RowFunction = Callable[[Any, jax.Array], jax.Array]  # (arrays, sizes [rows, 4]) -> [rows, ...]
+# This takes a pytree of arrays and problems `[rows, dimensions]`, and returns `[rows, ...]`.
+RowFunction = Callable[[Any, jax.Array], jax.Array]
 
-_LENGTHS = (16, 128, 1024, 4096, 32768)  # rows for each device in one call
-_MOST_ON_ONE_DEVICE = 1024
-_CPU_STEP = 512  # rows in one pass of the network, so that its activations stay in the cache
+# A CPU takes this many rows through the network at once, so the activations stay in its cache.
+# With a power of two, 512, `pick` took a quarter longer.
+_CPU_STEP = 496
+_LENGTHS = (16, 128, 2 * _CPU_STEP, 8 * _CPU_STEP, 64 * _CPU_STEP)  # Rows in one device's call.
+_MOST_ON_ONE_DEVICE = _LENGTHS[2]
 _ROWS = "rows"
 
 
 def _in_steps(function: RowFunction, arrays: object, sizes: jax.Array) -> jax.Array:
     rows = sizes.shape[0]
     step = _CPU_STEP if jax.default_backend() == "cpu" else _LENGTHS[-1]
-    if not isinstance(rows, int) or rows <= step:  # jax.export's shapes can be symbolic
+    if not isinstance(rows, int) or rows <= step:  # Under `jax.export`, a shape can be symbolic.
         return function(arrays, sizes)
     padded = jnp.pad(sizes, ((0, -rows % step), (0, 0)), constant_values=1)
     steps = padded.reshape(-1, step, sizes.shape[1])
@@ -69,24 +72,24 @@ def _on_host(function: RowFunction, arrays: object, sizes: np.ndarray) -> np.nda
 
     def run(start: int) -> np.ndarray:
         part = sizes[start : start + length]
-        with jax.core.eval_context():  # all is known, so compute it even inside a caller's `jit`
+        with jax.core.eval_context():  # All is known, so compute it even inside a caller's `jit`.
             return np.asarray(_start(function, arrays, part, length, shares))[: len(part)]
 
     if len(sizes) <= length:
         return run(0)
     # XLA cannot spread products this small over the cores, but it runs whole chunks side by side.
-    # Several devices are busy with one chunk already.
+    # With several devices, one chunk keeps them all busy.
     with ThreadPoolExecutor(os.cpu_count() if shares == 1 else 1) as pool:
         return np.concatenate(list(pool.map(run, range(0, len(sizes), length))))
 
 
 def is_traced(tree: object) -> bool:
-    """Whether a JAX transformation stands in for any of these arrays."""
+    """Return whether a JAX transformation stands in for any of these arrays."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def over_sizes(function: RowFunction, arrays: object, sizes: Array) -> jax.Array:
-    """`function` for sizes `[..., 4]`: checked ones in NumPy, or those of a JAX transformation."""
+    """Apply `function` to problems `[..., dimensions]`: checked NumPy arrays, or traced ones."""
     result: Array
     rows = sizes.reshape(-1, sizes.shape[-1])
     if not isinstance(rows, np.ndarray):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from mlp_select.inference.pick_rule import NONE, pick_positions, runtime_order
 from mlp_select.network.forward import forward
 from mlp_select.network.jax_ops import JAX_UNITS_FIRST
 from mlp_select.network.ranges import Ranges
+from mlp_select.network.sparse_forward import SparseBlock, apply_sparse_block, sparse_blocks
 from mlp_select.network.sparsity import without_unused_units
 from mlp_select.network.weights import Array, Network
 from mlp_select.space.features import split_dimensions
@@ -28,12 +29,15 @@ _MANY_SIZES = 100_000
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Arrays:
+    """What the jitted functions need of a selector. Unlike it, this has no kernel names."""
+
     network: Network
     ranges: Ranges | None
     table: Array  # Each logit's solution index.
     order: Array  # The logits in the order of the runtime's list.
     conditions: Rule | None  # See `_conditions`.
     space: Space = field(metadata={"static": True})
+    sparse: tuple[SparseBlock, ...] = ()  # These stand in for the first blocks.
 
 
 def _conditions(rules: Sequence[Rule]) -> Rule | None:
@@ -64,7 +68,10 @@ def _argmax(scores: jax.Array) -> jax.Array:
 def _scores(arrays: _Arrays, problems: jax.Array) -> jax.Array:
     """Return the logits as `[kernels, rows]`."""
     dimensions = split_dimensions(arrays.space, problems, jnp)
-    return forward(arrays.network, arrays.space, dimensions, JAX_UNITS_FIRST, arrays.ranges)
+    shortcuts = [partial(apply_sparse_block, block) for block in arrays.sparse]
+    return forward(
+        arrays.network, arrays.space, dimensions, JAX_UNITS_FIRST, arrays.ranges, shortcuts
+    )
 
 
 def _is_valid(space: Space, problems: jax.Array) -> jax.Array:
@@ -129,8 +136,11 @@ class JaxPicker:
     def _without_zeros(self) -> _Arrays:
         weights = jax.device_get((self._arrays.network, self._arrays.ranges))
         network, ranges = without_unused_units(*weights)
+        sparse = sparse_blocks(network.blocks)
         with jax.ensure_compile_time_eval():
-            return jax.device_put(replace(self._arrays, network=network, ranges=ranges))
+            return jax.device_put(
+                replace(self._arrays, network=network, ranges=ranges, sparse=sparse)
+            )
 
     def _run(self, function: RowFunction, problems: ArrayLike) -> jax.Array:
         space = self._arrays.space

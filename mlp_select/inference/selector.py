@@ -242,15 +242,18 @@ class Selector(Pytree):
 
     def _row(self, m: Any, n: Any, k: Any, batch: Any, others: dict[str, Any]) -> Sequence[int]:
         """Encode the arguments of `select` as Python ints within int32."""
-        size = (m, n, 1 if batch is None else batch, k)
-        is_plain = type(m) is type(n) is type(k) is type(size[2]) is int
+        count = 1 if batch is None else batch
+        # The usual call skips `space.row`, which would take as long as the network.
         if (
-            is_plain
+            type(m) is type(n) is type(k) is type(count) is int
+            and 0 < m <= INT32_MAX
+            and 0 < n <= INT32_MAX
+            and 0 < k <= INT32_MAX
+            and 0 < count <= INT32_MAX
             and self.space.is_gemm
             and not others
-            and 0 < min(size) <= max(size) <= INT32_MAX
         ):
-            return size
+            return m, n, count, k
         given = {"m": m, "n": n, "k": k, "batch": batch}
         row = self.space.row({x: y for x, y in given.items() if y is not None} | others)
         return as_int32(np.array(row)).tolist() if self.space.is_gemm else row

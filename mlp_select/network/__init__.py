@@ -1,1 +1,1 @@
-"""Tensile's network: its features, its weights and forward pass, and the Flax module."""
+"""The residual MLP of Tensile: its weights, its forward pass and its Flax module."""

@@ -59,7 +59,7 @@ def apply_block(
 
 
 def _range_shifts(ranges: Ranges, size: Sequence[Tensor], ops: Ops) -> list[Tensor]:
-    inside = ops.stack([ops.xp.astype(box.holds(size), np.float32) for box in ranges.boxes])
+    inside = ops.stack([ops.xp.float32(box.holds(size)) for box in ranges.boxes])
     return [ops.matmul(inside, biases) for biases in (ranges.linear1, ranges.res)]
 
 
@@ -69,13 +69,16 @@ def activations(
     problem: Sequence[Tensor],
     ops: Ops = NUMPY,
     ranges: Ranges | None = None,
+    shortcuts: Sequence[Callable[[Tensor], Tensor]] = (),
 ) -> Tensor:
-    """Return the outputs of the last block. `problem` holds one array for each dimension."""
+    """Return the outputs of the last block. The arguments are those of `forward`."""
     x = ops.stack(feature_columns(space, problem, ops.xp))
     x = standardise(network.mean, network.scale, x, ops)
     for number, block in enumerate(network.blocks):
-        shifts = _range_shifts(ranges, problem, ops) if ranges and number == ranges.block else None
-        x = apply_block(block, x, ops, shifts)
+        if ranges is not None and number == ranges.block:
+            x = apply_block(block, x, ops, _range_shifts(ranges, problem, ops))
+        else:
+            x = shortcuts[number](x) if number < len(shortcuts) else apply_block(block, x, ops)
     return x
 
 
@@ -85,6 +88,12 @@ def forward(
     problem: Sequence[Tensor],
     ops: Ops = NUMPY,
     ranges: Ranges | None = None,
+    shortcuts: Sequence[Callable[[Tensor], Tensor]] = (),
 ) -> Tensor:
-    """Return a logit for each kernel. `problem` holds one array for each dimension."""
-    return apply_layer(network.dense, activations(network, space, problem, ops, ranges), ops)
+    """Return a logit for each kernel.
+
+    `problem` holds one array of encoded values for each dimension. `shortcuts` are faster ways to
+    compute the first blocks.
+    """
+    x = activations(network, space, problem, ops, ranges, shortcuts)
+    return apply_layer(network.dense, x, ops)

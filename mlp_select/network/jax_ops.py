@@ -26,5 +26,5 @@ JAX_UNITS_FIRST = Ops(
     stack=jnp.stack,
     matmul=lambda x, kernel: jnp.tensordot(kernel.T, x, axes=1, precision="highest"),
     broadcast=lambda vector, x: jax.lax.broadcast_in_dim(vector, x.shape, (0,)),
-    relu=jax.nn.relu,
+    relu=lambda x: jnp.where(x > 0, x, 0),  # One instruction, where `maximum` also tests for NaN.
 )

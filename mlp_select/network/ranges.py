@@ -1,8 +1,8 @@
 """Size ranges: how one network tells apart sizes that Tensile's clamp makes equal.
 
 A deployed library can hold a row for each range of sizes, each with its own copy of the network.
-The copies differ only in the biases of one block, which is what an extra input for the range
-comes to once it is folded in.
+Training gives one block an extra input for each range. That input is 0 or 1, so the copies differ
+only in the biases of that block.
 """
 
 from collections.abc import Sequence
@@ -24,13 +24,15 @@ class Box(NamedTuple):
     high: Size = (INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX)
 
     def holds(self, size: Sequence[Number]) -> Number:
-        """For one size within int32, or for four arrays."""
-        inside = True
+        """Return whether a size is in the box. It is four numbers within int32, or four arrays."""
+        inside = size[0] >= 1  # A bound that no size can pass is not worth a comparison.
         for x, low, high in zip(size, self.low, self.high, strict=True):
-            inside = inside & (x >= low) & (x <= high)
+            inside = inside & (x >= low) if low > 1 else inside
+            inside = inside & (x <= high) if high < INT32_MAX else inside
         return inside
 
     def intersection(self, other: "Box") -> "Box | None":
+        """Return the sizes that are in both boxes, or None if there are none."""
         low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
         return Box(tuple(low.tolist()), tuple(high.tolist())) if (low <= high).all() else None
 
@@ -50,10 +52,20 @@ class Ranges(Pytree):
     block: int
 
     def box_of(self, size: Sequence[int]) -> int | None:
-        return next((i for i, box in enumerate(self.boxes) if box.holds(size)), None)
+        """Return the position of the box that holds one size, or None."""
+        m, n, batch, k = size
+        for position, (low, high) in enumerate(self.boxes):  # `holds` would double `select`'s time.
+            if (
+                low[0] <= m <= high[0]
+                and low[1] <= n <= high[1]
+                and low[2] <= batch <= high[2]
+                and low[3] <= k <= high[3]
+            ):
+                return position
+        return None
 
     def folded(self, network: Network, box: int) -> Network:
-        """The plain network that serves one box."""
+        """Return the network with one box's biases added, which serves the sizes in that box."""
         linear1, _, res = block = network.blocks[self.block]
         block = block._replace(
             linear1=Layer(linear1.kernel, linear1.bias + self.linear1[box]),

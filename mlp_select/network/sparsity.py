@@ -1,6 +1,6 @@
-"""The zeros of a network. Its constructed first blocks are little else.
+"""Rearranging a network so that it computes the same logits with less work.
 
-Nothing here asks how a network was made, so a foreign or pruned one gains as well.
+This looks only at the weights, so a network from elsewhere or a pruned one gains as well.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from mlp_select.network.weights import Array, Block, Layer, Network
 
 
 def _used(*kernels: Array) -> np.ndarray:
-    """Which inputs of these layers have a weight. The first is kept, so no layer is empty."""
+    """Return which inputs of these layers have a weight. One is always kept, so none is empty."""
     used = np.count_nonzero(np.hstack(kernels), axis=1) > 0
     used[0] |= not used.any()
     return used
@@ -21,7 +21,7 @@ def _cut(layer: Layer, inputs: np.ndarray, outputs: np.ndarray) -> Layer:
 
 
 def without_unused_units(network: Network, ranges: Ranges | None) -> tuple[Network, Ranges | None]:
-    """The same function, as NumPy arrays, less the units that no logit depends on.
+    """Return the network and its ranges in NumPy, without the units that no logit depends on.
 
     Training gives no weight to an input that never varied, such as the batch in unbatched data.
     """
@@ -43,13 +43,12 @@ def without_unused_units(network: Network, ranges: Ranges | None) -> tuple[Netwo
             shifts = np.asarray(ranges.linear1)[:, hidden], np.asarray(ranges.res)[:, outputs]
             ranges = Ranges(*shifts, ranges.boxes, number)
         outputs = inputs
-    return Network(
-        np.asarray(network.mean), np.asarray(network.scale), tuple(blocks), dense
-    ), ranges
+    mean, scale = np.asarray(network.mean), np.asarray(network.scale)
+    return Network(mean, scale, tuple(blocks), dense), ranges
 
 
 def joined(block: Block) -> Layer:
-    """`res` and `linear2` as one layer, of the block's inputs and then its hidden units."""
+    """Return `res` and `linear2` as one layer, which reads the inputs and then the hidden units."""
     return Layer(
         np.vstack([block.res.kernel, block.linear2.kernel]), block.res.bias + block.linear2.bias
     )

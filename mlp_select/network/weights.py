@@ -1,7 +1,7 @@
-"""Tensile's network as immutable arrays.
+"""The network's weights, as immutable arrays.
 
-Inference uses these directly, because importing Flax also imports optax. `forward.py` runs them in
-JAX, and `flax_module.py` has the same network as NNX modules.
+Inference uses these directly, because importing Flax also imports optax. `forward.py` runs them,
+and `flax_module.py` wraps them in NNX modules for training.
 """
 
 from collections.abc import Sequence
@@ -16,11 +16,15 @@ Array = Union["jax.Array", np.ndarray]
 
 
 class Layer(NamedTuple):
+    """The weights of Tensile's DenseLayer."""
+
     kernel: Array  # [in, out], as in Flax
     bias: Array  # [out]
 
 
 class Block(NamedTuple):
+    """The weights of Tensile's ResBlock."""
+
     linear1: Layer
     linear2: Layer
     res: Layer
@@ -29,7 +33,7 @@ class Block(NamedTuple):
 class Network(NamedTuple):
     """The weights of Tensile's network: a scaler, residual blocks and a final layer.
 
-    The 12 features of a size become `x = (features - mean) / scale`. Each block then computes
+    The features of a problem become `x = (features - mean) / scale`. Each block then computes
     `x = relu(linear2(relu(linear1(x))) + res(x))`, and `dense(x)` gives a logit for each kernel.
     A layer is `x @ kernel + bias`.
 
@@ -39,13 +43,14 @@ class Network(NamedTuple):
     (((8, 6),), (6, 3), 234)
     """
 
-    mean: Array  # [12]
-    scale: Array  # [12]
+    mean: Array  # [features]
+    scale: Array  # [features]
     blocks: tuple[Block, ...]
     dense: Layer
 
     @property
     def layers(self) -> tuple[Layer, ...]:
+        """Every layer, in order."""
         return (*(layer for block in self.blocks for layer in block), self.dense)
 
     @property
@@ -60,7 +65,7 @@ class Network(NamedTuple):
 
 
 def count_macs(inputs: int, widths: Sequence[tuple[int, int]], outputs: int) -> int:
-    """The multiply-adds of blocks with these widths and of a final layer."""
+    """Return the multiply-adds of blocks with these widths and of a final layer."""
     total = 0
     for hidden, out in widths:
         total += inputs * hidden + hidden * out + inputs * out

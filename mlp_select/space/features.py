@@ -25,26 +25,44 @@ MODULUS = 256
 
 # With this as `xp`, the formulas work on the plain numbers of a single problem.
 PYTHON = SimpleNamespace(
-    astype=lambda x, _: x, floor=math.floor, log=math.log, log2=math.log2, minimum=min, maximum=max
+    float32=float,
+    floor=math.floor,
+    log=math.log,
+    log2=math.log2,
+    minimum=lambda x, y: x if x < y else y,  # This takes half the time of the built-in `min`.
+    maximum=lambda x, y: x if x > y else y,
 )
 
 
 def _gemm_features(size: Sequence[Number], xp: Any) -> list[Number]:
     # Every whole number up to the clamp is exact in float32.
-    m, n, batch, k = map(xp.minimum, (xp.astype(x, np.float32) for x in size), CLAMP)
-    work = m * n * k / 1e9
-    traffic = (m * n + m * k + k * n) / 1e6
-    # XLA does not vectorise `%` on a CPU.
-    remainders = (x - xp.floor(x / MODULUS) * MODULUS for x in (m, n, k))
-    return [m, n, k, batch, xp.log(m * n), *remainders, batch, work, traffic, work / traffic]
+    m, n, batch, k = map(xp.minimum, map(xp.float32, size), CLAMP)
+    area = m * n
+    work = area * k / 1e9
+    traffic = (area + m * k + k * n) / 1e6
+    # These are the remainders. XLA does not vectorise `%` on a CPU.
+    rest_m = m - xp.floor(m / MODULUS) * MODULUS
+    rest_n = n - xp.floor(n / MODULUS) * MODULUS
+    rest_k = k - xp.floor(k / MODULUS) * MODULUS
+    return [
+        m,
+        n,
+        k,
+        batch,
+        xp.log(area),
+        rest_m,
+        rest_n,
+        rest_k,
+        batch,
+        work,
+        traffic,
+        work / traffic,
+    ]
 
 
 def _number_features(x: Number, xp: Any) -> list[Number]:
     alignment = x & -x  # This is the largest power of two that divides x, or 0 for 0.
-    return [
-        xp.log2(xp.astype(x, np.float32) + 1),
-        xp.log2(xp.maximum(xp.astype(alignment, np.float32), 1)),
-    ]
+    return [xp.log2(xp.float32(x) + 1), xp.log2(xp.maximum(xp.float32(alignment), 1))]
 
 
 def feature_columns(space: Space, problem: Sequence[Number], xp: Any) -> list[Number]:
@@ -54,7 +72,7 @@ def feature_columns(space: Space, problem: Sequence[Number], xp: Any) -> list[Nu
     columns = []
     for dimension, x in zip(space.dimensions, problem, strict=True):
         if dimension.categories:
-            columns += [xp.astype(x == i, np.float32) for i in range(len(dimension.categories))]
+            columns += [xp.float32(x == i) for i in range(len(dimension.categories))]
         else:
             columns += _number_features(x, xp)
     return columns
@@ -87,11 +105,6 @@ def features(sizes: Any) -> Any:
     import jax.numpy as jnp
 
     return features_of(GEMM, sizes, jnp)
-
-
-def features_in_numpy(sizes: np.ndarray) -> np.ndarray:
-    """Return Tensile's features in NumPy."""
-    return features_of(GEMM, sizes)
 
 
 def features_of_one(*size: int) -> list[float]:

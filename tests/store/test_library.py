@@ -1,7 +1,9 @@
 """Installed libraries and shipped logic files, in a selector's place."""
 
 import csv
+import dataclasses
 import io
+import pickle
 import shutil
 import zlib
 from dataclasses import replace
@@ -47,6 +49,18 @@ def test_a_library_picks_from_python(install):
     assert library.table == tuple(ALL)
     with pytest.raises(ms.InputError, match="is no network"):
         library.logits(IN_EXACT)
+
+
+def test_a_library_is_an_ordinary_value_that_still_counts_as_a_selector(install, tmp_path):
+    library = ms.load(install, problem_type="nn half", gpu="gfx942 304cu")
+    assert isinstance(library, ms.Selector)
+    assert not hasattr(library, "network")
+    tagged = library.replace(metadata=ms.Metadata({"rack": 7}))
+    for copy in (tagged, pickle.loads(pickle.dumps(tagged)), dataclasses.replace(tagged)):
+        assert (copy.metadata.read("rack", "s64"), copy.pick(IN_EXACT)) == (7, 2)
+    assert (library.kernels[2], library.device.cu_count) == (library.name(2), 304)
+    with pytest.raises(ms.InputError, match="is no network"):
+        ms.save(library, tmp_path / "selector")
 
 
 def test_a_row_that_cannot_be_evaluated_is_not_guessed(cli, install):
