@@ -1,4 +1,7 @@
-"""The same network in NumPy, in ONNX Runtime and in C, written as a careful user would."""
+"""The peers of `speed.py`: the same network in NumPy, in ONNX Runtime and in C.
+
+Each is written as a careful user would write it, and shares no computation with the package.
+"""
 
 import ctypes
 import math
@@ -14,7 +17,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from mlp_select.network.weights import Layer, Network
 
-Picker = Callable[[np.ndarray], np.ndarray]
+PickFunction = Callable[[np.ndarray], np.ndarray]
 
 
 def _features(sizes: np.ndarray) -> np.ndarray:
@@ -34,23 +37,24 @@ def _logits(network: Network, features: np.ndarray) -> np.ndarray:
 
 
 def numpy_one(network: Network, m: int, n: int, k: int) -> int:
+    """Pick for one size, by a plain forward pass in NumPy."""
     m, n, k = min(m, 16384), min(n, 16384), min(k, 16384)
     g, r = m * n * k / 1e9, (m * n + m * k + k * n) / 1e6
     features = [m, n, k, 1, math.log(m * n), m % 256, n % 256, k % 256, 1, g, r, g / r]
     return int(_logits(network, np.array(features, np.float32)).argmax())
 
 
-def in_chunks(pick: Picker, rows: int) -> Picker:
+def in_chunks(pick: PickFunction, rows: int) -> PickFunction:
     return lambda sizes: np.concatenate(
         [pick(sizes[i : i + rows]) for i in range(0, len(sizes), rows)]
     )
 
 
-def numpy_picker(network: Network) -> Picker:
+def numpy_picker(network: Network) -> PickFunction:
     return lambda sizes: _logits(network, _features(sizes)).argmax(axis=1)
 
 
-def onnx_picker(network: Network) -> Picker:
+def onnx_picker(network: Network) -> PickFunction:
     nodes: list[NodeProto] = []
     constants: list[TensorProto] = []
 
@@ -81,14 +85,14 @@ def onnx_picker(network: Network) -> Picker:
 
 
 def onnx_session(model: bytes) -> onnxruntime.InferenceSession:
-    """On the cores that this process may use. ONNX Runtime's default ignores `taskset`."""
+    """Open a model on the cores that this process may use. The default ignores `taskset`."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def c_pickers(network: Network, header: bytes, flags: Sequence[str]) -> dict[str, Picker]:
-    """The exported header and the plain loop, from one run of the compiler."""
+def c_pickers(network: Network, header: bytes, flags: Sequence[str]) -> dict[str, PickFunction]:
+    """Return the exported header and the plain loop, both from one run of the compiler."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "selector.h").write_bytes(header)
         source, built = Path(__file__).with_name("plain_loop.c"), Path(folder, "picks.so")
@@ -99,7 +103,7 @@ def c_pickers(network: Network, header: bytes, flags: Sequence[str]) -> dict[str
     weights = np.concatenate([network.mean, network.scale, *layers], dtype=np.float32)
     widths = np.array(network.widths, np.int32)
 
-    def picker(function: Callable[..., object], *arguments: object) -> Picker:
+    def picker(function: Callable[..., object], *arguments: object) -> PickFunction:
         def pick(sizes: np.ndarray) -> np.ndarray:
             picks = np.empty(len(sizes), np.int32)
             function(sizes.ctypes, len(sizes), picks.ctypes, *arguments)

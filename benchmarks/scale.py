@@ -1,4 +1,4 @@
-"""The time of training: against a forest, on winner-only data, and on large tables.
+"""Time training: against a forest, on winner-only data, and on large tables.
 
 Every figure is from a fresh process, whose compile cache is empty unless the row says otherwise.
 """
@@ -35,12 +35,15 @@ print(time.perf_counter() - start)
 
 
 class Process(NamedTuple):
+    """The time, the peak memory and the output of a process that has ended."""
+
     seconds: float
     gigabytes: float
     out: str
 
 
 def python(*arguments: object, cache: str | None = None) -> Process:
+    """Run a fresh interpreter, with an empty compile cache unless `cache` names one."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as out:
         env = os.environ | {"XDG_CACHE_HOME": cache or folder}
         env.pop("JAX_COMPILATION_CACHE_DIR", None)
@@ -64,6 +67,7 @@ def compared(title: str, ours: float, peer: str, theirs: float) -> None:
 
 
 def forest(rounds: int) -> None:
+    """Time the whole `train` command against one fit of the peer forest."""
     path = shared_data() / TABLES["a100-mixed"]
     with tempfile.TemporaryDirectory() as cache:
         train(path, cache)
@@ -78,6 +82,8 @@ def forest(rounds: int) -> None:
 
 
 def winners(rounds: int) -> None:
+    """Time a fit on winners alone against fits on full tables."""
+
     def one_fit(name: str) -> float:
         path = shared_data() / TABLES[name]
         return statistics.median(float(python("-c", TIMED_FIT, path).out) for _ in range(rounds))
@@ -88,6 +94,7 @@ def winners(rounds: int) -> None:
 
 
 def large(sizes: int, kernels: int) -> None:
+    """Show how the time and the memory grow when a table has ten times the rows."""
     print_header("simulated table", "time", "peak memory", "held-out mean", "best single kernel")
     for rows in (sizes // 10, sizes):
         seconds, gigabytes, out = train(f"simulated:{rows}x{kernels}")

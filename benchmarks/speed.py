@@ -1,4 +1,7 @@
-"""Each job beside its peer, in one run. Times are medians of rounds in which they take turns."""
+"""Time picking, starting up and loading, each beside a peer in the same run.
+
+A time is the median of several rounds, in which a job and its peer take turns.
+"""
 
 import argparse
 import logging
@@ -30,6 +33,8 @@ from common import (
 import mlp_select as ms
 from mlp_select.data.raw_table import named_kernel
 from mlp_select.exporters.c_header import encode_c
+from mlp_select.network.sparse_forward import sparse_blocks
+from mlp_select.network.sparsity import without_unused_units
 from mlp_select.tensile.logic_reader import read_logic
 
 BUDGETS = (7_000, 30_000, 100_000)
@@ -46,28 +51,41 @@ def random_sizes(rows: int) -> np.ndarray:
 
 
 def plain(selector: ms.Selector) -> ms.Selector:
-    """The peers run the network alone, so ours does too."""
+    """Return the selector without ranges and size conditions, which the peers do not have."""
     kernels = tuple(ms.Kernel(name) for name in selector.kernels)
     return ms.Selector(jax.device_get(selector.network), kernels)
 
 
-def in_best_chunks(picker: peers.Picker, sizes: np.ndarray) -> Callable[[], np.ndarray]:
+def in_best_chunks(picker: peers.PickFunction, sizes: np.ndarray) -> Callable[[], np.ndarray]:
+    """Return the peer's job, in the chunk size with which it is fastest."""
     chunked = {str(rows): peers.in_chunks(picker, rows) for rows in (512, 2048, 8192, 32_768)}
     seconds = median_seconds({x: partial(job, sizes[:65_536]) for x, job in chunked.items()}, 3)
     return partial(chunked[min(seconds, key=seconds.__getitem__)], sizes)
 
 
+def macs_done(network: ms.Network) -> int:
+    """Return the multiply-adds that `pick` really does for one size of a large batch."""
+    if jax.default_backend() != "cpu":
+        return network.macs
+    network, _ = without_unused_units(network, None)
+    sparse = sparse_blocks(network.blocks)
+    rest = network._replace(blocks=network.blocks[len(sparse) :])
+    return sum(block.macs for block in sparse) + rest.macs
+
+
 def million(selectors: Selectors) -> None:
+    """Time `pick` on a million sizes, against ONNX Runtime, NumPy and a large matrix product."""
     sizes, matrix = random_sizes(1_000_000), np.ones((3000, 3000), np.float32)
     print_header(
         "multiply-adds",
-        "not zero",
+        "really done",
         "`pick`",
         "with ranges and predicates",
         "ONNX Runtime",
         "NumPy",
         "times ONNX Runtime",
         "share of the matmul rate",
+        "the same, of those really done",
         "picks that differ",
     )
     for selector in selectors:
@@ -85,16 +103,18 @@ def million(selectors: Selectors) -> None:
         print_row(
             [
                 f"{network.macs:,}",
-                f"{sum(np.count_nonzero(layer.kernel) for layer in network.layers):,}",
+                f"{macs_done(network):,}",
                 *(f"{seconds[name]:.2f} s" for name in jobs),
                 f"{seconds['onnx'] / seconds['ours']:.2f}",
                 f"{share:.0%} of {2e-9 * rate:.0f} GFLOP/s",
+                f"{share * macs_done(network) / network.macs:.0%}",
                 differ,
             ]
         )
 
 
 def in_c(selectors: Selectors) -> None:
+    """Time the C header against a plain loop over the same weights."""
     sizes = random_sizes(3000)
     print_header(
         "multiply-adds", "flags", "C header", "plain loop", "times as fast", "picks that differ"
@@ -110,13 +130,14 @@ def in_c(selectors: Selectors) -> None:
 
 
 def one_size(selectors: Selectors) -> None:
+    """Time `select` against a plain forward pass in NumPy."""
     sizes = random_sizes(1000)
     triples = sizes[:, [0, 1, 3]].tolist()
 
     def each(function: Callable[..., object]) -> list[object]:
         return [function(*size) for size in triples]
 
-    print_header("multiply-adds", "`select`", "NumPy", "times the peer", "picks unlike the batch's")
+    print_header("multiply-adds", "`select`", "NumPy", "times as fast", "picks unlike the batch's")
     for selector in map(plain, selectors):
         batch = np.array(selector.kernels)[selector.pick(sizes)]
         differ = np.sum(each(selector.select) != batch)
@@ -130,6 +151,7 @@ def one_size(selectors: Selectors) -> None:
 
 
 def compiles(selectors: Selectors) -> None:
+    """Count the compiles that batches of many different lengths cause."""
     selector, sizes, count = selectors[len(selectors) // 2], random_sizes(200_000), []
     jax.clear_caches()
     jax.monitoring.register_event_duration_secs_listener(
@@ -145,7 +167,7 @@ def compared(title: str, ours: float, peer: str, theirs: float) -> None:
 
 
 def start_up(selectors: Selectors) -> None:
-    """Whole processes, each in a fresh interpreter."""
+    """Time whole commands, each in a fresh interpreter, against importing JAX."""
     selector = selectors[len(selectors) // 2]
     run = partial(subprocess.run, check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -169,6 +191,7 @@ def start_up(selectors: Selectors) -> None:
 
 
 def reading() -> None:
+    """Time reading a real tuning folder, against pandas."""
     with (
         tempfile.TemporaryDirectory() as folder,
         tarfile.open(shared_data() / MI350X_ARCHIVE) as archive,
@@ -179,7 +202,7 @@ def reading() -> None:
             "ours": partial(ms.read_benchmarks, folder),
             "pandas": lambda: [pd.read_csv(x).shape for x in files],
         }
-        os.sync()  # or the first job pays for writing the unpacked files out
+        os.sync()  # Otherwise the first job pays for writing the unpacked files to disk.
         seconds = median_seconds(jobs, 1)
         for solutions in Path(folder).rglob("*.yaml"):
             solutions.unlink()
@@ -192,7 +215,7 @@ def reading() -> None:
 
 
 def loading() -> None:
-    """A network over the 550 solutions of a shipped logic file."""
+    """Time loading a network over the 550 solutions of a shipped logic file, against PyYAML."""
     (path,) = shared_data().glob("hipblaslt-logic/gfx942/GridBased/*HF8*")
     kernels = read_logic(yaml.load(lzma.decompress(path.read_bytes()), yaml.CSafeLoader)).kernels
     selector = ms.Selector(

@@ -58,7 +58,10 @@ def test_a_library_is_an_ordinary_value_that_still_counts_as_a_selector(install,
     tagged = library.replace(metadata=ms.Metadata({"rack": 7}))
     for copy in (tagged, pickle.loads(pickle.dumps(tagged)), dataclasses.replace(tagged)):
         assert (copy.metadata.read("rack", "s64"), copy.pick(IN_EXACT)) == (7, 2)
-    assert (library.kernels[2], library.device.cu_count) == (library.name(2), 304)
+    assert (library.kernels[library.table.index(2)], library.device.cu_count) == (
+        library.name(2),
+        304,
+    )
     with pytest.raises(ms.InputError, match="is no network"):
         ms.save(library, tmp_path / "selector")
 

@@ -1,6 +1,7 @@
 """The folder of a selector with named dimensions."""
 
 import hashlib
+import json
 
 import exported
 import numpy as np
@@ -101,3 +102,16 @@ def test_a_network_that_does_not_fit_the_space_is_not_written(tmp_path):
 def test_tensiles_files_refuse_another_space_and_say_why(tmp_path):
     with pytest.raises(ms.InputError, match=r"only by \(M, N, batch, K\).* dimensions \(batch, dt"):
         ms.export_logic(exported.named(), tmp_path / "logic.yaml")
+
+
+def test_a_folder_of_format_version_3_opens_whole(root, tmp_path):
+    """The fixture was trained on made-up timings. It must never be changed."""
+    fixture = root / "tests/fixtures/format-3"
+    expected = json.loads((fixture / "expected.json").read_text())
+    ms.save(ms.load(fixture / "selector"), tmp_path / "again")
+    for selector in map(ms.load, (fixture / "selector", tmp_path / "again")):
+        assert [selector.select(**x) for x in expected["problems"]] == expected["kernels"]
+        assert [selector.settings(**x) for x in expected["problems"]] == expected["settings"]
+        logits = selector.logits(selector.space.encode(expected["problems"]))
+        np.testing.assert_allclose(logits, expected["logits"], atol=1e-3)
+        assert selector.provenance.sizes.shape == (40, 3)
