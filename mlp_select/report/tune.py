@@ -15,7 +15,8 @@ KEY = (
 
 _LEAST_GAIN = 1.01  # A smaller speed-up is not worth a change in production.
 _UNSTEADY = 1.1  # An interval whose ends are further apart than this is the GPU's doing.
-_NOTABLY_SLOWER = 0.95
+# The verdict names a size of the workload, or an unseen one, that runs slower than this.
+_NOTABLY_SLOWER, _NOTABLY_SLOWER_UNSEEN = 0.95, 0.8
 _FAULTS = {"timed_out": "hung", "crashed": "crashed", "wrong": "gave a wrong result"}
 
 
@@ -76,6 +77,9 @@ def verdict(result: Mapping[str, Any]) -> str:
         advice, but = "There is no reason to ship it", ": that is no gain"
     elif timed["worst"] < _NOTABLY_SLOWER:
         advice, but = "Ship it with care", f", but the worst size only {timed['worst']:.2f} times"
+    elif (unseen := result["unseen"]) and unseen["worst"] < _NOTABLY_SLOWER_UNSEEN:
+        advice = "Ship it with care"
+        but = f", but one size outside the workload ran only {unseen['worst']:.2f} times as fast"
     else:
         advice = "Ship it"
     return (

@@ -41,7 +41,7 @@ def _draw(rows: Sequence[SizeRow], column: int) -> str:
     axes.set_ylim(min(low.min(), 0.95) - 0.02, max(high.max(), 1.05) * 1.03)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda exponent, _: f"{2**exponent:.0f}"))
-    axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     return svg(axes)
 
 

@@ -199,11 +199,11 @@ def test_with_nothing_to_compare_there_is_no_line(tune, gpu):
 
 
 def test_a_size_that_stock_cannot_run_keeps_its_pick_and_has_no_weight(tune, gpu):
-    gpu.refuse, lacking = [104], (4096, 4096, 1, 8192)
+    gpu.refuse, lacking = [2], stock.IN_EXACT
     result = tune("--json", on=write_sizes("sizes.csv", {**CALLS, lacking: 100})).json
     assert result["coverage"]["left_alone"] == {"sizes": 1, "share": 0}
     assert result["timed"]["speedup"] == pytest.approx(true_speedups(gpu, CALLS)[0], rel=0.01)
-    assert picks(gpu, sizes=[lacking]) == [104]
+    assert picks(gpu, sizes=[lacking]) == [2]
 
 
 def test_a_bench_that_goes_quiet_in_the_check_is_an_error(tune, gpu):

@@ -156,5 +156,10 @@ def test_a_result_check_that_fails_for_all_bans_no_kernel(size):
 )
 def test_the_verdict_claims_a_gain_only_if_the_interval_does(speedup, interval, worst, advice):
     timed = {"speedup": speedup, "interval": interval, "worst": worst}
-    result = {"timed": timed, "baseline": "stock", "problems": [{"tuned": True, "sizes": []}]}
+    result = {
+        "timed": timed,
+        "unseen": None,
+        "baseline": "stock",
+        "problems": [{"tuned": True, "sizes": []}],
+    }
     assert verdict(result).startswith(advice)
