@@ -1,4 +1,4 @@
-"""Reading a long table against pandas, and training many problem types against one.
+"""Compare reading a long table with pandas, and training many problem types with training one.
 
 python benchmarks/reading.py table [ROWS]
 python benchmarks/reading.py types [COUNT]
@@ -45,6 +45,7 @@ class Cost(NamedTuple):
 
 
 def cost(*arguments: object, **environment: str) -> Cost:
+    """Run Python with these arguments, and return what the process cost."""
     start = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
     process = subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.DEVNULL)
@@ -65,6 +66,7 @@ def print_costs(title: str, peer: tuple[str, Cost], ours: tuple[str, Cost]) -> N
 
 
 def long_table(folder: Path, rows: int = 10_000_000) -> None:
+    """Time `read_benchmarks` and `pandas.read_csv` on one CSV, in alternating rounds."""
     path = folder / "long.csv"
     cost("-c", WRITE_TABLE, path, rows, KERNELS)
     jobs = {
@@ -80,7 +82,7 @@ def long_table(folder: Path, rows: int = 10_000_000) -> None:
 
 
 def many_types(folder: Path, count: int = 20) -> None:
-    """Each run starts with no compiled code. The types differ in their sizes and kernels."""
+    """Time `train --all` on types with different sizes and kernels, with no compiled code kept."""
     costs = []
     for types in (1, count):
         data, cache = folder / f"{types}.csv", str(folder / f"cache-{types}")

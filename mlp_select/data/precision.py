@@ -32,8 +32,9 @@ def reduced_precision(kernel: Kernel, types: str, exempt: Collection[str] = ()) 
 
     `exempt` has the keys of settings by which the user wants kernels to compete.
     """
-    rounding, accumulator = set(), set()
-    name = "" if kernel.name.startswith("Cij") else kernel.key.name.lower()
+    if kernel.name.startswith("Cij"):  # Tensile's problem type states the precision.
+        return ""
+    rounding, accumulator, name = set(), set(), kernel.key.name.lower()
     if found := _ROUNDING_IN_NAME.search(name):
         rounding.add(element_type(found[0]).label.replace("xf32", "tf32"))
     accumulator |= {word for word, pattern in _ACCUMULATOR_IN_NAME.items() if pattern.search(name)}

@@ -51,13 +51,6 @@ def _frame_rows(source: Path | Frame, log: ReadLog) -> Iterator[_Rows]:
     return (_Rows(table.header, table.rows()) for table in frame_tables(source, log))
 
 
-def _parsed(parse: Callable[[str], int], cell: str, name: str) -> int:
-    try:
-        return parse(cell)
-    except InputError as error:
-        raise InputError(f"{error} (column {quote(name)})") from None
-
-
 def _calls(table: _Rows, log: ReadLog) -> Iterator[Call]:
     """Yield a call for each row. Columns of kernels or of timings are ignored."""
     with within(table.place_of_header):
@@ -69,28 +62,41 @@ def _calls(table: _Rows, log: ReadLog) -> Iterator[Call]:
             names, ReadOptions(), lambda i: states_type(names[i], first.cells[places[i]].strip())
         )
         counts = column(list(map(key, names)), COUNT_KEYS)
-    whole, or_one = table.numbers.whole, table.numbers.whole_or_one
-    numbers = list(zip((whole, whole, or_one, whole, or_one), (*layout.size, counts), strict=True))
     stating = [places[i] for i in layout.of(Role.PROBLEM)]
 
-    @cache
-    def problem(stated: tuple[str, ...], given: tuple[str, ...]) -> Problem:
-        made = tool.rewrite(dict(zip(inputs.values(), given, strict=True)))
-        own = [(kept[i], cell) for i, cell in zip(stating, stated, strict=True)]
-        return stated_problem(own + [x for x in made.items() if role_of(x[0]) is Role.PROBLEM])
+    def reader(i: int | None, parse: Callable[[str], int]) -> Callable[[list[str]], int]:
+        """Return a function that gives a row's number in column `i`, or 1 without that column."""
+        if i is None:
+            return lambda cells: 1
 
-    for row in chain([first], rows):
+        @cache
+        def number(cell: str) -> int:
+            try:
+                return parse(cell.strip())
+            except InputError as error:
+                raise InputError(f"{error} (column {quote(table.header[places[i]])})") from None
+
+        return lambda cells: number(cells[places[i]])
+
+    @cache
+    def problem(*cells: str) -> Problem:
+        text = dict(zip((*stating, *inputs), map(str.strip, cells), strict=True))
+        made = tool.rewrite({name: text[i] for i, name in inputs.items()})
+        stated = [x for x in made.items() if role_of(x[0]) is Role.PROBLEM]
+        return stated_problem([(kept[i], text[i]) for i in stating] + stated)
+
+    whole, or_one = table.numbers.whole, table.numbers.whole_or_one
+    m, n, batch, k, count = map(
+        reader, (*layout.size, counts), (whole, whole, or_one, whole, or_one)
+    )
+    for line, cells, _ in chain([first], rows):
         log.add("swapped", count=tool.is_swapped)
-        cells = row.cells
-        with within(f"{log.line_word} {row.line}"):
-            m, n, batch, k, count = (
-                1
-                if i is None
-                else _parsed(parse, cells[places[i]].strip(), table.header[places[i]])
-                for parse, i in numbers
-            )
-            own = problem(*(tuple(cells[i].strip() for i in x) for x in (stating, inputs)))
-        yield Call(own, (m, n, batch, k), count, line=row.line)
+        try:
+            own = problem(*[cells[i] for i in (*stating, *inputs)])
+            call = Call(own, (m(cells), n(cells), batch(cells), k(cells)), count(cells), line=line)
+        except InputError as error:
+            raise InputError(f"{log.line_word} {line}: {error}") from None
+        yield call
 
 
 def table_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call] | None:

@@ -151,7 +151,6 @@ FORMATS = (
     Format("profile", _is_profile, _workload),
     NETWORK_YAML,
     Format("YAML", _ends_in(*YAML_ENDINGS), tensile_files.read_yaml),
-    TUNE_TIMINGS,
     Format(
         "hipblaslt-bench output",
         lambda probe: probe.table and bench_log.is_bench_output(probe.table),
@@ -162,6 +161,7 @@ FORMATS = (
         lambda x: x.table and wide_csv.is_header(x.table.keys),
         tensile_files.read_wide_csv,
     ),
+    TUNE_TIMINGS,
     Format("CSV", lambda probe: probe.table, table_files.read_csv),
     Format(
         "Tensile client log",

@@ -97,8 +97,14 @@ def _as_written(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> InputTa
     except pa.ArrowInvalid:
         return None
     for i in (i for i, number in enumerate(is_number) if not number):
-        data = data.set_column(i, header[i], text := data.column(i).combine_chunks())
-        if pc.any(pc.match_substring_regex(text.dictionary, _NEEDS_TIDYING)).as_py():
+        chunks = data.column(i).chunks
+        # One dictionary for all blocks is quicker to use, unless the cells are all different.
+        if chunks and 2 * len(chunks[0].dictionary) <= len(chunks[0]):
+            chunks = [data.column(i).combine_chunks()]
+            data = data.set_column(i, header[i], chunks[0])
+        if any(
+            pc.any(pc.match_substring_regex(x.dictionary, _NEEDS_TIDYING)).as_py() for x in chunks
+        ):
             return None
     if (table := _without_empty_rows(data, csv_file.header_line + 1)) is None:
         return None
