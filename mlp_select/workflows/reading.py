@@ -20,7 +20,7 @@ from mlp_select.data.precision import split_by_precision
 from mlp_select.data.raw_table import RawTable
 from mlp_select.data.simulation import simulated_table
 from mlp_select.data.sources import File, read_files, read_frames, read_solutions
-from mlp_select.errors import InputError, command, first_few, quote
+from mlp_select.errors import InputError, command, first_few, option, quote
 from mlp_select.files.fields import key
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.kernels import Kernel
@@ -194,12 +194,14 @@ def _too_many(dataset: Dataset, problems: Sequence[Problem]) -> InputError:
     largest = sorted(problems, key=dataset.rows, reverse=True)[:MOST_LISTED]
     lines = (f"{listing([x])}  # {dataset.rows(x):,} sizes" for x in largest)
     hint = f"To let them compete, pass {names_option('pool', ['precision'])}"
-    precision = (f"{x}. {hint}" for x in dataset.notes if x.kind == "other_precision")
+    hints = [f"{x}. {hint}" for x in dataset.notes if x.kind == "other_precision"]
+    if dataset.options.dimensions:
+        hints.append(f"For one selector, add the column that tells them apart to {option('dims')}")
     which = "one" if len(largest) == len(problems) else f"one; the {len(largest)} largest are"
     return InputError(
         f"the data mixes {len(problems)} problem types or GPUs, whose kernels do not compete. "
         f"Train a selector for each with {command('train --all', 'train_all')}, or choose "
-        f"{which}:\n" + "\n".join((*lines, *precision))
+        f"{which}:\n" + "\n".join((*lines, *hints))
     )
 
 

@@ -35,7 +35,7 @@ from mlp_select.data.readers.size_list import starts_as_size
 from mlp_select.data.timings.csv_format import find_columns
 from mlp_select.files.packed import is_packed
 from mlp_select.files.text import read_lines
-from mlp_select.hipblaslt.call_log import has_call
+from mlp_select.hipblaslt.call_log import has_call, joined_lines
 from mlp_select.hipblaslt.columns import HEADER, TUNING_FILE
 
 Reader = Callable[[Probe, ReadLog], Contents]
@@ -97,6 +97,12 @@ def _is_profile(probe: Probe) -> bool:
     return probe.ending in YAML_ENDINGS and "function: matmul" in probe.start[:1000]
 
 
+def _is_inductor_log(probe: Probe) -> bool:
+    """Return whether a log has Inductor's blocks, unless a key for Triton's messages was given."""
+    wants_triton = probe.options.triton_key and probe.has_line(triton.PRINTED.search, "Triton")
+    return not wants_triton and probe.has_line(inductor.BLOCK.search, "AUTOTUNE")
+
+
 def _is_size_list(probe: Probe) -> bool:
     lines = Counter(map(starts_as_size, filter(str.strip, read_lines(probe.path))))
     return lines[True] > lines[False]
@@ -118,7 +124,9 @@ TUNE_TIMINGS = Format(
 TUNABLEOP = Format(
     "TunableOp CSV", _has_line(tunableop.LINE, "TunableOp", "Validator"), _read_tunableop
 )
-CALL_LOG = Format("call log", lambda x: x.has_line(has_call, "hipblaslt", "matmul"), _workload)
+CALL_LOG = Format(
+    "call log", lambda probe: any(has_call(x) for _, x in joined_lines(probe.path)), _workload
+)
 
 # The first format that recognises a file is its format. Those that are told by the file's name come
 # first, then those told by its first lines, and last those that take a search of the whole file.
@@ -174,7 +182,7 @@ FORMATS = (
         _log_reader(bench_log.read_bench_log),
     ),
     TUNABLEOP,
-    Format("Inductor log", _has_line(inductor.BLOCK, "AUTOTUNE"), inductor.read_log),
+    Format("Inductor log", _is_inductor_log, inductor.read_log),
     Format("Triton log", _has_line(triton.PRINTED, "Triton autotuning"), triton.read_printed),
     CALL_LOG,
     Format(
@@ -187,7 +195,7 @@ FORMATS = (
         _has_line(_PROFILER_HEADER, "Name"),
         Refusal(f"a profiler's times, with no sizes. {_HOW_TO_MAKE_A_TABLE}", UnusableBenchmarks),
     ),
-    Format("other table", table_files.other_header, table_files.refuse_other_table),
+    Format("CSV", table_files.other_table, table_files.read_csv),
     Format("empty file", lambda probe: not probe.has_line(str.strip, ""), _read_empty),
     Format("size list", _is_size_list, _workload),
     Format("unknown", lambda probe: True, Refusal(_UNKNOWN)),

@@ -14,10 +14,9 @@ from mlp_select.data.options import ReadOptions
 from mlp_select.data.readers import (
     tune_timings,
 )
-from mlp_select.data.readers.csv_text import find_header, header_cells
+from mlp_select.data.readers.csv_text import CsvFile, find_header, header_cells
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import (
-    NotBenchmarks,
     UnusableBenchmarks,
     refused_as,
 )
@@ -25,7 +24,6 @@ from mlp_select.data.readers.tables.layout import layout_of
 from mlp_select.data.readers.tables.units import is_measurement
 from mlp_select.data.timings.csv_format import columns_of
 from mlp_select.errors import within
-from mlp_select.files.fields import Row
 
 if TYPE_CHECKING:
     from mlp_select.data.readers.tables.table import InputTable
@@ -54,16 +52,7 @@ def read_frame(source: Path | Frame, options: ReadOptions, log: ReadLog) -> Cont
     return _read_tables(frame_tables(source, log), medium, options, log)
 
 
-def read_csv(probe: Probe, log: ReadLog) -> Contents:
-    """Read a CSV whose header has the sizes or the named dimensions."""
-    from mlp_select.data.readers.tables.loading import csv_tables
-
-    assert probe.table is not None
-    tables = csv_tables(probe.table, probe.options.dimensions, log)
-    return _read_tables(tables, "CSV", probe.options, log)
-
-
-def other_header(probe: Probe) -> Row | None:
+def other_table(probe: Probe) -> CsvFile | None:
     """Find the header of a table of times that lacks the dimensions which are expected."""
 
     def is_header(keys: list[str]) -> bool:
@@ -72,13 +61,18 @@ def other_header(probe: Probe) -> Row | None:
 
     is_table = probe.ending in (*TABLE_ENDINGS, ".txt") or probe.options.dimensions
     csv_file = find_header(probe.path, is_header) if is_table else None
-    header = next(csv_file.rows()) if csv_file else None
-    return header if header and any(map(is_measurement, header.cells)) else None
+    is_timed = csv_file and any(map(is_measurement, next(csv_file.rows()).cells))
+    return csv_file if is_timed else None
 
 
-def refuse_other_table(probe: Probe, log: ReadLog) -> Contents:
-    """Raise the error that names the missing dimensions, or that suggests some."""
-    if header := other_header(probe):
-        with within(f"line {header.line}"), refused_as(UnusableBenchmarks):
-            layout_of(header_cells(header), probe.options, lambda _: False)
-    raise NotBenchmarks("a table whose header could not be read")
+def read_csv(probe: Probe, log: ReadLog) -> Contents:
+    """Read a CSV. One that lacks the dimensions gets an error that names or suggests them."""
+    csv_file = probe.table or other_table(probe)
+    assert csv_file is not None
+    if not probe.table:  # This refuses a large file before it is parsed.
+        with within(f"line {csv_file.header_line}"), refused_as(UnusableBenchmarks):
+            layout_of(header_cells(next(csv_file.rows())), probe.options, lambda _: False)
+    from mlp_select.data.readers.tables.loading import csv_tables
+
+    tables = csv_tables(csv_file, probe.options.dimensions, log)
+    return _read_tables(tables, "CSV", probe.options, log)

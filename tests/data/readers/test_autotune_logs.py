@@ -127,7 +127,7 @@ def test_tritons_printed_winners_are_the_kernels_of_its_cache(tmp_path):
     log = (
         printed("mm", (8, 16, 32), 32) + printed("scale", (8,), 1) + printed("mm", (9, 16, 32), 64)
     )
-    table = read(tmp_path, log + printed("mm", (1, 1, 1), 128)[:-30], triton_key="K,M,N")
+    table = read(tmp_path, MM + log + printed("mm", (1, 1, 1), 128)[:-30], triton_key="K,M,N")
     (tmp_path / "mm.autotune.json").write_text(triton_file([8, 16, 32], [1, 2]))
     cached = ms.read_benchmarks(tmp_path / "mm.autotune.json")
     assert (table.kind, table.solutions, table.problem) == (

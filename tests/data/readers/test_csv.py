@@ -182,6 +182,7 @@ def test_appended_runs_have_their_own_columns(tmp_path, cut):
     )
     assert cells_of(benchmarks) == {**CELLS, (B, "z"): 2, (B, "x"): 3}
     assert notes_of(benchmarks)["repeated_header"] == 1
+    assert ms.read_workload(tmp_path / "data.csv").calls.tolist() == [1, 2]
 
 
 def test_an_appended_long_run(tmp_path):

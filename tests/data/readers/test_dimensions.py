@@ -154,6 +154,16 @@ def test_an_algorithm_may_be_a_hundred_times_faster():
     assert (table.notes, set(table.winners)) == ((), {0})
 
 
+def test_a_dimension_may_have_any_name(path):
+    table = ms.read_benchmarks(path('"<a, b>",kernel,us\n1,x,2\n'), dims=["<a, b>"])
+    assert table.space.names == ("<a, b>",)
+
+
+def test_data_types_outside_dims_are_problem_types():
+    with pytest.raises(ms.InputError, match=r"mixes 2(?s:.*)add the column .* to `dims`"):
+        ms.read_benchmarks(frame(), dims="length,pad,causal")
+
+
 def test_thirty_two_dimensions_and_no_more():
     rows = np.random.default_rng(0).integers(0, 2**31, (300, 33))
     wide = pd.DataFrame(rows).add_prefix("d").assign(a_us=1, b_us=2)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from mlp_select.data.notes import ReadLog
+from mlp_select.data.readers import wide_csv
 from mlp_select.data.readers.csv_text import CsvFile, check_width, header_cells
 from mlp_select.data.readers.tables.header import NAME_KEYS, SIZE_KEYS
 from mlp_select.data.readers.tables.units import is_main_measurement
@@ -32,7 +33,10 @@ def whole_rows(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator
     header = next(rows)
     header = header._replace(cells=header_cells(header))
     (named, needed), line_of_width = _needed(header.cells, dims), dict[int, int]()
+    is_tensiles = wide_csv.is_header(csv_file.keys)
     for row in rows:
+        if is_tensiles and (start := wide_csv.header_within(row)):
+            row = row._replace(cells=row.cells[start:])
         has_number = any(cell.strip().isdigit() for cell in row.cells)
         if not has_number and csv_file.is_header(list(map(key, row.cells))):
             log.add("repeated_header", row.line)
