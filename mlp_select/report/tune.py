@@ -91,11 +91,12 @@ def verdict(result: Mapping[str, Any]) -> str:
 def coverage(result: Mapping[str, Any]) -> str:
     """Return a sentence on how much of the workload was, or would be, searched and checked."""
     own = result["coverage"]
+    names = ["searched"] * bool(own["searched"]["sizes"]) + ["checked", "left_alone"]
     parts = (
-        f"{own[name]['sizes']:,} {name.replace('_', ' ')} ({percent(own[name]['share'])}"
-        for name in ("searched", "checked", "left_alone")
+        f"{own[x]['sizes']:,} {x.replace('_', ' ')} ({percent(own[x]['share'])} of the work)"
+        for x in names
     )
-    return "The workload has {:,} sizes: {} of the work), {}), {}).".format(own["sizes"], *parts)
+    return f"The workload has {own['sizes']:,} sizes: {', '.join(parts)}."
 
 
 def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:

@@ -53,6 +53,7 @@ def contents(folder):
 
 def test_from_a_log_to_a_faster_library_despite_bad_kernels(cli, gpu, tiny):
     gpu.hang, gpu.crash, gpu.wrong, gpu.flattered = [106], [2], [102], [105]
+    gpu.lies = {108: 1e-3}
     Path("more.log").write_text(call(SIZES[0], transposes="TT"))
     options = "-c", tiny, "--max-timings", 90, "--iterations", 7, "--json"
     result = cli("tune", "calls.log", "more.log", "-o", "out", *options).json
@@ -76,6 +77,7 @@ def test_from_a_log_to_a_faster_library_despite_bad_kernels(cli, gpu, tiny):
     page = Path(result["report"]).read_text()
     assert f"<h1>Ship it: the workload&#39;s kernels run {result['timed']['speedup']:.2f} t" in page
     assert (page.count("<svg"), "M=4096, K=4096" in page, "iterations 7" in page) == (2, True, True)
+    assert "impossible times were ignored" in page
     assert len(ms.read_benchmarks("out/timings.csv").sizes) > 20
     assert not any(x.is_symlink() or "unchecked" in x.name for x in Path("out").rglob("*"))
 
@@ -141,7 +143,8 @@ def test_another_workload_adds_to_the_folder(tune, gpu, is_from_an_earlier_relea
     if is_from_an_earlier_release:
         Path("out/workload.csv").unlink()
     Path("other.log").write_text(call((2048, 16, 1, 8192), more="--bias_vector") + call(SIZES[0]))
-    result = tune("--json", on="other.log").json
+    result = tune("--json", "--rotating", 64, on="other.log").json
+    assert "another setting for rotating" in result["notes"][0]
     assert picks(gpu) == first != picks(gpu, "rocm")
     assert [len(x["other_sizes"]) for x in result["problems"]] == [0, 5]
     assert (result["coverage"]["sizes"], result["timed"]["sizes"]) == (2, 2)

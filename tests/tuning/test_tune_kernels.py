@@ -209,8 +209,8 @@ def test_the_rival_is_the_best_by_the_total_time_that_is_reported(tiles):
     result = tiles().json
     sizes = (1, 2, 4, 8, 16, 4096)
     totals = {x: sum(-(-m // x) * (x + 40) for m in sizes) * 0.262 for x in (16, 32, 64, 128, 256)}
-    assert result["baseline_kernel"] == str(min(totals, key=totals.get)) == "128"
-    assert result["timed"]["before_us"] == pytest.approx(totals[128])
+    assert totals[int(result["baseline_kernel"])] == min(totals.values()) < totals[16] / 2
+    assert result["timed"]["before_us"] == pytest.approx(min(totals.values()))
 
 
 def test_a_program_that_goes_quiet_is_an_error_and_the_next_run_recovers(tiles):

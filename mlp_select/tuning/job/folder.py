@@ -36,6 +36,7 @@ class BudgetLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._state: dict[str, Any] = {"library": None, "seconds": {}, "finished": {}}
+        self._state["settings"] = {}
         self.pace = Pace()
         if path.exists():
             try:
@@ -43,6 +44,7 @@ class BudgetLog:
                 self._state["library"] = stored["library"]
                 self._state["seconds"] = {x: float(y) for x, y in stored["seconds"].items()}
                 self._state["finished"] = dict(stored["finished"])
+                self._state["settings"] = dict(stored.get("settings", {}))
                 self.pace = Pace(*map(float, stored.get("pace", ())[:2]))  # type: ignore[arg-type]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise InputError(f"{path}: damaged; remove it, which loses no timing") from None
@@ -64,6 +66,16 @@ class BudgetLog:
             raise Changed("the library's files have changed since the timings so far were taken")
         self._state["library"] = digest
         self._save()
+
+    def on_settings(self, settings: Mapping[str, Any]) -> list[str]:
+        """Record how timings are taken, and return a note on each change since the last run."""
+        earlier, self._state["settings"] = self._state["settings"], dict(settings)
+        return [
+            f"The last run had another setting for {name.replace('_', ' ')}: {earlier[name]}. Its "
+            "timings still guide the picks, but the figures here are from this run"
+            for name, value in settings.items()
+            if earlier.get(name, value) != value
+        ]
 
     def seconds(self, key: str) -> float:
         return self._state["seconds"].get(key, 0.0)

@@ -1,17 +1,18 @@
 """The job of `tune`: from a workload to a selector for each problem type, deployed and checked."""
 
+import itertools
 import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.priors import prior_for
 from mlp_select.data.timings.faults import faulty
-from mlp_select.errors import option
+from mlp_select.errors import first_few, option
 from mlp_select.files.atomic import write_file
 from mlp_select.gemm.device import Device
 from mlp_select.report.tune import render_tuning
@@ -60,6 +61,7 @@ def run_job(
         if len(file):
             say(f"going on from {len(file):,} timings")
         budget_log.on_library(backend.start(file.on_device), file)
+        notes = budget_log.on_settings(backend.settings)
         types = [*types, *earlier_calls(folder, file)]
         every_task, skipped = start_tasks(types, backend, file, options, budget_log.pace)
         # Without a library, the problem types of other workloads have nothing to do with this one.
@@ -83,10 +85,10 @@ def run_job(
             backend.rival,
             [x for x in results if x.calls.counted or file.of(x.calls.problem)],
             backend.settings,
-            [*backend.notes, *_deployment_notes(checked)],
+            [*notes, *backend.notes, *_notes_on(fitted, checked)],
             time.monotonic() - start,
         )
-        if result.speedup is None:
+        if result.speedup is None or all(x.reason for x in result.types):
             return _without_output(result)
         if options.space.is_gemm:
             store_calls(folder, [*(x.calls for x in every_task), *untimed])
@@ -135,9 +137,14 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
     )
 
 
-def _deployment_notes(checked: Checked) -> list[str]:
-    entries = () if checked.deployment is None else checked.deployment.entries
-    return [f"{x.problem.type_label}: {note}" for x in entries for note in x.notes]
+def _notes_on(fitted: Sequence[FittedType], checked: Checked) -> Iterator[str]:
+    """Yield which times were not believed, and what deploying has to say."""
+    for task, *_ in fitted:
+        table = task.campaign.table()
+        if names := list(itertools.compress(table.benchmarks.kernels, table.rejected.any(axis=0))):
+            yield f"{table.rejected.sum():,} impossible times were ignored, of {first_few(names)}"
+    for entry in () if checked.deployment is None else checked.deployment.entries:
+        yield from (f"{entry.problem.type_label}: {note}" for note in entry.notes)
 
 
 def _without_output(result: TunedWorkload) -> TunedWorkload:
@@ -155,8 +162,7 @@ def _published(result: TunedWorkload, checked: Checked, backend: Backend) -> Tun
     if deployment is not None:
         libpath = Path(os.path.abspath(folder / LIBRARY))  # noqa: PTH100 (the user's links stay)
         deployment = replace(deployment, libpath=libpath)
-    is_tuned = any(x.reason is None for x in result.types)
-    result = replace(result, deployment=deployment if is_tuned else None, report=folder / REPORT)
+    result = replace(result, deployment=deployment, report=folder / REPORT)
     # The page is made first, so that an interruption hardly ever parts the library from it.
     page = render_tuning(result.to_dict()).encode()
     selectors = named(checked.selectors, folder)
