@@ -81,10 +81,10 @@ def _inferred(path: Path, given: Collection[str]) -> str:
     if "into" in given or ending in _BY_ENDING:
         return "runtime" if "into" in given else _BY_ENDING[ending]
     fitting = [name for name, options in _OPTIONS.items() if set(given) <= set(options)]
+    if "logic" in fitting:  # A logic file may have any name.
+        return "logic"
     if len(fitting) == 1:
         return fitting[0]
-    if "logic" in fitting and ending in (".yaml", ".yml"):
-        return "logic"
     raise InputError(f"{path}: its name does not tell the format; choose one of\n{_choices()}")
 
 
