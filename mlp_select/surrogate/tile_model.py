@@ -10,7 +10,7 @@ from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, Timings, 
 from mlp_select.surrogate.history import History
 from mlp_select.surrogate.tiling import dimensions, shapes_of, tiling
 
-FEATURES = 9  # How many `describe` gives.
+FEATURES = 10  # How many `describe` gives.
 _COMPARISONS = 256  # The cost model is fitted to this many pairs of timings.
 _MOST_WINNERS = 32  # Kernels whose predicted times stand for a problem's best time.
 
@@ -50,6 +50,7 @@ class TileModel:
             np.log2(shapes.tile_m * shapes.tile_n) / 2,
             np.log2(shapes.split),
             k % shapes.depth == 0,
+            3 * shapes.known,
         )
         return np.column_stack(features)
 
@@ -66,7 +67,9 @@ class TileModel:
             return cost.times(at, shapes, tiling(at, shapes, cost.cu_count))[2]
 
         sizes = self._as_gemm(sizes)
-        return np.log(time(sizes, columns) / time(sizes[..., None, :], self._winners).min(axis=-1))
+        least = time(sizes[..., None, :], self._winners).min(axis=-1)
+        # A kernel without a tile is often a library, which picks a fitting tile for each size.
+        return np.log(time(sizes, columns) / least) * self._shapes.known[columns]
 
     def fit(self, history: History, rows: np.ndarray, rng: np.random.Generator) -> None:
         """Fit the cost model to the winners of the problems `rows`, each against another kernel."""
