@@ -11,6 +11,7 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.timings.table import Table
 from mlp_select.data.timings.timing import Pair
+from mlp_select.gemm.sizes import find_rows
 from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.pairs import Cell, Planner, width
 from mlp_select.tuning.sizes import size_order
@@ -33,15 +34,28 @@ class _Round(NamedTuple):
     before: Benchmarks  # What was known when the round was planned.
     cells: list[Cell]
 
+    @property
+    def pairs(self) -> list[Pair]:
+        return [
+            Pair(as_size(self.before.sizes[i]), self.before.solutions[j]) for i, j in self.cells
+        ]
+
 
 def plan_round(
-    order: Sequence[int], kernels: int, count: int, total: float, *, first: bool, workers: int = 1
+    order: Sequence[int],
+    kernels: int,
+    count: int,
+    total: float,
+    *,
+    first: bool,
+    has_prior: bool = False,
+    workers: int = 1,
 ) -> tuple[list[int], int]:
     """Return the new rows of a round of `count` timings, and how many kernels each should get.
 
     All kernels of one size are timed on one GPU, so there is a multiple of `workers` of rows.
     """
-    each = width(kernels, total)
+    each, first = width(kernels, total, has_prior=has_prior), first and not has_prior
     if first:
         each = max(min(_FIRST_WIDER * each, kernels, count // (2 * workers)), each)
     share = 1 if first or each == kernels else _NEW_SHARE
@@ -106,50 +120,57 @@ class _Search:
         """The deadline, which does not hold until there is a timing to fit a selector to."""
         return self.deadline if self.used else math.inf
 
-    def prepare(self, pending: Sequence[Cell] = ()) -> Callable[[], _Round]:
-        """Choose a round's new sizes, and return a function that chooses its pairs.
-
-        The function times nothing, so it can run while the cells `pending` are being timed.
-        """
-        campaign, used = self.campaign, self.used + len(pending)
-        left = self.pace * max(self.deadline - time.monotonic(), 0)
-        total = min(self.max_timings, self.used + left)
-        least = min(
-            _LEAST_ROUND * self.workers, max(self.max_timings / _FEWEST_ROUNDS, _FEWEST_ROUNDS)
+    def _round_size(self, used: int) -> tuple[int, float]:
+        """Return the number of timings for the next round, and the number expected in all."""
+        total = min(
+            self.max_timings, self.used + self.pace * max(self.deadline - time.monotonic(), 0)
         )
         usual = min(total / _ROUNDS, max(used / 2, total / _FIRST_ROUNDS))
-        count = int(min(max(usual, least), _MOST_ROUND * self.workers, self.max_timings - used))
-        kernels, is_first = len(self.table.benchmarks.solutions), not used and not campaign.prior
+        for_small_budget = max(self.max_timings / _FEWEST_ROUNDS, _FEWEST_ROUNDS)
+        least = min(_LEAST_ROUND * self.workers, for_small_budget)
+        most = min(_MOST_ROUND * self.workers, self.max_timings - used)
+        return int(min(max(usual, least), most)), total
+
+    def prepare(self, pending: Sequence[Pair] = ()) -> Callable[[], _Round]:
+        """Choose a round's new sizes, and return a function that chooses its pairs.
+
+        The function times nothing, so it can run while the pairs `pending` are being timed.
+        """
+        campaign, used = self.campaign, self.used + len(pending)
+        count, total = self._round_size(used)
         new, each = plan_round(
-            self.order, kernels, count, total, first=is_first, workers=self.workers
+            self.order,
+            len(self.table.benchmarks.solutions),
+            count,
+            total,
+            first=not used,
+            has_prior=campaign.prior is not None,
+            workers=self.workers,
         )
         del self.order[: len(new)]
         if campaign.has_stock:
             campaign.time_stock(campaign.sizes[new], self._cutoff)
             self.table = campaign.table()
-        table, rng = self.table, np.random.default_rng([self.seed, used])
-        if not count or not table.benchmarks.solutions:
-            return lambda: _Round(table.benchmarks, [])
-        planner = self.planner = self.planner or Planner(
-            table.benchmarks, campaign.prior, self.seed
+        known, rng = self.table.benchmarks, np.random.default_rng([self.seed, used])
+        if not count or not known.solutions:
+            return lambda: _Round(known, [])
+        planner = self.planner = self.planner or Planner(known, campaign.prior, self.seed)
+        wanted = _in_leading_group(campaign, self.table) & ~self.table.fatal[:, None]
+        if pending:
+            column_of = {kernel.key: i for i, kernel in enumerate(known.solutions)}
+            rows = find_rows(np.array([pair.size for pair in pending]), known.sizes)
+            for row, (_, kernel) in zip(rows, pending, strict=True):
+                if kernel and kernel.key in column_of:
+                    wanted[row, column_of[kernel.key]] = False
+        return lambda: _Round(
+            known, planner.choose(known, new, count, each, rng, wanted=wanted, own=campaign.called)
         )
-        wanted = _in_leading_group(campaign, table) & ~table.fatal[:, None]
-        wanted[[row for row, _ in pending]] = False
-
-        def choose() -> _Round:
-            cells = planner.choose(
-                table.benchmarks, new, count, each, rng, wanted=wanted, own=campaign.called
-            )
-            return _Round(table.benchmarks, cells)
-
-        return choose
 
     def run(self, planned: _Round, started: float) -> None:
         """Time a round's pairs, and take stock of what it found."""
-        before, campaign = planned.before, self.campaign
+        campaign = self.campaign
         sound = {kernel.key for kernel in self.table.benchmarks.solutions}
-        pairs = [Pair(as_size(before.sizes[i]), before.solutions[j]) for i, j in planned.cells]
-        pairs = [pair for pair in pairs if pair.kernel and pair.kernel.key in sound]
+        pairs = [pair for pair in planned.pairs if pair.kernel and pair.kernel.key in sound]
         if taken := len(campaign.time(pairs, "search", self._cutoff)):
             self.used, self.pace = self.used + taken, taken / max(time.monotonic() - started, 1e-9)
 
@@ -187,6 +208,6 @@ def search(
             started = time.monotonic()
             planned = upcoming.result() if upcoming else state.prepare()()
             if workers > 1:
-                upcoming = background.submit(state.prepare(planned.cells))
+                upcoming = background.submit(state.prepare(planned.pairs))
             state.run(planned, started)
             on_round(state.used)
