@@ -29,7 +29,8 @@ from mlp_select.surrogate.prior import PriorModel
 
 # These trade quality against time, and were chosen on replays of five GPUs' tables.
 _LOCAL_TIMINGS = 160  # The process is conditioned on this many timings.
-_LOCAL_SAMPLES = 3  # Its hyperparameters are fitted to this many such sets.
+_FIRST_RANK = 0.2  # The squared distance of a kernel's nearest timing is multiplied by this.
+_LOCAL_SAMPLES = 3  # The hyperparameters are fitted to this many sets of nearby timings.
 _FIRST_FIT = 24  # The number of timings at which they are first fitted.
 # They are fitted sooner if the errors nearby have this many times the expected variance, though not
 # before the timings have grown by this factor.
@@ -40,6 +41,7 @@ _RUN_SAMPLES = 50  # The chance of running is fitted to the timings of this many
 _MOST_KERNELS, _LEAST_KERNELS = 200, 32  # In one belief.
 _LEAST_CHANCE = 0.02  # A kernel that is less likely to run is left out of a belief.
 _TIMINGS_PER_SHORTLIST = 24  # After this many timings of a problem, its kernels are chosen again.
+_OCTAVE_SLOWDOWN = 0.05  # In a shortlist, a timing counts as this much slower for each octave away.
 _MOST_SCREENED = 3000  # Of more kernels than this, a random sample is screened for a shortlist.
 
 
@@ -89,35 +91,36 @@ class OnlineModel:
                 runs[i, part] = belief.runs
         return Prediction(np.exp(-np.maximum(mean, 0)), np.sqrt(np.maximum(variance, 0)), runs)
 
-    @one_blas_thread()
     def belief(self, row: int, allowed: np.ndarray) -> Belief:
         """Return the belief about a problem, for the most promising of the `allowed` columns.
 
         What other problems say is kept from one call to the next, as long as it still holds.
         """
         columns, seconds = self.history.at(row)
-        others = self.history.count - len(columns)
-        key = row, others, len(columns) // _TIMINGS_PER_SHORTLIST, allowed.tobytes()
         is_allowed = np.zeros(len(self._settings), bool)
         is_allowed[allowed] = True
         ran = columns[np.argsort(seconds, kind="stable")[: self.history.ran[row]]]
         fastest = ran[is_allowed[ran]][: _MOST_KERNELS // 2]
-        if not (
-            self._last
-            and self._last[0] == key
-            and (not len(fastest) or fastest[0] in self._last[1].columns)
-        ):
-            self._fit_if_due()
-            nearby = self.history.nearby(row)
+        others = self.history.count - len(columns)
+        key = row, others, len(columns) // _TIMINGS_PER_SHORTLIST, allowed.tobytes()
+        last = self._last[1] if self._last and self._last[0] == key else None
+        if last is None or (len(fastest) and fastest[0] not in last.columns):
             is_allowed[columns] = False
-            untried = self._shortlist(row, nearby, np.flatnonzero(is_allowed), fastest)
-            runs = self._chance(row, nearby, untried)
-            count = max((runs > _LEAST_CHANCE).sum(), _LEAST_KERNELS)
-            likely = np.argsort(-runs, kind="stable")[:count]
-            runs = np.append(runs[likely], np.ones(len(fastest)))
-            belief = self._from_others(row, nearby, np.append(untried[likely], fastest), runs)
-            self._last = key, belief
-        return self._last[1].given(columns, seconds)
+            last = self._new_belief(row, np.flatnonzero(is_allowed), fastest)
+            self._last = key, last
+        return last.given(columns, seconds)
+
+    @one_blas_thread()
+    def _new_belief(self, row: int, untried: np.ndarray, fastest: np.ndarray) -> Belief:
+        """Return what other problems say of the best `untried` columns, and of the `fastest`."""
+        self._fit_if_due()
+        nearby = self.history.nearby(row)
+        untried = self._shortlist(row, nearby, untried, fastest)
+        runs = self._chance(row, nearby, untried)
+        count = max((runs > _LEAST_CHANCE).sum(), _LEAST_KERNELS)
+        likely = np.argsort(-runs, kind="stable")[:count]
+        runs = np.append(runs[likely], np.ones(len(fastest)))
+        return self._from_others(row, nearby, np.append(untried[likely], fastest), runs)
 
     def _shortlist(
         self, row: int, nearby: Nearby, columns: np.ndarray, fastest: np.ndarray
@@ -129,7 +132,7 @@ class OnlineModel:
         ran = nearby.take(np.isfinite(nearby.seconds))
         record = np.full(len(self._settings), np.inf)
         slowdown = np.log(ran.seconds / history.least[ran.rows])
-        np.minimum.at(record, ran.columns, slowdown + 0.05 * np.sqrt(ran.distance))
+        np.minimum.at(record, ran.columns, slowdown + _OCTAVE_SLOWDOWN * np.sqrt(ran.distance))
         columns = rng.permutation(columns)
         sample = columns[:_MOST_SCREENED]
         rankings = [columns[np.argsort(record[columns], kind="stable")], sample]
@@ -188,7 +191,7 @@ class OnlineModel:
             distance = history.distances(row, self._hyper.problems)[local.rows]
             order = np.argsort(local.columns + distance / (2 * distance.max() + 1e-9))
             rank = np.arange(len(order)) - np.searchsorted(local.columns, local.columns)
-            score = (distance[order] + 1e-3) * (rank + 0.2)
+            score = (distance[order] + 1e-3) * (rank + _FIRST_RANK)
             local = local.take(order[np.argpartition(score, _LOCAL_TIMINGS)[:_LOCAL_TIMINGS]])
         slowdown = np.log(local.seconds / history.least[local.rows])
         noise = (SLOW_NOISE * slowdown) ** 2
