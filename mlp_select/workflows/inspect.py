@@ -176,6 +176,8 @@ def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summa
         return _as_workload(paths, options, refusal)
     if not (tables := list(map(dataset.table, dataset.problems()))) and not dataset.files:
         raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
-    if not tables and not any(file.contents.solutions for file in dataset.files):
+    # Tensile leaves files of zero bytes in any run, so those alone are described and not refused.
+    are_empty = all(file.contents.format == "empty file" for file in dataset.files)
+    if not (tables or are_empty or any(file.contents.solutions for file in dataset.files)):
         raise dataset.no_measurements()
     return summarise_tables(tables, dataset.files, dataset.notes)

@@ -210,7 +210,7 @@ def test_a_fault_in_real_data_still_stops_the_read(path, tmp_path):
         ms.read_benchmarks(tmp_path)
 
 
-@pytest.mark.parametrize("text", ["", "m,n,k,kernel,us\n", "m,n,k,kernel,us\n1,1\n0,1,1,a,1\n"])
+@pytest.mark.parametrize("text", ["m,n,k,kernel,us\n", "m,n,k,kernel,us\n1,1\n0,1,1,a,1\n"])
 def test_reading_nothing_is_an_error(path, cli, text):
     result = cli("inspect", path(text))
     assert (result.code, "no measurements found" in result.err) == (2, True)
