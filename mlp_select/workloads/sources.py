@@ -13,11 +13,13 @@ from mlp_select.data.notes import Note, ReadLog, note
 from mlp_select.data.readers import tunableop
 from mlp_select.data.readers.bench_log import bench_calls
 from mlp_select.data.readers.calls import table_calls
+from mlp_select.data.readers.formats import CALL_LOG, TUNABLEOP
+from mlp_select.data.readers.probe import Probe
 from mlp_select.data.readers.size_list import SIZE_FORMS, listed_calls
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import PathLike, ending, open_stream, read_lines
 from mlp_select.hipblaslt.call import Call
-from mlp_select.hipblaslt.call_log import has_call, joined_lines, logged_calls
+from mlp_select.hipblaslt.call_log import logged_calls
 from mlp_select.hipblaslt.columns import TUNING_FILE
 from mlp_select.workloads.model_config import model_calls
 from mlp_select.workloads.tally import tallied
@@ -97,13 +99,13 @@ def _is_text(path: Path) -> bool:
 def _text_calls(path: Path, log: ReadLog) -> tuple[Kind, Iterator[Call]]:
     if table := find_workload_header(path):
         return "list", written_calls(table, log)
-    for number, line in joined_lines(path):
-        if tunableop.LINE.search(line):  # This goes first, as such a line can end in a logged call.
-            return "tuned", (row.call for row in tunableop.read_tunableop(path, log).rows)
-        if number == 1 and TUNING_FILE.match(line):  # ROCm 6.4 writes it with no header.
-            return "tuned", iter(bench_calls(path, log))
-        if has_call(line):
-            return "log", logged_calls(path)
+    probe = Probe(path)
+    if TUNABLEOP.sniff(probe):  # This goes first, as such a line can end in a logged call.
+        return "tuned", (row.call for row in tunableop.read_tunableop(path, log).rows)
+    if TUNING_FILE.match(next(read_lines(path), "")):  # ROCm 6.4 writes it with no header.
+        return "tuned", iter(bench_calls(path, log))
+    if CALL_LOG.sniff(probe):
+        return "log", logged_calls(path)
     calls = table_calls(path, log)
     return "list", listed_calls(path) if calls is None else calls
 
