@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -365,12 +366,13 @@ def in_this_process(monkeypatch, *, fake_clock=False, **fields):
     With `fake_clock`, `time.monotonic` moves only while the bench works. Each GPU has its own
     clock, and the product sees the latest of them.
     """
-    machine, rngs, seen = Machine(**fields), {}, [0.0]
+    machine, rngs = Machine(**fields), {}
+    seen = ContextVar("seen", default=0.0)  # A thread gets the time that its starter last saw.
 
     def now():
-        latest = max(seen[0], *machine.clocks.values(), 0)
+        latest = max(list(machine.clocks.values()), default=0.0)
         if threading.current_thread() is threading.main_thread():
-            seen[0] = latest
+            seen.set(latest)
         return latest
 
     def wait(gpu, seconds):
@@ -386,7 +388,7 @@ def in_this_process(monkeypatch, *, fake_clock=False, **fields):
             return done.returncode, done.stderr
         gpu, errors = chosen_gpu(arguments, environment, machine)[0], []
         rng = rngs.setdefault(gpu, random.Random(f"{machine.seed} {gpu}"))
-        start = now() if threading.current_thread() is threading.main_thread() else seen[0]
+        start = now() if threading.current_thread() is threading.main_thread() else seen.get()
         machine.clocks[gpu] = max(machine.clocks.get(gpu, 0), start)
         try:
             for line in output(arguments, environment, machine, rng, errors.append, wait):

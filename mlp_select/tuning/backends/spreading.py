@@ -86,16 +86,21 @@ class Spreading:
 
     def _divide(self, pairs: Sequence[Pair], stage: Stage) -> dict[str, list[Pair]]:
         """Return each GPU's pairs. A size that has no GPU yet goes to the one with the fewest."""
+        gpus = self._gpus.in_use
+        if stage == "verify":  # These are all of one size, and their times are not compared.
+            return {gpu: list(pairs[i :: len(gpus)]) for i, gpu in enumerate(gpus[: len(pairs)])}
         counts, is_check = Counter(pair.size for pair in pairs), stage in _CHECK
-        loads = dict.fromkeys(self._gpus.in_use, 0)
+        loads = dict.fromkeys(gpus, 0)
         gpu_of = {x: y for x in counts if (y := self._homes.get((is_check, x))) in loads}
         for size, gpu in gpu_of.items():
             loads[gpu] += counts[size]
+        later = len(pairs) // len(counts)
         for size, count in counts.most_common():
             if size not in gpu_of:
                 liked = self._stock_homes.get(size)
                 gpu_of[size] = min(loads, key=lambda gpu: (loads[gpu], gpu != liked))
-                loads[gpu_of[size]] += count
+                # A size brings later timings too, so the light ones must not all share one GPU.
+                loads[gpu_of[size]] += count + later
         # The stock picks are timed long before the search, whose rounds a binding would unbalance.
         # Confirming times each of them again, beside its rivals.
         if stage == "stock":
