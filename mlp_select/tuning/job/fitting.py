@@ -26,9 +26,18 @@ from mlp_select.tuning.neighbours import try_winners
 from mlp_select.tuning.rival import best_single_kernel
 from mlp_select.tuning.search import search
 
-# The search ends at the first share of a problem type's time, and trying the winners at other
-# sizes at the second. The rest confirms the finalists.
-_SEARCH_END, _WINNERS_END = 0.55, 0.8
+# The search gets a fixed share of the budget, so that more GPUs mean more timings. Only a costly
+# check cuts into that: the search never takes more than the second share of what the check leaves.
+_SEARCH_SHARE, _MOST_SEARCH_SHARE = 0.38, 0.65
+_WINNERS_SHARE = 0.55  # Trying the winners gets this share of the rest, and confirming the other.
+
+
+class _Limits(NamedTuple):
+    """What one problem type may use, together with what earlier runs have used for it."""
+
+    search_seconds: float
+    seconds: float  # This includes the search.
+    max_timings: float
 
 
 class FittedType(NamedTuple):
@@ -73,34 +82,29 @@ def _rival(task: TypeTask, deadline: float, max_timings: float) -> Kernel | None
 def _take_timings(
     tasks: Sequence[TypeTask],
     number: int,
-    limits: tuple[float, float],
+    limits: _Limits,
     workers: int,
     budget_log: BudgetLog,
     say: Say,
 ) -> FittedType:
-    """Time one task within the `limits` of seconds and timings. Earlier runs' use counts."""
-    task, (seconds, max_timings) = tasks[number], limits
-    key, name, options = (
-        BudgetLog.key(task.calls, task.timer),
-        task.problem.type_label,
-        task.options,
-    )
-    start, asked = (
-        time.monotonic() - budget_log.seconds(key),
-        [options.budget, options.max_timings or 0],
-    )
-    was_finished = budget_log.is_finished(key, asked)
+    """Search one of the tasks, try its winners everywhere, confirm them, and choose its rival."""
+    task, options = tasks[number], tasks[number].options
+    key, name = BudgetLog.key(task.calls, task.timer), task.problem.type_label
+    start = time.monotonic() - budget_log.seconds(key)
+    search_end, end = start + limits.search_seconds, start + limits.seconds
+    asked = [options.budget, options.max_timings or 0]
+    is_finished = budget_log.is_finished(key, asked)
 
     def on_round(used: int) -> None:
         budget_log.record(key, time.monotonic() - start)
         say(f"{name}: {used:,} timings at {len(task.searched):,} sizes")
 
     try:
-        if not was_finished:
+        if not is_finished:
             search(
                 task.campaign,
-                max_timings=max_timings,
-                deadline=start + _SEARCH_END * seconds,
+                max_timings=limits.max_timings,
+                deadline=search_end,
                 seed=options.config.seed,
                 on_round=on_round,
                 workers=workers,
@@ -108,15 +112,15 @@ def _take_timings(
             # Where there is no stock pick to time, the search is the first to show the pace.
             task = with_coverage([x.with_measured_times() for x in tasks], budget_log.pace)[number]
             say(f"{name}: trying the winners at the other sizes")
-            try_winners(task.campaign, start + _WINNERS_END * seconds, max_timings)
+            winners_end = search_end + _WINNERS_SHARE * (end - search_end)
+            try_winners(task.campaign, winners_end, limits.max_timings)
             say(f"{name}: confirming the finalists")
-            confirm_finalists(task.campaign, start + seconds, verify=task.timer.verifies)
-        # Confirming can bring up new winners.
-        if try_winners(task.campaign, -math.inf):
-            confirm_finalists(task.campaign, start + seconds, verify=task.timer.verifies)
-        rival = _rival(task, -math.inf if was_finished else start + seconds, max_timings)
+            confirm_finalists(task.campaign, end, verify=task.timer.verifies)
+        if try_winners(task.campaign, -math.inf):  # Confirming can bring up new winners.
+            confirm_finalists(task.campaign, end, verify=task.timer.verifies)
+        rival = _rival(task, -math.inf if is_finished else end, limits.max_timings)
     except KeyboardInterrupt:
-        budget_log.record(key, time.monotonic() - start, asked if was_finished else None)
+        budget_log.record(key, time.monotonic() - start, asked if is_finished else None)
         raise
     budget_log.record(key, time.monotonic() - start, asked)
     return FittedType(task, rival=rival)
@@ -134,7 +138,9 @@ def fit_all(
         for i, task in enumerate(tasks):
             if shares[i]:
                 timings = np.ceil((options.max_timings or math.inf) * shares[i])
-                limits = left * shares[i] / shares[i:].sum(), timings
+                seconds = left * shares[i] / shares[i:].sum()
+                usual = _SEARCH_SHARE * options.budget * shares[i]
+                limits = _Limits(min(usual, _MOST_SEARCH_SHARE * seconds), seconds, timings)
                 found = _take_timings(tasks, i, limits, backend.workers, budget_log, say)
                 left -= budget_log.seconds(BudgetLog.key(task.calls, task.timer))
                 reason = "no kernel could run any of its sizes"
