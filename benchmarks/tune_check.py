@@ -18,7 +18,7 @@ from common import print_header, print_row
 import mlp_select as ms
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import simulated_tuning as simulated
+import simulated_tuning as simulated  # type: ignore[import-not-found]
 
 TOKENS = [1, 2, 4, *range(8, 257, 8), *range(272, 513, 16), 1024, 2048, 4096, 8192]
 

@@ -37,7 +37,7 @@ def _due(table: Table, called: int) -> np.ndarray:
     leaders = np.argsort(-efficiency[:called], axis=1)[:, :_FINALISTS]
     needed = np.where(counts[rows, leaders] == 0, *_IN_THE_RUNNING)
     due[rows, leaders] = (efficiency[rows, leaders] >= needed) & (counts[rows, leaders] < _REPEATS)
-    for row in np.flatnonzero(table.stock[:called] >= 0):
+    for row in np.flatnonzero(table.stock[:called] >= 0).tolist():
         column = table.stock[row]
         due[row, column] |= efficiency[row, column] > 0 and not counts[row, column]
     covered = (due + counts).sum(axis=0) > 0

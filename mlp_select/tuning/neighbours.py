@@ -83,7 +83,7 @@ def try_winners(campaign: Campaign, deadline: float, max_timings: float = math.i
         elif time.monotonic() < deadline and max_timings > 0:
             # The power makes a kernel at 0.9 of the best twice as urgent as one at 0.8.
             urgency = _priority(table, distances, is_open) ** 6 * campaign.demand[:called, None]
-            count = int(min(max(_LEAST_BATCH, taken), max_timings, np.count_nonzero(urgency)))
+            count = int(min(max(_LEAST_BATCH, taken), max_timings, int(np.count_nonzero(urgency))))
             cells = np.column_stack(
                 np.divmod(np.argsort(-urgency, axis=None)[:count], len(kernels))
             )

@@ -30,10 +30,8 @@ _READING = ("tp", "tokens", "decode_weight")
 
 def _read_named(sources: Sources, dims: str | Sequence[str]) -> tuple[Calls, Space]:
     """Read tables of problems with named dimensions. Until one is timed, all count as equal."""
-    tables = [
-        read_named_calls(Path(x) if isinstance(x, str) else x, dims)
-        for x in (sources if isinstance(sources, list | tuple) else [sources])
-    ]
+    listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
+    tables = [read_named_calls(Path(x) if isinstance(x, str) else x, dims) for x in listed]
     space = reduce(operator.or_, (own for own, _, _ in tables))
     sizes = [
         (tuple(row), CalledSize(count, seconds=1))

@@ -154,4 +154,5 @@ def store_calls(folder: Path, types: Iterable[Calls]) -> None:
     arguments = (
         {x: y for x, y in own.items() if x != "solution_index"} for own in workload.arguments
     )
-    write_workload(replace(workload, arguments=tuple(arguments)), folder / WORKLOAD, force=True)
+    workload = replace(workload, calls=workload.calls.clip(min=1), arguments=tuple(arguments))
+    write_workload(workload, folder / WORKLOAD, force=True)

@@ -39,7 +39,7 @@ def plan(types: Sequence[Calls], backend: Backend, options: TuneOptions) -> dict
         }
 
     shares = budget_shares(work, options.budget).tolist()
-    problems = [
+    problems: list[dict[str, Any]] = [
         entry(calls, sizes if share else (), share)
         | {
             "guessed_share": own / sum(work),

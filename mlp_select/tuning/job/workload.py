@@ -1,6 +1,5 @@
 """The job of `tune`: from a workload to a selector for each problem type, deployed and checked."""
 
-import itertools
 import logging
 import os
 import shutil
@@ -20,6 +19,7 @@ from mlp_select.store.folder import save
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.backends.recovery import refuted
 from mlp_select.tuning.candidates import Calls
+from mlp_select.tuning.job.final_check import Checked, check, named
 from mlp_select.tuning.job.fitting import FittedType, fit_all
 from mlp_select.tuning.job.folder import (
     LIBRARY,
@@ -30,7 +30,6 @@ from mlp_select.tuning.job.folder import (
     opened,
     store_calls,
 )
-from mlp_select.tuning.job.hand_back import Checked, check, named
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.job.result import TunedType, TunedWorkload
 from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks, with_stock_times
@@ -91,7 +90,10 @@ def run_job(
         if result.speedup is None or all(x.reason for x in result.types):
             return _without_output(result)
         if options.space.is_gemm:
-            store_calls(folder, [*(x.calls for x in every_task), *untimed])
+            store_calls(
+                folder,
+                [*(x.calls for x in every_task), *(x for x in untimed if file.of(x.problem))],
+            )
         say("writing the result")
         return _published(result, checked, backend)
 
@@ -141,7 +143,7 @@ def _notes_on(fitted: Sequence[FittedType], checked: Checked) -> Iterator[str]:
     """Yield which times were not believed, and what deploying has to say."""
     for task, *_ in fitted:
         table = task.campaign.table()
-        if names := list(itertools.compress(table.benchmarks.kernels, table.rejected.any(axis=0))):
+        if names := dict.fromkeys(table.benchmarks.kernels[i] for i in table.rejected.nonzero()[1]):
             yield f"{table.rejected.sum():,} impossible times were ignored, of {first_few(names)}"
     for entry in () if checked.deployment is None else checked.deployment.entries:
         yield from (f"{entry.problem.type_label}: {note}" for note in entry.notes)

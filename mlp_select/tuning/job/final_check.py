@@ -1,0 +1,136 @@
+"""The end of `tune`: deploy on trial, hand back the sizes that lose, and measure what is left.
+
+Dropping the losers of a measurement makes the rest of it look better than it is. So the timings
+that decide what is handed back are never the ones that are reported.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mlp_select.errors import InputError, first_few
+from mlp_select.exporters.deploy.result import Deployment
+from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.sizes import label
+from mlp_select.inference.selector import Selector
+from mlp_select.tuning.backends.backend import Backend, Deployed
+from mlp_select.tuning.candidates import Calls
+from mlp_select.tuning.job.budget import REPORTED_ROUNDS, SCREENING_ROUNDS, Pace, operands
+from mlp_select.tuning.job.fitting import FittedType
+from mlp_select.tuning.job.folder import SELECTORS, TRIAL
+from mlp_select.tuning.job.hand_back import HandBacks, Key, loses, margin, network_loses
+from mlp_select.tuning.job.measuring import Stopwatch, rows_of
+from mlp_select.tuning.job.tasks import Say
+from mlp_select.tuning.paired import Compared
+
+_ATTEMPTS = 3  # A library is measured this often before the run gives up on it.
+
+
+class Checked(NamedTuple):
+    """Selectors that have passed the check, and what was measured."""
+
+    selectors: Mapping[Problem, Selector]  # Their hand-backs are stored in them.
+    deployment: Deployment | None
+    rows: Sequence[Compared]
+    handed_back: Mapping[Key, Compared] = {}  # These are the timings that each size lost with.
+
+
+def named(selectors: Mapping[Problem, Selector], folder: Path) -> list[tuple[str, Selector]]:
+    """Return each selector with the path that it is saved to in the tuned `folder`."""
+    return [(str(folder / SELECTORS / problem.key), x) for problem, x in selectors.items()]
+
+
+def _screen(rows: Sequence[Compared], watch: Stopwatch, hand_backs: HandBacks) -> list[Compared]:
+    """Hand back the sizes that show no gain, and return the timings of the unseen sizes.
+
+    One round tells which sizes have another kernel, and only those need the further rounds.
+    """
+    rows = watch.rounds(rows, 1)
+    due = [row for row in rows if row.changed or row.role == "unseen" or not row.speedup]
+    rows = watch.rounds(due, SCREENING_ROUNDS - 1)
+    unseen, noise = [row for row in rows if row.role == "unseen"], margin(rows)
+    for problem in dict.fromkeys(row.problem for row in unseen):
+        if network_loses([row for row in unseen if row.problem == problem], noise):
+            hand_backs.drop_network(problem)
+    hand_backs.add(row for row in unseen if loses(row, noise))
+    hand_backs.add(
+        row for row in rows if row.role != "unseen" and (loses(row, 0) or not row.speedup)
+    )
+    return unseen
+
+
+def _losers(rows: Sequence[Compared], watch: Stopwatch, hand_backs: HandBacks) -> list[Compared]:
+    """Return the rows that lose, and lose again when they are timed once more.
+
+    Among hundreds of sizes, some look slower by chance. Those stay in the report as they are.
+    """
+    noise = margin(rows)
+
+    def is_suspect(row: Compared) -> bool:
+        is_unchecked = not row.speedup and row.role != "unseen" and row.key not in hand_backs.lost
+        return loses(row, noise) or is_unchecked
+
+    again = watch.rounds([row.afresh() for row in rows if is_suspect(row)], REPORTED_ROUNDS)
+    return [row for row in again if is_suspect(row)]
+
+
+def check(
+    types: Sequence[FittedType],
+    untimed: Sequence[Calls],
+    backend: Backend,
+    folder: Path,
+    pace: Pace,
+    say: Say,
+) -> Checked:
+    """Put the selectors on trial, hand back what loses, and time the workload for the report.
+
+    `untimed` are the workload's problem types that the backend cannot time.
+
+    Raises:
+        InputError: Sizes stay slower than with the stock library, though they were handed back.
+    """
+    selectors = {x.task.problem: x.selector for x in types if x.selector is not None}
+    if not selectors:
+        return Checked({}, None, ())
+    tuned = {operands(problem) for problem in selectors}
+    # A problem type with no selector can still meet the rows that a library has for another.
+    affected = [x for x in types if x.task.timer.has_stock and operands(x.task.problem) in tuned]
+    watch = Stopwatch([x.task for x in types], pace, say)
+    unseen = pace.unseen(types[0].task.options.budget, len(selectors))
+
+    def deploy(selectors: Mapping[Problem, Selector]) -> Deployed:
+        return backend.deploy(named(selectors, folder), folder / TRIAL)
+
+    say(f"timing the picks beside {backend.rival}")
+    if not affected:  # There is no stock pick to hand a size back to.
+        deployed = deploy(selectors)
+        rows = [row for x in types if x.rival for row in rows_of(x.task, deployed, x.rival, unseen)]
+        return Checked(selectors, deployed.deployment, watch.measure(rows))
+
+    hand_backs = HandBacks(types, untimed)
+    deployed = deploy(hand_backs.selectors())
+    rows = [row for x in affected for row in rows_of(x.task, deployed, unseen=unseen)]
+    screened = {row.key: row for row in _screen(rows, watch, hand_backs)}
+    for attempt in range(_ATTEMPTS):
+        if hand_backs.lost or not all(map(hand_backs.has_network, selectors)):
+            say(f"handing {len(hand_backs.lost):,} sizes back to stock")
+            deployed = deploy(hand_backs.selectors())
+        say("timing both libraries for the report")
+        as_screened = {
+            key: row
+            for key, row in screened.items()
+            if key not in hand_backs.lost and hand_backs.has_network(row.problem)
+        }
+        measured = watch.measure([row for row in rows if row.key not in as_screened])
+        if not (losers := _losers(measured, watch, hand_backs)):
+            rows = [*measured, *as_screened.values()]
+            return Checked(hand_backs.selectors(), deployed.deployment, rows, hand_backs.lost)
+        hand_backs.add(losers)
+        if attempt:  # The GPU is too unsteady for close calls, so only clear gains stay.
+            hand_backs.add(x for x in measured if x.changed and (x.interval or [0])[0] < 1)
+    raise InputError(
+        "the new library did not pass the check, so it was not written: "
+        f"{first_few(label(row.size) for row in losers)} stayed slower than with the stock "
+        "library, or did not run. Make sure that nothing else uses the GPU, and run the same "
+        "command again"
+    )
