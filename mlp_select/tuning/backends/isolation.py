@@ -35,16 +35,20 @@ Attempt = Callable[[Sequence[TimingRequest]], Generator[tuple[TimingRequest, Tim
 
 
 class Controls:
-    """The latest requests that ran. The runners of several GPUs share them."""
+    """The latest requests that ran, and that are `suitable`. Several GPUs share them."""
 
-    def __init__(self, earlier: Iterable[Timing] = ()) -> None:
+    def __init__(
+        self, earlier: Iterable[Timing] = (), suitable: Callable[[Pair], bool] = lambda pair: True
+    ) -> None:
+        self._suitable = suitable
         self._latest: dict[bool, TimingRequest] = {}
         for timing in earlier:
             self.add(TimingRequest(Pair(timing.size, timing.kernel), timing.stage), timing)
 
     def add(self, request: TimingRequest, timing: Timing) -> None:
         """Keep a request that ran, unless it needs a tuned library or a slow check on the CPU."""
-        if timing.status == "ok" and request.stage not in ("after", "verify"):
+        is_plain = request.stage not in ("after", "verify")
+        if timing.status == "ok" and is_plain and self._suitable(request.pair):
             self._latest[request.pair.kernel is None] = request
 
     def like(self, pair: Pair) -> TimingRequest | None:

@@ -250,6 +250,9 @@ def test_stream_k_is_timed_with_the_workspace_that_it_will_get(gpu, ignores_work
         for size, kernel, _, _, seconds in timings:
             true = gpu.true_seconds(library, size, kernel.index, workspace=workspace)
             assert seconds == pytest.approx(true, rel=1e-4)
+        gpu.refuse = [100]  # The control for this refusal must be one that runs by index.
+        assert next(timer.run(pairs(timer, (100,)), "search")).status == "cannot_run"
+        gpu.refuse = []
 
 
 def gpus_by_size(log):

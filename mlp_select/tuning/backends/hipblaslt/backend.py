@@ -29,7 +29,7 @@ from mlp_select.tuning.backends.hipblaslt.entries import BenchSettings, Entries
 from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench, find_bench
 from mlp_select.tuning.backends.hipblaslt.runner import BenchRunner, Subject
 from mlp_select.tuning.backends.hipblaslt.trial import run_trial
-from mlp_select.tuning.backends.isolation import Controls, ProgramFails
+from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.options import BackendOptions
 from mlp_select.tuning.backends.spreading import Spreading
 from mlp_select.tuning.timings_file import Changed
@@ -187,7 +187,7 @@ class HipblasltBackend:
         except InputError as error:
             raise Unsupported(str(error)) from None
         subject = Subject(
-            *(self._bench, self._gpus, self._install, lookup, entries, Controls()),
+            *(self._bench, self._gpus, self._install, lookup, entries),
             tuned=self._after,
             timeout=self._options.timeout,
         )

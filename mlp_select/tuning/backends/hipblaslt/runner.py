@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from mlp_select.data.timings.timing import Pair, Stage, Timing
@@ -39,9 +40,17 @@ class Subject:
     install: StockLibrary
     lookup: Lookup
     entries: Entries
-    controls: Controls
     tuned: Callable[[], Path]  # Returns the library that the stage "after" goes through.
     timeout: float | None = None  # None adapts to the bench's pace.
+
+    @cached_property
+    def controls(self) -> Controls:
+        return Controls(suitable=lambda pair: self.starved_index(pair) is None)
+
+    def starved_index(self, pair: Pair) -> int | None:
+        """Return the pair's index if it is a Stream-K kernel that would use more workspace."""
+        index = pair.kernel.index if pair.kernel else None
+        return index if index is not None and self.lookup.is_starved(index, pair.size) else None
 
     @property
     def stock(self) -> Path:
@@ -77,8 +86,7 @@ class BenchRunner:
     def _timing(self, row: BenchRow, request: TimingRequest) -> Timing:
         program, stage = self._subject.bench.program, request.stage
         self._subject.gpus.identify(self._gpu, row.problem.device)
-        if row.kernel.index is None:
-            raise InputError(f"{program} prints no solution index; use one of ROCm 6.4 or later")
+        assert row.kernel.index is not None
         kernel = self._subject.lookup.by_index.get(row.kernel.index, row.kernel)
         if row.kernel.name.startswith("Cij") and row.kernel.plain_name != kernel.plain_name:
             raise InputError(
@@ -105,15 +113,16 @@ class BenchRunner:
             subject.entries.timing(Pair(size) if pinned.get(size, -1) == index else x.pair, x.stage)
             for (size, index), x in waiting.items()
         ]
-        watchdog, environment = (
-            Watchdog(self._timeout(requests)),
-            subject.gpus.environment(self._gpu),
-        )
+        watchdog = Watchdog(self._timeout(requests))
+        environment = subject.gpus.environment(self._gpu)
         with subject.bench.running(entries, libpath, environment, watchdog) as process:
             for row in parse_bench(process):
                 keys = ((row.size, row.kernel.index), (row.size, None))
-                if row.kernel.index is None:  # Let `_timing` say what is wrong with this bench.
-                    self._timing(row, requests[0])
+                if row.kernel.index is None and not row.skipped:
+                    raise InputError(
+                        f"{subject.bench.program} prints no solution index; name one of ROCm 7.0 "
+                        f"or later with {option('bench')}"
+                    )
                 if not row.skipped and (key := next((x for x in keys if x in waiting), None)):
                     request = waiting.pop(key)
                     yield request, self._timing(row, request)
@@ -147,17 +156,14 @@ class BenchRunner:
         starved: dict[Size, list[tuple[Pair, int]]] = defaultdict(list)
         for pair in dict.fromkeys(pairs):
             index = pair.kernel.index if pair.kernel else None
-            if index is None:
-                plain.append(pair)
-            elif subject.lookup.can_run(index, pair.size) is False:
+            if index is not None and subject.lookup.can_run(index, pair.size) is False:
                 yield Timing(*pair, stage, "cannot_run")
-            elif subject.lookup.is_starved(index, pair.size):
+            elif (index := subject.starved_index(pair)) is not None:
                 starved[pair.size].append((pair, index))
             else:
                 plain.append(pair)
-        yield from self.through(
-            subject.tuned() if stage == "after" else subject.stock, plain, stage
-        )
+        library = subject.tuned() if stage == "after" else subject.stock
+        yield from self.through(library, plain, stage)
         for turn in itertools.zip_longest(*starved.values()):  # A library has one pick at a size.
             own = dict(filter(None, turn))
             pinned = {pair.size: index for pair, index in own.items()}
