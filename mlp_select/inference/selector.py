@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsInt
 
-import numpy as np
-
 from mlp_select.errors import InputError, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.predicates import ANY_SIZE, Rule, can_run, passes, stack
+from mlp_select.gemm.predicates import ANY_SIZE, Rule
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import INT32_MAX, as_int32
 from mlp_select.inference.metadata import Metadata
-from mlp_select.inference.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.inference.pick_rule import NONE
 from mlp_select.inference.picker import logit_positions
 from mlp_select.inference.provenance import Provenance
-from mlp_select.inference.single_pick import SingleForward
+from mlp_select.inference.single_pick import SinglePicker, encode_arguments
 from mlp_select.network.pytrees import Pytree
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.weights import Network
@@ -60,6 +56,7 @@ class Selector(Pytree):
     `ms.fit`, `ms.train` and `ms.load` give selectors. This one is made by hand: it scores one
     kernel with a constant, and the other with M, which is the first of Tensile's 12 features.
 
+    >>> import numpy as np
     >>> import mlp_select as ms
     >>> from mlp_select.network.weights import Layer
     >>> kernel = np.zeros((12, 2), np.float32)
@@ -83,7 +80,7 @@ class Selector(Pytree):
 
     _arrays = ("network", "ranges")
     _annotations = ("metadata", "provenance")
-    has_network: ClassVar[bool] = True  # A `Library` has tables in its place.
+    has_network: ClassVar[bool] = True  # This is False for a `Library`, which `load` can give.
 
     network: Network
     solutions: tuple[Kernel, ...]
@@ -182,7 +179,8 @@ class Selector(Pytree):
             InputError: A dimension is missing or unknown, a value is not allowed, or no kernel
                 accepts the size.
         """
-        return self.kernels[self._position(self._row(m, n, k, batch, dimensions))]
+        problem = encode_arguments(self.space, m, n, k, batch, dimensions)
+        return self.kernels[self._single.position(problem)]
 
     def settings(
         self,
@@ -198,7 +196,8 @@ class Selector(Pytree):
 
         The arguments and errors are those of `select`. A kernel with only a name has no settings.
         """
-        return dict(self.solutions[self._position(self._row(m, n, k, batch, dimensions))].settings)
+        problem = encode_arguments(self.space, m, n, k, batch, dimensions)
+        return dict(self.solutions[self._single.position(problem)].settings)
 
     def ranking(
         self,
@@ -214,11 +213,8 @@ class Selector(Pytree):
 
         The arguments are those of `select`. This is `top_k` for all kernels, without JAX.
         """
-        row = self._row(m, n, k, batch, dimensions)
-        positions = np.argsort(-self._single.logits(row), kind="stable")
-        if self._rules:
-            positions = positions[can_run(self._stacked_rules, np.int32(row))[positions]]
-        return [self.kernels[position] for position in positions.tolist()]
+        problem = encode_arguments(self.space, m, n, k, batch, dimensions)
+        return [self.kernels[position] for position in self._single.ranking(problem)]
 
     def name(self, index: SupportsInt) -> str:
         """Return the name of the kernel with a solution index from `pick` or `top_k`.
@@ -240,45 +236,11 @@ class Selector(Pytree):
             changes = {"ranges": None, "provenance": provenance, **changes}
         return dataclasses.replace(self, **changes)
 
-    def _row(self, m: Any, n: Any, k: Any, batch: Any, others: dict[str, Any]) -> Sequence[int]:
-        """Encode the arguments of `select` as Python ints within int32."""
-        count = 1 if batch is None else batch
-        # The usual call skips `space.row`, which would take as long as the network.
-        if (
-            type(m) is type(n) is type(k) is type(count) is int
-            and 0 < m <= INT32_MAX
-            and 0 < n <= INT32_MAX
-            and 0 < k <= INT32_MAX
-            and 0 < count <= INT32_MAX
-            and self.space.is_gemm
-            and not others
-        ):
-            return m, n, count, k
-        given = {"m": m, "n": n, "k": k, "batch": batch}
-        row = self.space.row({x: y for x, y in given.items() if y is not None} | others)
-        return as_int32(np.array(row)).tolist() if self.space.is_gemm else row
-
-    def _position(self, row: Sequence[int]) -> int:
-        """Return the position of the logit that is picked for one encoded problem."""
-        logits = self._single.logits(row)
-        top = int(logits.argmax())
-        if not self._rules or _accepts(self._rules[top], row):
-            return top
-        accepts = passes(self._stacked_rules, np.int32(row))
-        position = pick_positions(logits[None], accepts[None], runtime_order(self.table)).item()
-        if position == NONE:
-            raise InputError(f"no kernel accepts the size {self.space.label(row)}")
-        return position
-
     @cached_property
     def _rules(self) -> tuple[Rule, ...]:
         """Each kernel's size conditions, or nothing if no kernel has any."""
         rules = tuple(kernel.rule for kernel in self.solutions)
         return rules if self.space.is_gemm and set(rules) != {ANY_SIZE} else ()
-
-    @cached_property
-    def _stacked_rules(self) -> Rule:
-        return stack(self._rules)
 
     @cached_property
     def _in_jax(self) -> JaxPicker:
@@ -287,14 +249,9 @@ class Selector(Pytree):
         return JaxPicker(self.network, self.space, self.ranges, self._rules, self.table)
 
     @cached_property
-    def _single(self) -> SingleForward:
-        return SingleForward(self.network, self.space, self.ranges)
+    def _single(self) -> SinglePicker:
+        return SinglePicker(self.network, self.space, self.ranges, self._rules, self.table)
 
     def __repr__(self) -> str:
         problems = self.problem if self.space.is_gemm else self.space
         return f"Selector({len(self.solutions)} kernels, {problems})"
-
-
-def _accepts(rule: Rule, size: Sequence[int]) -> bool:
-    # With NumPy's integers the intensity is computed in float32, as it is on every other path.
-    return rule == ANY_SIZE or passes(rule, np.int32(size) if any(rule.intensity) else size)

@@ -75,7 +75,7 @@ _range = record(
 _ranges = record(
     StoredRanges, {"block": _limit, "boxes": items(_range)}, required=StoredRanges._fields
 )
-_dimensions = items(
+_dimensions: Check[tuple[dict[str, Any], ...]] = items(
     record(dict, {"name": text, "categories": items(text)}, required=("name",), closed=True)
 )
 

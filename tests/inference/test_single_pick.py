@@ -9,7 +9,7 @@ from samples import random_selector, random_sizes
 
 from mlp_select.gemm.sizes import as_int32
 from mlp_select.inference import numpy_pick
-from mlp_select.inference.single_pick import SingleForward
+from mlp_select.network.single_forward import SingleForward
 
 
 def logits_one_by_one(selector, sizes):
