@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from mlp_select.gemm.predicates import ANY_SIZE, Rule, can_run, passes, stack
 from mlp_select.inference.batched import RowFunction, is_traced, over_sizes
 from mlp_select.inference.pick_rule import NONE, pick_positions, runtime_order
-from mlp_select.network.forward import forward
+from mlp_select.network.forward import Shortcuts, forward
 from mlp_select.network.jax_ops import JAX_UNITS_FIRST
 from mlp_select.network.ranges import Ranges
 from mlp_select.network.sparse_forward import SparseBlock, apply_sparse_block, sparse_blocks
-from mlp_select.network.sparsity import without_unused_units
+from mlp_select.network.sparsity import features_read, without_unused_units
 from mlp_select.network.weights import Array, Network
 from mlp_select.space.features import split_dimensions
 from mlp_select.space.space import Space
@@ -41,6 +41,7 @@ class _Arrays:
     conditions: Rule | None  # See `_conditions`.
     space: Space = field(metadata={"static": True})
     sparse: tuple[SparseBlock, ...] = ()  # These stand in for the first blocks.
+    unread_features: tuple[int, ...] = field(default=(), metadata={"static": True})
 
 
 def _conditions(rules: Sequence[Rule]) -> Rule | None:
@@ -80,7 +81,8 @@ def _argmax(scores: jax.Array) -> jax.Array:
 def _scores(arrays: _Arrays, problems: jax.Array) -> jax.Array:
     """Return the logits as `[kernels, rows]`."""
     dimensions = split_dimensions(arrays.space, problems, jnp)
-    shortcuts = [partial(apply_sparse_block, block) for block in arrays.sparse]
+    blocks = [partial(apply_sparse_block, block) for block in arrays.sparse]
+    shortcuts = Shortcuts(blocks, arrays.unread_features)
     return forward(
         arrays.network, arrays.space, dimensions, JAX_UNITS_FIRST, arrays.ranges, shortcuts
     )
@@ -88,7 +90,7 @@ def _scores(arrays: _Arrays, problems: jax.Array) -> jax.Array:
 
 def _is_valid(space: Space, problems: jax.Array) -> jax.Array:
     if space.is_gemm:  # A size has no upper limit, because it is clamped.
-        return (problems >= 1).all(axis=1)
+        return reduce(jnp.minimum, split_dimensions(space, problems, jnp)) >= 1
     return space.is_valid(problems.astype(jnp.promote_types(problems.dtype, jnp.int32)))
 
 
@@ -148,11 +150,15 @@ class JaxPicker:
     def _without_zeros(self) -> _Arrays:
         weights = jax.device_get((self._arrays.network, self._arrays.ranges))
         network, ranges = without_unused_units(*weights)
-        sparse = sparse_blocks(network.blocks)
+        arrays = replace(
+            self._arrays,
+            network=network,
+            ranges=ranges,
+            sparse=sparse_blocks(network.blocks),
+            unread_features=tuple(np.flatnonzero(~features_read(network)).tolist()),
+        )
         with jax.ensure_compile_time_eval():
-            return jax.device_put(
-                replace(self._arrays, network=network, ranges=ranges, sparse=sparse)
-            )
+            return jax.device_put(arrays)
 
     def _run(self, function: RowFunction, problems: ArrayLike) -> jax.Array:
         space = self._arrays.space

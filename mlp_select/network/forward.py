@@ -4,7 +4,7 @@ Each function takes an `Ops`, which holds the few operations in which those libr
 `NUMPY` is defined here, JAX's are in `jax_ops.py`, and ONNX's in `exporters/onnx_graph.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,22 +63,36 @@ def _range_shifts(ranges: Ranges, size: Sequence[Tensor], ops: Ops) -> list[Tens
     return [ops.matmul(inside, biases) for biases in (ranges.linear1, ranges.res)]
 
 
+class Shortcuts(NamedTuple):
+    """Ways to spare work that hold for one network's weights only."""
+
+    blocks: Sequence[Callable[[Tensor], Tensor]] = ()  # Faster forms of the first blocks.
+    unread_features: Collection[int] = ()  # The features that no weight reads.
+
+
+_NO_SHORTCUTS = Shortcuts()
+
+
 def activations(
     network: Network,
     space: Space,
     problem: Sequence[Tensor],
     ops: Ops = NUMPY,
     ranges: Ranges | None = None,
-    shortcuts: Sequence[Callable[[Tensor], Tensor]] = (),
+    shortcuts: Shortcuts = _NO_SHORTCUTS,
 ) -> Tensor:
-    """Return the outputs of the last block. The arguments are those of `forward`."""
-    x = ops.stack(feature_columns(space, problem, ops.xp))
-    x = standardise(network.mean, network.scale, x, ops)
+    """Return the outputs of the last block. `problem` holds one array for each dimension."""
+    features = feature_columns(space, problem, ops.xp)
+    for position in shortcuts.unread_features:  # Any values will do, and XLA drops the formula.
+        features[position] = features[0]
+    x = standardise(network.mean, network.scale, ops.stack(features), ops)
     for number, block in enumerate(network.blocks):
         if ranges is not None and number == ranges.block:
             x = apply_block(block, x, ops, _range_shifts(ranges, problem, ops))
+        elif number < len(shortcuts.blocks):
+            x = shortcuts.blocks[number](x)
         else:
-            x = shortcuts[number](x) if number < len(shortcuts) else apply_block(block, x, ops)
+            x = apply_block(block, x, ops)
     return x
 
 
@@ -88,12 +102,8 @@ def forward(
     problem: Sequence[Tensor],
     ops: Ops = NUMPY,
     ranges: Ranges | None = None,
-    shortcuts: Sequence[Callable[[Tensor], Tensor]] = (),
+    shortcuts: Shortcuts = _NO_SHORTCUTS,
 ) -> Tensor:
-    """Return a logit for each kernel.
-
-    `problem` holds one array of encoded values for each dimension. `shortcuts` are faster ways to
-    compute the first blocks.
-    """
+    """Return a logit for each kernel. `problem` holds one array for each dimension."""
     x = activations(network, space, problem, ops, ranges, shortcuts)
     return apply_layer(network.dense, x, ops)

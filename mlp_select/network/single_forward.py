@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from mlp_select.network.ranges import Ranges
-from mlp_select.network.sparsity import joined, without_unused_units
+from mlp_select.network.sparsity import features_read, joined, without_unused_units
 from mlp_select.network.weights import Network
 from mlp_select.space.features import PYTHON, feature_columns
 from mlp_select.space.space import Space
@@ -41,12 +41,8 @@ def _products(network: Network) -> list[_Product]:
 
 def _is_centred(network: Network) -> bool:
     """Return whether the means are small enough to be folded in without losing precision."""
-    readers = (
-        [network.blocks[0].linear1, network.blocks[0].res] if network.blocks else [network.dense]
-    )
-    is_read = np.hstack([layer.kernel for layer in readers]).any(axis=1)
     is_small = np.abs(network.mean) <= _MOST_FOLDED_MEAN * np.abs(network.scale)
-    return bool(is_small[is_read].all())
+    return bool(is_small[features_read(network)].all())
 
 
 class _Units(threading.local):

@@ -47,6 +47,13 @@ def without_unused_units(network: Network, ranges: Ranges | None) -> tuple[Netwo
     return Network(mean, scale, tuple(blocks), dense), ranges
 
 
+def features_read(network: Network) -> np.ndarray:
+    """Return which features have a weight. A constructed encoder needs fewer than half of them."""
+    if not network.blocks:
+        return _used(network.dense.kernel)
+    return _used(network.blocks[0].linear1.kernel, network.blocks[0].res.kernel)
+
+
 def joined(block: Block) -> Layer:
     """Return `res` and `linear2` as one layer, which reads the inputs and then the hidden units."""
     return Layer(
