@@ -209,6 +209,19 @@ def test_a_size_that_stock_cannot_run_keeps_its_pick_and_has_no_weight(tune, gpu
     assert picks(gpu, sizes=[lacking]) == [2]
 
 
+def test_an_impossible_stock_time_does_not_take_the_budget_of_the_other_sizes(tune, gpu):
+    def lie_once(count, _):
+        rows = timings()
+        return 1e290 if len(rows) == 3 and rows[0]["stage"] == "stock" else 1
+
+    gpu.drift = lie_once
+    with Path("calls.log").open("a") as log:
+        log.write(call(SIZES[2], more="--bias_vector"))
+    result = tune("--budget", "1m", "--json").json
+    assert max(float(x["time_us"]) for x in timings()) > 1e200
+    assert [x["tuned"] for x in result["problems"]] == [True, True]
+
+
 def test_a_bench_that_goes_quiet_in_the_check_is_an_error(tune, gpu):
     def go_quiet(count, _):
         if checks(gpu):

@@ -27,6 +27,9 @@ from mlp_select.tuning.job.budget import Pace, covered_sizes
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.timings_file import TimingsFile
 
+# A time that is this many times longer or shorter than the workload's usual one is not believed.
+_WIDEST = 1e5
+
 Say = Callable[[str], None]  # This tells the user what is being done.
 Skipped = list[tuple[Calls, str]]  # These problem types cannot be timed, for these reasons.
 
@@ -59,6 +62,8 @@ class TypeTask:
             if x.seconds and x.stage == ("stock" if self.timer.has_stock else "search"):
                 times[x.size].append(x.seconds)
         typical = {size: median_low(own) for size, own in times.items()}
+        usual = median_low(typical.values() or [1])
+        typical = {x: y for x, y in typical.items() if 1 / _WIDEST < y / usual < _WIDEST}
         return replace(self, calls=self.calls.with_seconds(typical))
 
     @cached_property

@@ -90,10 +90,8 @@ def run_job(
         if result.speedup is None or all(x.reason for x in result.types):
             return _without_output(result)
         if options.space.is_gemm:
-            store_calls(
-                folder,
-                [*(x.calls for x in every_task), *(x for x in untimed if file.of(x.problem))],
-            )
+            tuned_before = [calls for calls in untimed if file.of(calls.problem)]
+            store_calls(folder, [*(task.calls for task in every_task), *tuned_before])
         say("writing the result")
         return _published(result, checked, backend)
 
