@@ -28,6 +28,9 @@ _NEW_SHARE = 0.9  # This much of a round goes to new sizes, while there are any.
 # but not before it has been to this many sizes.
 _PATIENCE, _LEAST_GAIN, _LEAST_SIZES = 4, 0.001, 100
 _SIZES_TO_CHOOSE_A_GROUP = 50
+# With fewer timings than this for each kernel, and more than this share of failures, all kernels
+# are open only for this share of the budget. After that they must have reached this efficiency.
+_TIMINGS_FOR_A_KERNEL, _RARE_FAILURES, _OPEN_SHARE, _LEADING = 12, 0.02, 0.35, 0.98
 
 
 class _Round(NamedTuple):
@@ -75,6 +78,20 @@ def _in_leading_group(campaign: Campaign, table: Table) -> np.ndarray:
     leader = max(np.unique(groups), key=lambda x: efficiency[:, groups == x].max(axis=1).mean())
     is_called = np.arange(len(campaign.sizes)) < campaign.called
     return is_called[:, None] | (groups == leader)
+
+
+def _among_leaders(campaign: Campaign, table: Table, used: int, total: float) -> np.ndarray:
+    """Return a mask of the cells that are worth timing, given that kernels can fail.
+
+    Where no rule tells a kernel's limits, only many timings of it do. So if timings are too few to
+    go round, the later ones go to the kernels that lead somewhere.
+    """
+    known = table.benchmarks
+    is_scarce = used >= _OPEN_SHARE * total and total < _TIMINGS_FOR_A_KERNEL * len(known.solutions)
+    if campaign.has_stock or not is_scarce or (known.speed < 0).sum() <= _RARE_FAILURES * used:
+        return np.ones(known.speed.shape, bool)
+    is_open = (np.arange(len(known.sizes)) < campaign.called) | (table.searched & (known.best <= 0))
+    return is_open[:, None] | (known.efficiency >= _LEADING).any(axis=0)
 
 
 def _gain(done: _Round, after: Benchmarks) -> float:
@@ -156,6 +173,7 @@ class _Search:
             return lambda: _Round(known, [])
         planner = self.planner = self.planner or Planner(known, campaign.prior, self.seed)
         wanted = _in_leading_group(campaign, self.table) & ~self.table.fatal[:, None]
+        wanted &= _among_leaders(campaign, self.table, used, total)
         if pending:
             column_of = {kernel.key: i for i, kernel in enumerate(known.solutions)}
             rows = find_rows(np.array([pair.size for pair in pending]), known.sizes)

@@ -138,3 +138,18 @@ def test_only_the_token_count_varies_and_unseen_sizes_are_no_candidates():
 def test_in_attention_both_token_dimensions_move_together():
     sizes = around(np.array([[200, 200, 32, 64]]), np.ones(1), "N", 20, np.random.default_rng(0))
     assert Counter(m == n != 200 for m, n, _, _ in sizes.tolist()) == {True: 20}
+
+
+def test_few_timings_go_to_fewer_kernels_if_those_can_fail(monkeypatch):
+    sizes = [[m, 64, 1, 64] for m in range(1, 101)]
+
+    def measure(size, name):
+        return None if size[0] % 3 == int(name) % 5 else 1 + int(name) / 500
+
+    def tried_at_the_end():
+        search(campaign := campaign_for(sizes, map(str, range(100)), measure), max_timings=120)
+        return len({x.kernel for x in campaign.timings[-60:]})
+
+    narrowed = tried_at_the_end()
+    monkeypatch.setattr("mlp_select.tuning.search._OPEN_SHARE", 1)
+    assert narrowed < 0.8 * tried_at_the_end()
