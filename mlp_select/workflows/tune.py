@@ -9,9 +9,9 @@ from typing import Any
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.notes import warn_about
 from mlp_select.data.readers.calls import read_named_calls
-from mlp_select.errors import InputError, option
+from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.problem import Problem
+from mlp_select.gemm.problem import Problem, choose
 from mlp_select.space.space import Space
 from mlp_select.tensile.stock.manifest import read_manifest
 from mlp_select.tuning.backends.choose import choose_backend
@@ -57,11 +57,13 @@ def _read(sources: Sources, given: dict[str, Any]) -> tuple[list[Calls], TuneOpt
     options = TuneOptions.of(**given)
     whole = read_workload(sources, **reading)
     warn_about(whole.notes)
-    chosen = read_workload(whole, problem_type=options.problem_type)
-    if not (types := by_problem(chosen)):
+    problems = set(whole.problems)
+    if problems != {Problem()}:  # For a list of sizes, the option names the type and chooses none.
+        with within(source_name(sources)):
+            problems = set(choose(problems, options.problem_type, None))
+    if not (types := by_problem(whole.take(x in problems for x in whole.problems))):
         raise InputError(f"{source_name(sources)}: every call count is 0")
     # The types that were not chosen will meet the new library too, so they must not get slower.
-    problems = set(chosen.problems)
     others = by_problem(whole.take(x not in problems for x in whole.problems), is_counted=False)
     shared = {operands(calls.problem) for calls in types}
     return [*types, *(calls for calls in others if operands(calls.problem) in shared)], options
