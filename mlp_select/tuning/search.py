@@ -83,12 +83,13 @@ def _in_leading_group(campaign: Campaign, table: Table) -> np.ndarray:
 def _among_leaders(campaign: Campaign, table: Table, used: int, total: float) -> np.ndarray:
     """Return a mask of the cells that are worth timing, given that kernels can fail.
 
-    Where no rule tells a kernel's limits, only many timings of it do. So if timings are too few to
-    go round, the later ones go to the kernels that lead somewhere.
+    Where no rule and no prior tells a kernel's limits, only many timings of it do. So if timings
+    are too few to go round, the later ones go to the kernels that lead somewhere.
     """
     known = table.benchmarks
     is_scarce = used >= _OPEN_SHARE * total and total < _TIMINGS_FOR_A_KERNEL * len(known.solutions)
-    if campaign.has_stock or not is_scarce or (known.speed < 0).sum() <= _RARE_FAILURES * used:
+    knows_limits = campaign.has_stock or campaign.prior is not None
+    if knows_limits or not is_scarce or (known.speed < 0).sum() <= _RARE_FAILURES * used:
         return np.ones(known.speed.shape, bool)
     is_open = (np.arange(len(known.sizes)) < campaign.called) | (table.searched & (known.best <= 0))
     return is_open[:, None] | (known.efficiency >= _LEADING).any(axis=0)
