@@ -1,7 +1,7 @@
 """A network's first blocks without their zeros, for large batches on a CPU.
 
 This is a special case of `forward.apply_block`. A constructed encoder is nearly all zeros, and
-skipping them makes `pick` 1.5 to 2.5 times as fast (`benchmarks/speed.py --only million`).
+skipping them makes `pick` 1.6 times as fast for a network of 7,000 multiply-adds.
 
 A unit is a short sum of weighted rows of `[units, problems]`. Units with about as many terms form a
 group, which XLA turns into one vectorised loop. Writing out each unit apart is hardly faster, and
@@ -26,7 +26,7 @@ _GROUP_LIMITS = (1, 4, 16, 64, 256)
 _TERM_COST = 4
 
 
-class _Group(NamedTuple):
+class _UnitGroup(NamedTuple):
     """Units that are computed together. Term t of unit u is `weights[t, u] * x[rows[t, u]]`."""
 
     rows: Array  # [terms, units]
@@ -37,8 +37,8 @@ class _Group(NamedTuple):
 class SparseBlock(NamedTuple):
     """A block as groups of units."""
 
-    hidden: tuple[_Group, ...]  # These read the block's inputs.
-    outputs: tuple[_Group, ...]  # These read its inputs, followed by its hidden units.
+    hidden: tuple[_UnitGroup, ...]  # These read the block's inputs.
+    outputs: tuple[_UnitGroup, ...]  # These read its inputs, followed by its hidden units.
     positions: Array  # Where each of the block's outputs is among those of the groups.
 
     @property
@@ -47,7 +47,7 @@ class SparseBlock(NamedTuple):
         return sum(group.weights.size for group in (*self.hidden, *self.outputs))
 
 
-def _grouped(layer: Layer) -> tuple[tuple[_Group, ...], np.ndarray]:
+def _grouped(layer: Layer) -> tuple[tuple[_UnitGroup, ...], np.ndarray]:
     """Return a layer's groups, and the positions of its outputs in the order of the groups."""
     terms = np.count_nonzero(layer.kernel, axis=0).clip(min=1)
     group_of = np.searchsorted(_GROUP_LIMITS, terms)
@@ -57,7 +57,7 @@ def _grouped(layer: Layer) -> tuple[tuple[_Group, ...], np.ndarray]:
         kernel = np.asarray(layer.kernel)[:, units]
         rows = np.argsort(kernel == 0, axis=0, kind="stable")[: terms[units].max()]
         weights = np.take_along_axis(kernel, rows, axis=0)
-        groups.append(_Group(rows.astype(np.int32), weights, layer.bias[units]))
+        groups.append(_UnitGroup(rows.astype(np.int32), weights, layer.bias[units]))
     return tuple(groups), np.argsort(group_of, kind="stable")
 
 
@@ -85,7 +85,7 @@ def _take(x: jax.Array, rows: Array) -> jax.Array:
     return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _apply_group(group: _Group, x: jax.Array) -> jax.Array:
+def _apply_group(group: _UnitGroup, x: jax.Array) -> jax.Array:
     total = jnp.asarray(group.bias[:, None])
     for rows, weights in zip(group.rows, group.weights, strict=True):
         total += weights[:, None] * _take(x, rows)
