@@ -17,6 +17,7 @@ import mlp_select as ms
 TABLES = {
     "a100-mixed": "autoheuristic-a100/a100-mixed.csv",
     "a100-timm": "autoheuristic-a100/a100-timm.csv",
+    "h100-mixed": "autoheuristic-h100/h100-mixed.csv",
     "a100-waves": "simulated-waves/a100-waves.csv",
     "gfx906-NN": "tensile-gfx906-sgemm/Cijk_Ailk_Bljk_SB.csv",
     "gfx906-NT": "tensile-gfx906-sgemm/Cijk_Ailk_Bjlk_SB.csv",

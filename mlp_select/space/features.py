@@ -16,7 +16,7 @@ import numpy as np
 
 from mlp_select.gemm.predicates import Number
 from mlp_select.gemm.sizes import CLAMP
-from mlp_select.space.space import GEMM, Space
+from mlp_select.space.space import Space
 
 FEATURES = 12  # The number of Tensile's features.
 SIZE_FEATURES = (0, 1, 3, 2)  # The positions of M, N, batch and K among Tensile's features.
@@ -98,15 +98,3 @@ def features_of(space: Space, problems: Any, xp: Any = np) -> Any:
     `xp` is `numpy` or `jax.numpy`.
     """
     return xp.stack(feature_columns(space, split_dimensions(space, problems, xp), xp), axis=-1)
-
-
-def features(sizes: Any) -> Any:
-    """Return Tensile's features in JAX."""
-    import jax.numpy as jnp
-
-    return features_of(GEMM, sizes, jnp)
-
-
-def features_of_one(*size: int) -> list[float]:
-    """Return Tensile's features in plain Python."""
-    return feature_columns(GEMM, size, PYTHON)

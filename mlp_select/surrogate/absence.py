@@ -14,7 +14,7 @@ _TREES, _FOLDS = 8, 3
 _MOST_ROWS_FOR_A_TREE = 2000
 # Skill is the share of the variance of the gaps that the forest predicts. It is above 0.8 on the
 # tables of convolutions and of attention, and below 0 on a table that was thinned at random.
-_CLEAR_SKILL, _SOME_SKILL = 0.5, 0.05
+_CLEAR_SKILL, _SOME_SKILL = 0.5, 0.1
 _RARELY = 0.1  # A kernel is hardly ever listed on problems where it is this much rarer than usual.
 
 
@@ -38,16 +38,11 @@ def with_inapplicable(targets: Targets, rng: np.random.Generator) -> Targets:
     untried = targets.untried
     if targets.space.is_gemm or not untried.any() or len(untried) < 2 * _FOLDS:
         return targets
-    chance, listed, open_cells = (
-        _chance_of_being_listed(targets, rng),
-        targets.known,
-        ~targets.failed,
-    )
-    usual = listed.sum(axis=0) / open_cells.sum(axis=0).clip(min=1)
-    error, variance = (((listed - x) ** 2)[open_cells].sum() for x in (chance, usual))
-    if error >= (1 - _SOME_SKILL) * variance:
-        return targets
-    if error > (1 - _CLEAR_SKILL) * variance:  # The table has gaps of both kinds.
+    chance, listed = _chance_of_being_listed(targets, rng), targets.known
+    usual = listed.sum(axis=0) / (~targets.failed).sum(axis=0).clip(min=1)
+    error, variance = (((listed - x) ** 2 * ~targets.failed).sum(axis=0) for x in (chance, usual))
+    if error.sum() >= (1 - _CLEAR_SKILL) * variance.sum():
+        # Many gaps are by choice, but some kernels may still be missing from whole regions.
         where_listed = (chance * listed).sum(axis=0) / listed.sum(axis=0).clip(min=1)
-        untried &= chance < _RARELY * where_listed
+        untried &= (error < (1 - _SOME_SKILL) * variance) & (chance < _RARELY * where_listed)
     return targets._replace(failed=targets.failed | untried)

@@ -1,5 +1,6 @@
-"""How the teacher's three predictions are mixed, and how held-out scores choose the mix."""
+"""How the teacher's predictions are mixed, and how held-out scores choose the mix."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,12 @@ _SMALL_LEAD = 0.01  # Of mean efficiency. A smaller lead over the best single ke
 
 
 class Blend(NamedTuple):
-    """The share of each of the three `Parts`."""
+    """The share of each of the `Parts`."""
 
     model: float
     local: float
     overall: float
+    prior: float = 0
 
 
 # Where cross-validation cannot tell two blends apart, the earlier and more cautious one is taken.
@@ -28,18 +30,20 @@ BLENDS = (
     Blend(0, 1, 0),
 )
 LOCAL_ONLY = Blend(0, 1, 0)
+_WITH_PRIOR = (Blend(0.7, 0, 0, 0.3), Blend(0.4, 0.3, 0, 0.3), Blend(0.3, 0, 0, 0.7))
 
 
 class Parts(NamedTuple):
-    """Three predictions of the efficiency of kernels that run, `[problems, kernels]` each."""
+    """Predictions of the efficiency of kernels that run, `[problems, kernels]` each."""
 
     model: np.ndarray  # From the kernel model.
     local: np.ndarray  # The mean over similar measured problems.
     overall: np.ndarray  # The mean over all measured problems.
+    prior: np.ndarray  # What another GPU or build says.
 
     def mean(self, blend: Blend) -> np.ndarray:
         """Return the blended prediction."""
-        return blend.model * self.model + blend.local * self.local + blend.overall * self.overall
+        return np.sum([share * x for share, x in zip(blend, self, strict=True) if share], axis=0)
 
     def spread(self, blend: Blend) -> np.ndarray:
         """Return how far the parts that count disagree, as a share of their mean."""
@@ -48,7 +52,18 @@ class Parts(NamedTuple):
         return np.sqrt(sum(squares)) / mean.clip(min=1e-3)
 
 
-def preferred(scores: np.ndarray) -> Blend:
+def blends_to_try(*, is_gemm: bool, has_model: bool, has_prior: bool) -> list[Blend]:
+    """Return the blends among which cross-validation chooses, in order of preference."""
+    cautious, others = BLENDS[:2], list(BLENDS[2:])
+    if not is_gemm:  # Without tiles and waves to count, the kernel model has no head start.
+        others.sort(key=lambda x: (x.overall, x.model))
+    blends = [*cautious, *(_WITH_PRIOR if has_prior else ()), *others]
+    if has_model:
+        return blends
+    return [x._replace(model=0, local=x.local + x.model) for x in blends]
+
+
+def preferred(scores: np.ndarray, blends: Sequence[Blend] = BLENDS) -> Blend:
     """Return the first blend within half a standard error of the best.
 
     `scores` is the efficiency of each blend's picks, `[blends, problems]`. The best of many blends
@@ -57,5 +72,5 @@ def preferred(scores: np.ndarray) -> Blend:
     behind = scores[scores.mean(axis=1).argmax()] - scores
     lead, error = behind.mean(axis=1), behind.std(axis=1) / behind.shape[1] ** 0.5
     if lead[0] < min(_SMALL_LEAD, 2 * error[0]):
-        return BLENDS[0]
-    return BLENDS[(lead <= 0.5 * error).argmax()]
+        return blends[0]
+    return blends[(lead <= 0.5 * error).argmax()]

@@ -12,7 +12,7 @@ _CU_COUNTS = range(4, 321, 2)  # GPUs have an even number of compute units, toda
 _SCREENING_GROUPS, _FINALISTS = 64, 10  # All counts are tried on a few groups, the best on all.
 
 
-class Timings(NamedTuple):
+class TimedPairs(NamedTuple):
     """Pairs of size and kernel, in groups that share a size."""
 
     sizes: np.ndarray  # [groups, 1, 4]
@@ -53,7 +53,7 @@ class CostModel(NamedTuple):
         return [launch, memory, sum(parts[5:], launch + memory)]
 
 
-def _fit_prices(timings: Timings, cu_count: int, passes: int = 2) -> tuple[CostModel, float]:
+def _fit_prices(timings: TimedPairs, cu_count: int, passes: int = 2) -> tuple[CostModel, float]:
     """Fit prices by non-negative least squares. Also return the error left within the groups."""
     sizes, shapes, time = timings
     columns = np.broadcast_arrays(*costs(sizes, shapes, tiling(sizes, shapes, cu_count)))
@@ -70,11 +70,14 @@ def _fit_prices(timings: Timings, cu_count: int, passes: int = 2) -> tuple[CostM
     return CostModel(cu_count, prices.astype(np.float32)), float(error)
 
 
-def fit_cost_model(timings: Timings, cu_count: int | None) -> CostModel:
+def fit_cost_model(timings: TimedPairs, cu_count: int | None) -> CostModel:
     """Fit the model. Without a `cu_count`, search for the one that explains the timings best."""
     if cu_count is not None:
         return _fit_prices(timings, cu_count)[0]
     first = np.arange(min(len(timings.time), _SCREENING_GROUPS))
-    few = Timings(timings.sizes[first], timings.shapes.take(first), timings.time[first])
+    few = TimedPairs(timings.sizes[first], timings.shapes.take(first), timings.time[first])
     ranked = sorted(_CU_COUNTS, key=lambda count: _fit_prices(few, count, passes=1)[1])
     return min((_fit_prices(timings, x) for x in ranked[:_FINALISTS]), key=lambda x: x[1])[0]
+
+
+Timings = TimedPairs  # The former name.

@@ -110,7 +110,9 @@ def pair_features(
     aligned = dimensions(np.minimum(alignment(sizes), 64))
     counts = tiles_m, tiles_n, load, waves, steps = tiling(sizes, shapes, cost_model.cu_count)
     launch, memory, time = cost_model.times(sizes, shapes, counts)
-    magnitudes = [*size, *aligned[[0, 1, 3]], *shapes[:4], *counts, time]
+    # A last wave that is nearly empty leaves most of the GPU idle, and is a kernel's worst case.
+    last_wave = np.maximum(load - waves + 1, 1 / cost_model.cu_count)
+    magnitudes = [*size, *aligned[[0, 1, 3]], *shapes[:4], *counts, last_wave, time]
     kinds = [shapes.split > 1, shapes.stream_k, shapes.known]
     fills = [
         m / (tiles_m * shapes.tile_m),

@@ -6,9 +6,15 @@ import numpy as np
 
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.surrogate import forests, kernel_model
-from mlp_select.surrogate.blend import BLENDS, LOCAL_ONLY, preferred
+from mlp_select.surrogate.blend import LOCAL_ONLY, Blend, blends_to_try, preferred
 from mlp_select.surrogate.forests import Forest
-from mlp_select.surrogate.pair_inputs import Slowdown, fit_pair_inputs
+from mlp_select.surrogate.pair_inputs import (
+    HOPELESS,
+    PairInputs,
+    Slowdown,
+    fit_pair_inputs,
+    slowdown_of,
+)
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.teacher import Teacher, confidence
 
@@ -18,15 +24,35 @@ _LEAST_STEPS, _MOST_STEPS, _TIMINGS_FOR_A_STEP = 150, 2000, 6  # For the kernel 
 _INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # Folds are scored until this many problems are.
 _INNER_EFFORT = 0.25  # A fold gets this share of the steps, and half this share of the trees.
 _MOST_SCORED = 1000
+# With named dimensions, a table of more rows than this gets fewer trees, down to this share of
+# them. Its trees are slow to grow, and on the convolutions more of them gained nothing.
+_ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.4
+# A timing of this efficiency contradicts a prior that calls the pair hopeless. The prior's limits
+# hold unless that happens to this share of all timings, as it does if its kernels are mixed up, or
+# to this share of one kernel's tries past its limit.
+_CONTRADICTING, _MOST_CONTRADICTED, _MOST_FOR_A_KERNEL = 0.3, 0.1, 0.25
+
+
+def _prior_limits(targets: Targets, prior: Slowdown) -> np.ndarray | None:
+    """Return for each kernel whether to avoid it where the prior does, or None if for no kernel.
+
+    A search that follows a prior hardly tries the pairs that failed there, so the new timings alone
+    would never show those limits.
+    """
+    hopeless = prior(targets.sizes, np.arange(targets.known.shape[1])[None]) >= HOPELESS
+    tries = (hopeless & (targets.known | targets.failed)).sum(axis=0)
+    contradictions = (hopeless & (targets.efficiency >= _CONTRADICTING)).sum(axis=0)
+    if not hopeless.any() or contradictions.sum() > _MOST_CONTRADICTED * targets.known.sum():
+        return None
+    return contradictions <= _MOST_FOR_A_KERNEL * tries
 
 
 def _speed_forest(
     targets: Targets, filled: np.ndarray, trees: float, rng: np.random.Generator
 ) -> Forest:
-    split_on = filled**_SHARPNESS
-    return forests.grow(
-        forests.FOR_SPEED, targets.space, targets.sizes, split_on, round(trees), rng
-    )
+    space, sizes = targets.space, targets.sizes
+    kinds = forests.FOR_GEMMS if space.is_gemm else forests.FOR_OTHER_SPACES
+    return forests.grow(kinds, space, sizes, filled**_SHARPNESS, round(trees), rng)
 
 
 def _with_gaps_filled(teacher: Teacher) -> tuple[Targets, np.ndarray]:
@@ -41,7 +67,9 @@ def _with_gaps_filled(teacher: Teacher) -> tuple[Targets, np.ndarray]:
     targets = teacher.targets
     if teacher.model is None or not targets.untried.any():
         return targets, targets.efficiency
-    log_time, chance = teacher.model.predict(targets.sizes, np.arange(len(teacher.kernels)))
+    columns = np.arange(len(teacher.kernels))
+    slowdown = slowdown_of(teacher.prior, targets.sizes, columns[None])
+    log_time, chance = teacher.model.predict(targets.sizes, columns, slowdown)
     speed = np.exp(log_time.min(axis=1, keepdims=True) - log_time)
     weights = targets.efficiency**2
     measured, predicted = (
@@ -57,14 +85,22 @@ def _with_gaps_filled(teacher: Teacher) -> tuple[Targets, np.ndarray]:
     return corrected, filled / headroom[:, None]
 
 
-def _inner_scores(
-    teacher: Teacher, filled: np.ndarray, trees: int, steps: int, rng: np.random.Generator
-) -> np.ndarray:
-    """Return the efficiency of each blend's picks on held-out problems, `[blends, problems]`.
+def _choose_blend(
+    teacher: Teacher,
+    inputs: PairInputs | None,
+    filled: np.ndarray,
+    trees: int,
+    steps: int,
+    rng: np.random.Generator,
+) -> Blend:
+    """Return the blend whose picks are best on problems that its parts did not learn from.
 
     A pick is among the kernels that were timed on the problem, since no other can be scored.
     """
-    targets, model, scores = teacher.targets, teacher.model, []
+    targets, scores = teacher.targets, []
+    blends = blends_to_try(
+        is_gemm=targets.space.is_gemm, has_model=bool(inputs), has_prior=bool(teacher.prior)
+    )
     trees, steps = round(trees * _INNER_EFFORT / 2), round(steps * _INNER_EFFORT)
     for fold in np.array_split(rng.permutation(len(targets.sizes)), _INNER_FOLDS):
         rest = np.delete(np.arange(len(targets.sizes)), fold)
@@ -72,16 +108,16 @@ def _inner_scores(
         inner = Teacher(
             train,
             teacher.kernels,
-            model=model and kernel_model.fit_speed(model.inputs, train, steps, rng),
+            model=inputs and kernel_model.fit_speed(inputs, train, steps, rng),
             speed_forest=_speed_forest(train, filled[rest], trees, rng),
             prior=teacher.prior,
         )
         parts = inner.parts(test.sizes, np.arange(len(teacher.kernels)))[0]
-        picks = [np.where(test.known, parts.mean(x), -1).argmax(axis=1) for x in BLENDS]
+        picks = [np.where(test.known, parts.mean(x), -1).argmax(axis=1) for x in blends]
         scores.append(test.efficiency[np.arange(len(test.sizes)), picks])
         if sum(x.shape[1] for x in scores) >= _ENOUGH_SCORED:
             break
-    return np.hstack(scores)
+    return preferred(np.hstack(scores), blends)
 
 
 def fit_teacher(
@@ -105,27 +141,36 @@ def fit_teacher(
         rng: The source of randomness.
         prior: What another GPU or build says about these kernels.
     """
-    teacher = Teacher(targets, kernels, prior=None if timed else prior)
+    teacher = Teacher(targets, kernels, prior=prior)
+    if prior is not None and timed:
+        teacher = teacher._replace(prior_limits=_prior_limits(targets, prior))
+    if not targets.space.is_gemm:
+        trees = round(
+            trees * np.clip(_ROWS_FOR_ALL_TREES / len(targets.sizes), _LEAST_TREE_SHARE, 1)
+        )
     if targets.failed.any():
         kinds, space = forests.FOR_FAILURES, targets.space
         forest = forests.grow(kinds, space, targets.sizes, targets.failed, trees // 3, rng)
         teacher = teacher._replace(failure_forest=forest)
     steps = int(np.clip(targets.known.sum() / _TIMINGS_FOR_A_STEP, _LEAST_STEPS, _MOST_STEPS))
-    if timed and targets.known.any():
-        inputs = fit_pair_inputs(targets, kernels, cu_count, prior, rng)
+    has_timings = timed and targets.known.any()
+    inputs = fit_pair_inputs(targets, kernels, cu_count, prior, rng) if has_timings else None
+    if inputs and targets.untried.any():  # The model must fill the gaps before a blend is chosen.
         model = kernel_model.fit_speed(inputs, targets, steps, rng)
-        if targets.failed.any() and targets.untried.any():
+        if targets.failed.any():
             model = kernel_model.with_failures(model, targets, steps, rng)
         teacher = teacher._replace(model=model)
     targets, filled = _with_gaps_filled(teacher)
     teacher = teacher._replace(targets=targets)
 
     blend = LOCAL_ONLY
-    if (teacher.model or teacher.prior) and len(targets.sizes) >= _INNER_FOLDS:
-        blend = preferred(_inner_scores(teacher, filled, trees, steps, rng))
+    if (inputs or prior) and len(targets.sizes) >= _INNER_FOLDS:
+        blend = _choose_blend(teacher, inputs, filled, trees, steps, rng)
+    if inputs and blend.model and teacher.model is None:
+        teacher = teacher._replace(model=kernel_model.fit_speed(inputs, targets, steps, rng))
     if blend.local:
         forest = _speed_forest(targets, filled, trees * blend.local, rng)
         teacher = teacher._replace(speed_forest=forest)
     if not blend.model and not (teacher.model and teacher.model.failure):
-        teacher = teacher._replace(model=None, prior=None)
+        teacher = teacher._replace(model=None)
     return teacher._replace(blend=blend)

@@ -39,8 +39,6 @@ def _with_products(sizes: np.ndarray, space: Space) -> np.ndarray:
 
 def _with_shared_alignment(sizes: np.ndarray, space: Space) -> np.ndarray:
     """Add the alignment of A and of B, since wide loads need both of an operand's dimensions."""
-    if not space.is_gemm:
-        return _with_products(sizes, space)
     m, n, k = (plain := _plain(sizes, space)).T[4:]
     return np.column_stack([plain, np.minimum(m, k), np.minimum(n, k)])
 
@@ -53,11 +51,13 @@ class TreeKind(NamedTuple):
     max_features: float = 1.0
 
 
-FOR_SPEED = (
+FOR_GEMMS = (
     TreeKind(_with_products, "random"),
     TreeKind(_with_shared_alignment, "random"),
     TreeKind(_with_products, "best", 0.6),
 )
+# On the convolutions, trees with the best splits took as long and picked worse.
+FOR_OTHER_SPACES = (TreeKind(_with_products, "random"),)
 # A kernel's limits are usually on single dimensions.
 FOR_FAILURES = (TreeKind(_plain, "random"), TreeKind(_plain, "best"))
 

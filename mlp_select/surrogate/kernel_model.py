@@ -13,7 +13,7 @@ import optax
 from scipy.special import expit
 
 from mlp_select.surrogate import pair_inputs
-from mlp_select.surrogate.pair_inputs import PairInputs
+from mlp_select.surrogate.pair_inputs import PairInputs, slowdown_of
 from mlp_select.surrogate.pair_network import (
     GROUPS,
     INPUT_BUCKET,
@@ -35,14 +35,15 @@ class KernelModel(NamedTuple):
     correction: PairNetwork  # It is added to the first estimate of log time.
     failure: PairNetwork | None = None  # It gives the logit of failing to run.
 
-    def predict(self, sizes: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def predict(
+        self, sizes: np.ndarray, columns: np.ndarray, slowdown: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the log of the time and the chance of running, `[sizes, columns]` each."""
         networks = [x for x in (self.correction, self.failure) if x is not None]
         own = self.inputs.kernel_inputs[columns]
         by_kernel = [own @ network.first[: own.shape[1]] for network in networks]
         log_time, failure = np.full((2, len(sizes), len(columns)), -np.inf, np.float32)
         step = max(_PAIRS_AT_ONCE // len(columns), 1)
-        slowdown = self.inputs.slowdown(sizes, columns[None])
         for rows in (slice(start, start + step) for start in range(0, len(sizes), step)):
             x, estimate = self.inputs.of(sizes[rows], columns[None], slowdown[:, rows])
             for network, shift, out in zip(networks, by_kernel, (log_time, failure), strict=False):
@@ -74,7 +75,7 @@ def _fit(
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for rows, columns in pair_inputs.draws(weights, STEPS_AT_ONCE * GROUPS, rng):
             sizes = targets.sizes[rows[:, 0]]
-            pair_x, estimate = inputs.of(sizes, columns, inputs.slowdown(sizes, columns))
+            pair_x, estimate = inputs.of(sizes, columns, slowdown_of(inputs.prior, sizes, columns))
             x = padded.take(columns.ravel(), axis=0)
             x[:, of_kernel : of_kernel + of_pair] = pair_x.T
             if failures:

@@ -8,7 +8,7 @@ import numpy as np
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.space.space import Space
 from mlp_select.surrogate import features
-from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, Timings, fit_cost_model
+from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, TimedPairs, fit_cost_model
 from mlp_select.surrogate.pair_network import MEMBERS
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.tiling import Shapes, dimensions, shapes_of
@@ -23,6 +23,14 @@ SHARED_ERROR_WEIGHT = 0.2  # An error that all kernels share at a problem change
 # How much slower than the best kernel a prior expects each kernel to be, as a logarithm. It maps
 # problems `[rows, dimensions]` and columns `[rows or 1, n]` to `[rows, n]`.
 Slowdown = Callable[[np.ndarray, np.ndarray], np.ndarray]
+HOPELESS = 2.25  # The largest slowdown, about a tenth of the speed. It includes failing to run.
+
+
+def slowdown_of(prior: Slowdown | None, sizes: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return the prior's slowdown as `[1, rows, n]`, or `[0, rows, n]` if there is no prior."""
+    if prior is None:
+        return np.zeros((0, len(sizes), columns.shape[1]), np.float32)
+    return prior(sizes, columns)[None]
 
 
 def draws(weights: np.ndarray, groups: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -71,12 +79,6 @@ class PairInputs(NamedTuple):
     def trust(self) -> float:
         """The share of the prior's differences between kernels that the timings bear out."""
         return 0.0 if self.prior is None or self.coefficients is None else self.coefficients[0]
-
-    def slowdown(self, sizes: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Return the prior's slowdown `[1, rows, n]`, or `[0, rows, n]` if there is no prior."""
-        if self.prior is None:
-            return np.zeros((0, len(sizes), columns.shape[1]), np.float32)
-        return self.prior(sizes, columns)[None]
 
     def unscaled(
         self, sizes: np.ndarray, columns: np.ndarray, slowdown: np.ndarray
@@ -130,7 +132,7 @@ def _least_squares(inputs: PairInputs, targets: Targets, rng: np.random.Generato
     """Fit the first estimate of log time. This decides how far a prior is trusted."""
     rows, columns = next(draws(timing_weights(targets), 8 * _SURVEYED_GROUPS, rng))
     sizes = targets.sizes[rows[:, 0]]
-    terms = inputs.unscaled(sizes, columns, inputs.slowdown(sizes, columns))[1]
+    terms = inputs.unscaled(sizes, columns, slowdown_of(inputs.prior, sizes, columns))[1]
     log_time = np.log(measured_time(targets, rows, columns))
     y, *x = centred(np.stack(np.broadcast_arrays(log_time, *terms, 1))).reshape(len(terms) + 2, -1)
     return np.linalg.lstsq(np.transpose(x), y, rcond=1e-6)[0].astype(np.float32)
@@ -148,7 +150,7 @@ def fit_pair_inputs(
     if targets.space.is_gemm:
         rows, columns = next(draws(timing_weights(targets), _SURVEYED_GROUPS, rng))
         time = measured_time(targets, rows, columns)
-        timings = Timings(targets.sizes[rows[:, :1]], shapes.take(columns), time)
+        timings = TimedPairs(targets.sizes[rows[:, :1]], shapes.take(columns), time)
         unknown = None if shapes.known.any() else USUAL_CU_COUNT
         cost_model = fit_cost_model(timings, cu_count or unknown)
     inputs = PairInputs(targets.space, shapes, _kernel_inputs(kernels, targets), cost_model, prior)
@@ -157,7 +159,7 @@ def fit_pair_inputs(
 
     rows, columns = next(draws(targets.known | targets.failed, 8 * _SURVEYED_GROUPS, rng))
     sizes = targets.sizes[rows[:, 0]]
-    x = inputs.of(sizes, columns, inputs.slowdown(sizes, columns))[0]
+    x = inputs.of(sizes, columns, slowdown_of(inputs.prior, sizes, columns))[0]
     low, high, mean, spread = (f(x, axis=1)[:, None] for f in (np.min, np.max, np.mean, np.std))
     gain = (low < high) / np.maximum(spread, _LEAST_SPREAD)
     return inputs._replace(scaling=np.stack([low, high, mean, gain]))

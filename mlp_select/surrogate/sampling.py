@@ -13,8 +13,6 @@ from mlp_select.gemm.sizes import CLAMP, INT32_MAX
 from mlp_select.space.space import GEMM, Space
 from mlp_select.surrogate.features import alignment, category_flags, is_number, log_numbers
 
-__all__ = ["alignment"]
-
 # These were chosen by the held-out quality of fits on the A100 and the simulated tables.
 _NEIGHBOURS = 30
 _SWAPPED_DIMENSIONS = 2  # On average this many come from another measured problem.

@@ -1,8 +1,8 @@
 """The teacher: the surrogate that labels unmeasured problems, for the network to imitate.
 
 A small network does not generalise from a few hundred problems, but it copies a teacher well. The
-teacher blends the kernel model's prediction, the mean over similar measured problems, and each
-kernel's overall mean. `fit_teacher.py` fits it.
+teacher blends the kernel model's prediction, the mean over similar measured problems, each
+kernel's overall mean, and a prior if there is one. `fit_teacher.py` fits it.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from mlp_select.gemm.predicates import can_run_table
 from mlp_select.surrogate.blend import LOCAL_ONLY, Blend, Parts
 from mlp_select.surrogate.forests import Forest
 from mlp_select.surrogate.kernel_model import KernelModel
-from mlp_select.surrogate.pair_inputs import Slowdown
+from mlp_select.surrogate.pair_inputs import HOPELESS, Slowdown, slowdown_of
 from mlp_select.surrogate.prediction import Prediction
 from mlp_select.surrogate.targets import Targets
 
@@ -24,6 +24,10 @@ _UNTRIED_DISCOUNT = 0.3  # The share of its score that a kernel loses if it was 
 _FEW_TIMINGS = 20  # With this many timings, a quarter of that discount is left.
 _OVERALL_WEIGHT = 1e-3  # The weight of a kernel's overall mean, beside 1 for similar problems.
 _MODEL_CHANCE_WEIGHT = 0.1  # The weight of the kernel model's chance of running, beside the same.
+
+# These were set by judgement.
+_LEAST_TRUST = 0.25  # A prior is trusted if this share of what it says reaches the predictions.
+_PAST_LIMIT_CHANCE = 0.1  # The chance of running that is left past one of the prior's limits.
 
 
 class Teacher(NamedTuple):
@@ -35,7 +39,10 @@ class Teacher(NamedTuple):
     model: KernelModel | None = None
     speed_forest: Forest | None = None
     failure_forest: Forest | None = None
-    prior: Slowdown | None = None  # Without timings to model, a prior takes the model's place.
+    prior: Slowdown | None = None
+    prior_limits: np.ndarray | None = (
+        None  # [kernels]: it is hopeless here where it is in the prior.
+    )
 
     @property
     def cu_count(self) -> int | None:
@@ -44,9 +51,10 @@ class Teacher(NamedTuple):
         return cost_model.cu_count if cost_model else None
 
     @property
-    def trust(self) -> float:
-        """How much of what a prior says reaches the predictions, from 0 to about 1."""
-        return self.blend.model * (self.model.inputs.trust if self.model else bool(self.prior))
+    def trusts_prior(self) -> bool:
+        """Whether the timings bear out the prior's limits, or a good part of its speeds."""
+        by_model = self.blend.model * self.model.inputs.trust if self.model else 0
+        return self.prior_limits is not None or self.blend.prior + by_model >= _LEAST_TRUST
 
     def predict(self, sizes: np.ndarray, columns: np.ndarray | None = None) -> Prediction:
         """Return what to expect of the kernels in `columns`, or of all, on these problems."""
@@ -61,26 +69,33 @@ class Teacher(NamedTuple):
         return efficiency * runs
 
     def parts(self, sizes: np.ndarray, columns: np.ndarray) -> tuple[Parts, np.ndarray]:
-        """Return the three predictions before they are blended, and the chance of running."""
+        """Return the predictions before they are blended, and the chance of running."""
         targets = self.targets.of_kernels(columns)
         allowed = can_run_table([self.kernels[i].rule for i in columns], sizes)
-        log_time, chance = self.model.predict(sizes, columns) if self.model else (None, 1.0)
-        if self.prior is not None:
-            log_time = self.prior(sizes, columns[None])
+        slowdown = slowdown_of(self.prior, sizes, columns[None])
+        log_time, chance = None, np.ones(1, np.float32)
+        if self.model is not None:
+            log_time, chance = self.model.predict(sizes, columns, slowdown)
         runs = allowed * np.float32(self.chance_of_running(targets, sizes, chance))
-        model = local = np.zeros(allowed.shape, np.float32)
-        if log_time is not None:
-            model = np.exp(log_time.min(axis=1, keepdims=True) - log_time) * confidence(targets)
-            model /= (model * runs).max(axis=1, keepdims=True).clip(min=1e-9)
+        if self.prior_limits is not None:
+            runs[self.prior_limits[columns] & (slowdown[0] >= HOPELESS)] *= _PAST_LIMIT_CHANCE
+
+        def relative_speed(log_time: np.ndarray) -> np.ndarray:
+            speed = np.exp(log_time.min(axis=1, keepdims=True) - log_time) * confidence(targets)
+            return speed / (speed * runs).max(axis=1, keepdims=True).clip(min=1e-9)
+
+        local = unused = np.zeros(allowed.shape, np.float32)
+        model = unused if log_time is None else relative_speed(log_time)
+        prior = unused if self.prior is None else relative_speed(slowdown[0])
         if self.speed_forest is not None:
             local = _local_mean(self.speed_forest, targets, sizes)
         # A problem at which a kernel was not tried counts as 0 here, so this is the safe choice.
         runnable = (targets.allowed & ~targets.failed).sum(axis=0, dtype=np.float32)
         overall = targets.efficiency.sum(axis=0) / runnable.clip(min=1)
-        return Parts(model, local, np.broadcast_to(overall, runs.shape)), runs
+        return Parts(model, local, np.broadcast_to(overall, runs.shape), prior), runs
 
     def chance_of_running(
-        self, targets: Targets, sizes: np.ndarray, by_model: np.ndarray | float
+        self, targets: Targets, sizes: np.ndarray, by_model: np.ndarray
     ) -> np.ndarray | float:
         """Return the forest's chance, which gives way to the model's where little was tried."""
         if self.failure_forest is None:

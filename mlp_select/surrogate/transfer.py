@@ -1,7 +1,7 @@
 """Carry what another GPU or build has measured over to the teacher of this one.
 
 The prior gets a teacher of its own. That teacher's predictions become one more input of the new
-kernel model, so the new timings decide how much of them to use.
+kernel model and one more part of the blend, so the new timings decide how much of them to use.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from mlp_select.space.space import Space
 from mlp_select.surrogate import sampling
 from mlp_select.surrogate.absence import with_inapplicable
 from mlp_select.surrogate.fit_teacher import fit_teacher
+from mlp_select.surrogate.pair_inputs import HOPELESS
 from mlp_select.surrogate.prior import aligned
 from mlp_select.surrogate.targets import targets_for
 from mlp_select.surrogate.teacher import Teacher
 
 _MOST_KERNELS = 128  # Only the prior's best kernels are modelled, because each costs time.
-_LEAST_EFFICIENCY = 0.1  # Differences below this do not carry over to another GPU.
 
 
 class PriorTeacher(NamedTuple):
@@ -38,7 +38,7 @@ class PriorTeacher(NamedTuple):
         first, inverse = sampling.distinct(sizes)
         expected = self.teacher.label(sizes[first], np.arange(len(self.teacher.kernels)))
         expected /= expected.max(axis=1, keepdims=True).clip(min=1e-9)
-        logs = -np.log(expected.clip(min=_LEAST_EFFICIENCY))
+        logs = np.minimum(-np.log(expected.clip(min=1e-9)), HOPELESS)
         with_typical = np.column_stack([logs, logs.mean(axis=1)])
         return with_typical[inverse[:, None], self.positions[columns]]
 

@@ -72,6 +72,8 @@ def _within_budget(
     macs = budget(config)
     for encoder in encoders:
         fixed = _widths_of(encoder)
+        if len(fixed) + len(config.blocks or ()) > limits.BLOCKS:
+            continue
         options = [*_head_widths(), []] if config.blocks is None else [config.blocks]
         costs = [count_macs(features, [*fixed, *widths], kernels) for widths in options]
         room = min(macs, DEFAULT_MACS) if config.max_macs is None else macs

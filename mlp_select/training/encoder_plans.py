@@ -1,5 +1,6 @@
-"""What is worth an encoder's multiply-adds: the tiles that win, and the alignments that matter."""
+"""Decide what an encoder should compute: the tiles that win, and the alignments that matter."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,31 +9,65 @@ import numpy as np
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.sizes import clamp
 from mlp_select.training.distillation import TrainingSet
-from mlp_select.training.encoder import ALIGNMENTS, EncoderPlan, K, M, N, Tile
+from mlp_select.training.encoder import ALIGNMENTS, EncoderPlan, K, M, N
 from mlp_select.training.split_gain import OctaveCells, by_octave, split_gains, thinned
+from mlp_select.training.tile_counts import Detail, Tile
 
-# How many tiles, and up to which count they are exact: from the dearest encoder to the cheapest.
-_DETAIL = ((12, 32), (10, 24), (8, 20), (8, 16), (6, 16), (6, 12), (4, 12), (4, 8), (2, 8))
-_TILE_LENGTHS = range(16, 513)  # outside this, the sums would not be exact
-_LEAST_TILE_SHARE = 0.005  # of the sizes, that a tile must win
-_LEAST_ALIGNMENT_GAIN = 3e-4  # of mean efficiency
-_VITAL_ALIGNMENT_GAIN = 0.01  # such a flag is worth more than all the thresholds
-_MOST_ROWS = 20_000
+# These levels run from the dearest encoder to the cheapest. They were chosen on the simulated
+# tables. A rough level is a number of tiles, and the count up to which they are exact.
+_ROUGH_LEVELS = ((12, 32), (10, 24), (8, 20), (8, 16), (6, 16), (6, 12), (4, 12), (4, 8), (2, 8))
+# An exact level is a number of tiles, the most waves to count, and the detail of the counts.
+_EXACT_LEVELS = (
+    (12, 24, Detail(16, 8)),
+    (10, 20, Detail(16, 6)),
+    (8, 20, Detail(12, 6)),
+    (8, 16, Detail(12, 5)),
+    (7, 12, Detail(8, 5)),
+    (6, 10, Detail(8, 4)),
+    (6, 6, Detail(8, 4)),
+    (5, 6, Detail(6, 3)),
+    (4, 6, Detail(6, 3)),
+)
+_VITAL_WAVE_GAIN = 0.02  # Waves are counted exactly if the last one is worth this much efficiency.
+_JUDGED_TILES = 4  # That gain is summed over this many of the best tiles.
+_COUNTED_WINS = 0.95  # A tile's waves are counted far enough to cover this share of its wins.
+_TILE_LENGTHS = range(16, 513)  # With other lengths the sums would not be exact.
+_LEAST_TILE_SHARE = 0.005  # A tile must win this share of the sizes.
+_LEAST_ALIGNMENT_GAIN = 3e-4  # A flag must add this much mean efficiency.
+_VITAL_ALIGNMENT_GAIN = 0.01  # A flag that adds this much is worth more than all the thresholds.
+_MOST_ROWS = 20_000  # This bounds the time that judging the flags takes.
 
 
-def _winning_tiles(training_set: TrainingSet, kernels: Sequence[Kernel]) -> tuple[Tile, ...]:
-    wins = np.bincount(training_set.efficiency.argmax(axis=1), training_set.weights, len(kernels))
-    shares: dict[Tile, float] = defaultdict(float)
-    for kernel, share in zip(kernels, wins / wins.sum(), strict=True):
-        tile = Tile(kernel.shape.tile_m or 0, kernel.shape.tile_n or 0, kernel.shape.split or 1)
-        if tile.m in _TILE_LENGTHS and tile.n in _TILE_LENGTHS:
-            shares[tile] += share
-    ranked = sorted(shares, key=lambda tile: -shares[tile])
-    return tuple(tile for tile in ranked if shares[tile] >= _LEAST_TILE_SHARE)
+def _load(sizes: np.ndarray, tile: Tile, cu_count: int) -> np.ndarray:
+    """Return the number of workgroups for each compute unit, at the sizes that the network sees."""
+    m, n, batch, _ = clamp(sizes).T
+    return np.ceil(m / tile.m) * np.ceil(n / tile.n) * batch * tile.split / cu_count
+
+
+def _winning_tiles(rows: TrainingSet, kernels: Sequence[Kernel], cu_count: int) -> list[Tile]:
+    """Return the tiles that win most often first, each with the waves within which it wins."""
+    winners, columns = rows.efficiency.argmax(axis=1), defaultdict(list)
+    for column, (m, n, _, split, *_) in enumerate(kernel.shape for kernel in kernels):
+        if m and n and m in _TILE_LENGTHS and n in _TILE_LENGTHS:
+            columns[Tile(m, n, split or 1)].append(column)
+    shares = {}
+    for tile, own in columns.items():
+        wins = np.isin(winners, own)
+        if (share := rows.weights[wins].sum() / rows.weights.sum()) >= _LEAST_TILE_SHARE:
+            most = np.quantile(_load(rows.sizes[wins], tile, cu_count), _COUNTED_WINS)
+            shares[tile._replace(waves=math.ceil(most) + 1)] = share
+    return sorted(shares, key=lambda tile: -shares[tile])
+
+
+def _wave_gain(rows: OctaveCells, tile: Tile, cu_count: int) -> float:
+    """Return the efficiency that is gained by knowing whether the tile's last wave is half full."""
+    load = _load(rows.sizes, tile, cu_count)
+    is_empty = (load > 1) & (np.ceil(load) - load > 0.5)
+    return split_gains(rows, is_empty.astype(int)).sum()
 
 
 def _alignment_gains(rows: OctaveCells) -> dict[tuple[int, tuple[int, int]], float]:
-    """For each flag that varies."""
+    """Return the efficiency that each flag would add, if it varies at all."""
     gains, seen = {}, clamp(rows.sizes)
     for dimension in (M, N, K):
         for over, multiple in ALIGNMENTS:
@@ -42,6 +77,18 @@ def _alignment_gains(rows: OctaveCells) -> dict[tuple[int, tuple[int, int]], flo
     return gains
 
 
+def _with_tiles(plan: EncoderPlan, tiles: list[Tile], rows: OctaveCells) -> Iterator[EncoderPlan]:
+    """Yield the plans that count tiles, from the best to the cheapest."""
+    gain = sum(_wave_gain(rows, tile, plan.cu_count) for tile in tiles[:_JUDGED_TILES])
+    for count, waves, detail in _EXACT_LEVELS if gain >= _VITAL_WAVE_GAIN else ():
+        counted = tuple(x._replace(waves=min(x.waves, waves)) for x in tiles[:count])
+        yield plan._replace(tiles=counted, detail=detail, exact=True, thresholds=False)
+    for thresholds, levels in ((True, _ROUGH_LEVELS), (False, _ROUGH_LEVELS[-2:])):
+        for count, exact in levels:
+            counted = tuple(Tile(x.m, x.n, x.split) for x in tiles[:count])
+            yield plan._replace(tiles=counted, detail=Detail(exact), thresholds=thresholds)
+
+
 def encoder_plans(
     measured_sizes: np.ndarray,
     training_set: TrainingSet,
@@ -49,19 +96,17 @@ def encoder_plans(
     cu_count: int | None,
     rng: np.random.Generator,
 ) -> Iterator[EncoderPlan]:
-    """From the best to the cheapest. With no `cu_count`, none counts tiles."""
+    """Yield plans from the best to the cheapest. Without a `cu_count`, none counts tiles."""
     seen = clamp(measured_sizes)
     plain = EncoderPlan(tuple(seen.min(axis=0).tolist()), tuple(seen.max(axis=0).tolist()))
-    gains = _alignment_gains(by_octave(thinned(training_set, _MOST_ROWS, rng)))
+    rows = thinned(training_set, _MOST_ROWS, rng)
+    gains = _alignment_gains(cells := by_octave(rows))
     ranked = sorted(gains, key=lambda flag: -gains[flag])
-    gainful = tuple(flag for flag in ranked if gains[flag] >= _LEAST_ALIGNMENT_GAIN)
-    if cu_count and (tiles := _winning_tiles(training_set, kernels)):
-        tiled = plain._replace(alignments=gainful, cu_count=cu_count)
-        for count, exact in _DETAIL:
-            yield tiled._replace(tiles=tiles[:count], exact_tiles=exact)
-        for count, exact in _DETAIL[-2:]:
-            yield tiled._replace(tiles=tiles[:count], exact_tiles=exact, thresholds=False)
-    for alignments in (tuple(ranked), gainful, gainful[:2]):
+    useful = tuple(flag for flag in ranked if gains[flag] >= _LEAST_ALIGNMENT_GAIN)
+    if cu_count and (tiles := _winning_tiles(rows, kernels, cu_count)):
+        tiled = plain._replace(alignments=useful, cu_count=cu_count)
+        yield from _with_tiles(tiled, tiles, cells)
+    for alignments in (tuple(ranked), useful, useful[:2]):
         yield plain._replace(alignments=alignments)
     if vital := tuple(flag for flag in ranked if gains[flag] >= _VITAL_ALIGNMENT_GAIN):
         for count in (2, 1):

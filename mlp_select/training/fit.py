@@ -35,8 +35,10 @@ _MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 5000, 400, 6
 _WINNERS_EFFORT = 1 / 3  # Share of the trees and of the samples.
 _MOST_STEPS_FOR_WINNERS = 1400
 
+# Tensile ignores the runner-up, but other callers fall back to it. On the convolutions this weight
+# costs the first pick nothing.
+_RANKING_WEIGHT = 0.1
 _FINE_TUNING_RATE = 0.3  # Share of the learning rate, so that the old weights are not lost.
-_LEAST_TRUST = 0.25  # A prior that is borne out less than this does not extend the range of sizes.
 
 
 class _Distilled(NamedTuple):
@@ -72,8 +74,7 @@ def _teacher(
         rng=rng,
         prior=earlier.slowdown if earlier else None,
     )
-    is_trusted = teacher.trust >= _LEAST_TRUST
-    return teacher, earlier.sizes if earlier and is_trusted else benchmarks.sizes[:0]
+    return teacher, earlier.sizes if earlier and teacher.trusts_prior else benchmarks.sizes[:0]
 
 
 def _distil(
@@ -193,6 +194,7 @@ def fit(
             config.replace(learning_rate=config.learning_rate * (_FINE_TUNING_RATE if init else 1)),
             _most_steps(benchmarks, len(distilled.known_sizes)),
             loss,
+            0 if benchmarks.space.is_gemm else _RANKING_WEIGHT,
             progress or (lambda _: None),
         )
         student, encoder_blocks = _train(benchmarks, distilled, init, optimisation, student_rng)

@@ -39,6 +39,7 @@ class Optimisation(NamedTuple):
     config: Config
     most_steps: int  # Without `config.steps`, training ends here or when the loss has settled.
     loss: Loss | None  # None is `lost_speed`.
+    ranking_weight: float  # `lost_speed` takes this.
     progress: Callable[[float], None]
 
 
@@ -48,6 +49,7 @@ class _Hyperparameters(NamedTuple):
     weight_decay: np.ndarray
     temperature: np.ndarray
     regret_weight: np.ndarray
+    ranking_weight: np.ndarray
 
 
 class _Round(NamedTuple):
@@ -76,8 +78,9 @@ def _run_round(
     loss: Loss | None,
 ) -> tuple[State, jax.Array]:
     """Train on the first `steps` batches. Also return each step's loss and lost efficiency."""
-    decay, temperature, regret_weight = map(jnp.asarray, hyperparameters)
-    loss = loss or partial(lost_speed, temperature=temperature, regret_weight=regret_weight)
+    options = hyperparameters._asdict()
+    decay = options.pop("weight_decay")
+    loss = loss or partial(lost_speed, **options)
 
     def objective(params: nnx.State, batch: _Round) -> tuple[jax.Array, jax.Array]:
         model, efficiency = nnx.merge(graph, params, fixed), jnp.asarray(batch.efficiency)
@@ -123,12 +126,12 @@ def train_model(
     Raises:
         TrainingError: Training diverged.
     """
-    config, most_steps, loss, progress = optimisation
+    config, most_steps, loss, ranking_weight, progress = optimisation
     mesh = Mesh(np.array(jax.devices()), (_BATCH,))
     shape = (schedule.ROUND, config.batch_size + -config.batch_size % mesh.size)
     graph, params, fixed = nnx.split(model, nnx.Param, ...)
     state, fixed = _placed((_first_state(params), fixed), mesh)
-    values = (config.weight_decay, config.temperature, config.regret_weight)
+    values = (config.weight_decay, config.temperature, config.regret_weight, ranking_weight)
     hyperparameters = _Hyperparameters(*_placed([np.asarray(x, "f") for x in values], mesh))
 
     def draw_round() -> list[np.ndarray]:

@@ -9,6 +9,7 @@ import jax
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.inference.selector import Selector
+from mlp_select.surrogate.blas import one_blas_thread
 
 Progress = Callable[[float], None]
 
@@ -21,6 +22,7 @@ def _can_overlap(benchmarks: Benchmarks) -> bool:
     return jax.device_count() == 1 and benchmarks.speed.size <= _MOST_CELLS
 
 
+@one_blas_thread()  # If the caller has set a limit of its own, only its thread can change that.
 def side_by_side(
     fit: Callable[[int, Progress], Selector],
     count: int,

@@ -96,7 +96,9 @@ def train_student(
     inputs = np.pad(whitening.apply(encoded), ((0, 0), (0, all_inputs - width)))
     efficiency = np.pad(training_set.efficiency, ((0, 0), (0, all_kernels - kernels)))
     numbers = box_numbers(boxes, training_set.sizes)
-    shares = training_set.weights / training_set.weights.sum()
+    # A problem that no kernel runs teaches nothing, and its loss would count the idle logits.
+    shares = training_set.weights * (efficiency.any(axis=1) + 1e-12)
+    shares /= shares.sum()
 
     def draw(count: int) -> tuple[np.ndarray, np.ndarray]:
         rows = rng.permutation(np.repeat(np.arange(len(inputs)), rng.multinomial(count, shares)))

@@ -3,8 +3,10 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import optax
 import pytest
 import samples
+from flax import nnx
 from samples import NAMES, TINY, random_sizes
 
 import mlp_select as ms
@@ -42,12 +44,39 @@ def test_the_loss_follows_its_formula():
     ).item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_it_beats_the_baselines_on_unseen_simulated_sizes():
+@pytest.fixture(scope="module")
+def simulated_fit():
     benchmarks = ms.simulate(700, 48)
-    selector = ms.fit(
-        benchmarks.take(slice(500)), TINY.replace(steps=800, samples=10_000, trees=18)
+    train, test = benchmarks.take(slice(500)), benchmarks.take(slice(500, None))
+    return ms.fit(train, TINY.replace(steps=800, samples=10_000, trees=18)), train, test
+
+
+def test_training_on_from_a_fitted_selector_keeps_its_quality(simulated_fit):
+    selector, train, test = simulated_fit
+    efficiency = train.efficiency[:, [train.kernels.index(name) for name in selector.kernels]]
+    model = ms.MLPNet(selector.network)
+    optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
+
+    def loss(model, sizes, efficiency):
+        return optax.softmax_cross_entropy(model(sizes), jax.nn.softmax(efficiency / 0.03)).mean()
+
+    @nnx.jit
+    def step(model, optimizer, sizes, efficiency):
+        optimizer.update(model, nnx.grad(loss)(model, sizes, efficiency))
+
+    for rows in np.random.default_rng(0).integers(len(efficiency), size=(200, 256)):
+        step(model, optimizer, train.sizes[rows].astype(np.float32), efficiency[rows])
+    before, after = (
+        ms.evaluate(selector.replace(network=x), test, baselines=False).efficiency.mean()
+        for x in (selector.network, model.weights())
     )
-    scores = ms.evaluate(selector, benchmarks.take(slice(500, None))).scores
+    assert not np.array_equal(model.weights().dense.kernel, selector.network.dense.kernel)
+    assert after > before - 0.01
+
+
+def test_it_beats_the_baselines_on_unseen_simulated_sizes(simulated_fit):
+    selector, _, test = simulated_fit
+    scores = ms.evaluate(selector, test).scores
     assert scores["selector"].mean > 0.95
     assert all(
         scores["selector"].mean > scores[x].mean + 0.05

@@ -35,15 +35,15 @@ def test_scores_say_which_is_which(trained):
     assert "hold the network without them" in ms.render_report(trained.selector, trained.held_out)
 
 
-def test_ranges_that_lose_on_held_out_sizes_are_dropped(trained, monkeypatch):
+def test_held_out_sizes_score_the_ranges_but_do_not_choose_them(trained, monkeypatch):
     monkeypatch.setattr("mlp_select.workflows.train.fit", lambda *_, **__: trained.selector)
     result = ms.train(replace(TABLE, speed=TABLE.speed[:, ::-1]))
-    plain = ms.evaluate(result.selector, result.held_out.benchmarks).efficiency
-    assert result.selector.ranges is None
-    assert "without_ranges" not in result.held_out.scores
-    assert np.array_equal(result.held_out.efficiency, plain)
+    scores = ms.evaluate(result.selector, result.held_out.benchmarks).efficiency
+    assert result.selector.ranges is not None
+    assert scores.mean() < result.held_out.scores["without_ranges"].mean
+    assert np.array_equal(result.held_out.efficiency, scores)
     _, stored = unpack_timings(result.selector.provenance.packed_timings)
-    assert np.nanmean(stored) == pytest.approx(plain.mean(), abs=1e-3)
+    assert np.nanmean(stored) == pytest.approx(scores.mean(), abs=1e-3)
 
 
 def test_boxes_are_few_disjoint_and_only_where_they_gain():
