@@ -24,6 +24,9 @@ _LEAST_STEPS, _MOST_STEPS, _TIMINGS_FOR_A_STEP = 150, 2000, 6  # For the kernel 
 _INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # Folds are scored until this many problems are.
 _INNER_EFFORT = 0.25  # A fold gets this share of the steps, and half this share of the trees.
 _MOST_SCORED = 1000
+# A search that follows a prior times a few good kernels on each problem, and scores among those
+# cannot tell blends apart. This blend did best for the H100 table with the A100's as its prior.
+_MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.6, 0.4, 0)
 # With named dimensions, a table of more rows than this gets fewer trees, down to this share of
 # them. Its trees are slow to grow, and on the convolutions more of them gained nothing.
 _ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.4
@@ -164,7 +167,9 @@ def fit_teacher(
     teacher = teacher._replace(targets=targets)
 
     blend = LOCAL_ONLY
-    if (inputs or prior) and len(targets.sizes) >= _INNER_FOLDS:
+    if teacher.model and prior and targets.untried.mean() > _MOSTLY_UNTRIED:
+        blend = _AFTER_A_GUIDED_SEARCH
+    elif (inputs or prior) and len(targets.sizes) >= _INNER_FOLDS:
         blend = _choose_blend(teacher, inputs, filled, trees, steps, rng)
     if inputs and blend.model and teacher.model is None:
         teacher = teacher._replace(model=kernel_model.fit_speed(inputs, targets, steps, rng))

@@ -21,6 +21,7 @@ from mlp_select.training.tile_counts import Detail, Tile
 M, N, BATCH, K = range(4)
 # Each is a remainder and a divisor. Its flag says that a dimension leaves that remainder.
 ALIGNMENTS = ((0, 4), (2, 4), (0, 8), (0, 16), (0, 32), (0, 64))
+Alignment = tuple[int, tuple[int, int]]  # A dimension, and one of `ALIGNMENTS`.
 
 
 class EncoderPlan(NamedTuple):
@@ -29,7 +30,7 @@ class EncoderPlan(NamedTuple):
     low: tuple[int, ...]  # `low` and `high` are the measured range of each clamped dimension.
     high: tuple[int, ...]
     thresholds: bool = True  # Add a flag for passing each power of two in that range.
-    alignments: tuple[tuple[int, tuple[int, int]], ...] = ()  # A dimension, and one of ALIGNMENTS.
+    alignments: tuple[Alignment, ...] = ()
     tiles: tuple[Tile, ...] = ()  # Count these tiles and their waves.
     detail: Detail = Detail()
     exact: bool = False  # Count them in the exact way of `tile_counts.py`.

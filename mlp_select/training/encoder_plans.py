@@ -9,7 +9,7 @@ import numpy as np
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.sizes import clamp
 from mlp_select.training.distillation import TrainingSet
-from mlp_select.training.encoder import ALIGNMENTS, EncoderPlan, K, M, N
+from mlp_select.training.encoder import ALIGNMENTS, Alignment, EncoderPlan, K, M, N
 from mlp_select.training.split_gain import OctaveCells, by_octave, split_gains, thinned
 from mlp_select.training.tile_counts import Detail, Tile
 
@@ -66,7 +66,7 @@ def _wave_gain(rows: OctaveCells, tile: Tile, cu_count: int) -> float:
     return split_gains(rows, is_empty.astype(int)).sum()
 
 
-def _alignment_gains(rows: OctaveCells) -> dict[tuple[int, tuple[int, int]], float]:
+def _alignment_gains(rows: OctaveCells) -> dict[Alignment, float]:
     """Return the efficiency that each flag would add, if it varies at all."""
     gains, seen = {}, clamp(rows.sizes)
     for dimension in (M, N, K):
@@ -77,12 +77,16 @@ def _alignment_gains(rows: OctaveCells) -> dict[tuple[int, tuple[int, int]], flo
     return gains
 
 
-def _with_tiles(plan: EncoderPlan, tiles: list[Tile], rows: OctaveCells) -> Iterator[EncoderPlan]:
+def _with_tiles(
+    plan: EncoderPlan, tiles: list[Tile], rows: OctaveCells, vital: tuple[Alignment, ...]
+) -> Iterator[EncoderPlan]:
     """Yield the plans that count tiles, from the best to the cheapest."""
     gain = sum(_wave_gain(rows, tile, plan.cu_count) for tile in tiles[:_JUDGED_TILES])
     for count, waves, detail in _EXACT_LEVELS if gain >= _VITAL_WAVE_GAIN else ():
         counted = tuple(x._replace(waves=min(x.waves, waves)) for x in tiles[:count])
-        yield plan._replace(tiles=counted, detail=detail, exact=True, thresholds=False)
+        exact_plan = plan._replace(tiles=counted, detail=detail, exact=True, thresholds=False)
+        yield exact_plan
+        yield exact_plan._replace(alignments=vital)
     for thresholds, levels in ((True, _ROUGH_LEVELS), (False, _ROUGH_LEVELS[-2:])):
         for count, exact in levels:
             counted = tuple(Tile(x.m, x.n, x.split) for x in tiles[:count])
@@ -103,12 +107,13 @@ def encoder_plans(
     gains = _alignment_gains(cells := by_octave(rows))
     ranked = sorted(gains, key=lambda flag: -gains[flag])
     useful = tuple(flag for flag in ranked if gains[flag] >= _LEAST_ALIGNMENT_GAIN)
+    vital = tuple(flag for flag in ranked if gains[flag] >= _VITAL_ALIGNMENT_GAIN)
     if cu_count and (tiles := _winning_tiles(rows, kernels, cu_count)):
         tiled = plain._replace(alignments=useful, cu_count=cu_count)
-        yield from _with_tiles(tiled, tiles, cells)
+        yield from _with_tiles(tiled, tiles, cells, vital)
     for alignments in (tuple(ranked), useful, useful[:2]):
         yield plain._replace(alignments=alignments)
-    if vital := tuple(flag for flag in ranked if gains[flag] >= _VITAL_ALIGNMENT_GAIN):
+    if vital:
         for count in (2, 1):
             yield plain._replace(alignments=vital[:count], thresholds=False)
     yield plain
