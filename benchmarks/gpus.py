@@ -44,13 +44,14 @@ def search_timings(folder: Path, devices: str, budget: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=int, default=120, help="seconds for each of the two runs")
-    parser.add_argument("--timing", type=float, default=0.05, help="seconds for one timing")
+    parser.add_argument("--budget", type=int, default=180, help="seconds for each of the two runs")
+    parser.add_argument("--start", type=float, default=0.5, help="seconds to start the bench")
+    parser.add_argument("--timing", type=float, default=0.1, help="seconds for one timing")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         stock.install(folder / "library", change=add_kernels)
-        seconds = {"start_seconds": 0, "timing_seconds": args.timing}
+        seconds = {"start_seconds": args.start, "timing_seconds": args.timing}
         simulated_bench.program(folder / "bench", gpus=[{}] * 4, sleeps=True, **seconds)
         sizes = [(m, n, 1, k) for m, k in LAYERS for n in (1, 16, 128, 2048)]
         (folder / "calls.log").write_text("".join(map(stock.call, sizes)))

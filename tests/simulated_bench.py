@@ -336,8 +336,8 @@ def main(machine):
     """Be the bench. As a C program does, it holds its output back unless that is a terminal."""
     sys.stdout.reconfigure(line_buffering=sys.stdout.isatty(), write_through=False)
     log = Path(f"{sys.argv[0]}.log")
-    for gpu in range(len(machine.gpus)):
-        machine.counts[gpu] = log.read_text().count(f'"gpu": {gpu},') if log.exists() else 0
+    earlier = log.read_bytes() if log.exists() else b""
+    machine.counts = {x: earlier.count(b'"gpu": %d,' % x) for x in range(len(machine.gpus))}
 
     def wait(gpu, seconds):
         time.sleep(seconds * machine.sleeps)

@@ -121,11 +121,6 @@ class HipblasltBackend:
         with suppress(InputError):
             self._tuned.append(open_library(folder))
 
-    def _identify(self, gpu: str) -> Generator[Device, None, None]:
-        libpath = next(iter(self._install.folders.values()))
-        timeout = max(self._options.timeout or 0, TIMEOUT)
-        yield self._bench.device(libpath, self._gpus.environment(gpu), timeout)
-
     def start(self, on_device: Callable[[Device], None]) -> str:
         def on_banner(device: Device) -> None:
             if self._stated.architecture not in ("", device.architecture):
@@ -136,17 +131,18 @@ class HipblasltBackend:
             on_device(self._device)
 
         self._gpus.on_device = on_banner
-        waiting = list(self._gpus.in_use)
-        while waiting:
-            # One GPU goes alone until the bench is known to start, and how it takes its list.
-            count = 1 if self._device is self._stated else len(waiting)
-            turn, waiting = waiting[:count], waiting[count:]
-            for gpu, device in side_by_side({gpu: self._identify(gpu) for gpu in turn}):
-                if isinstance(device, ProgramFails):
-                    self._gpus.drop(gpu, str(device))
-                else:
-                    self._gpus.identify(gpu, device)
-            self._gpus.announce()
+        bench, libpath = self._bench, next(iter(self._install.folders.values()))
+        timeout = max(self._options.timeout or 0, TIMEOUT)
+
+        def identify(gpu: str) -> Generator[Device, None, None]:
+            yield bench.device(libpath, self._gpus.environment(gpu), timeout)
+
+        for gpu, found in list(side_by_side({gpu: identify(gpu) for gpu in self._gpus.in_use})):
+            if isinstance(found, ProgramFails):
+                self._gpus.drop(gpu, str(found))
+            else:
+                self._gpus.identify(gpu, found)
+        self._gpus.announce()
         return self._install.fingerprint(self._install.architecture(self._device.architecture))
 
     def _after(self) -> Path:

@@ -71,9 +71,9 @@ def _remedy(words: str) -> str:
 class Bench:
     """One `hipblaslt-bench`, and the way in which it takes a list on this machine."""
 
-    def __init__(self, program: Path) -> None:
+    def __init__(self, program: Path, *, runs_generator: bool = False) -> None:
         self.program = program
-        self._runs_generator = False  # Whether we run its script, since the bench cannot.
+        self._runs_generator = runs_generator  # Whether we run its script, since the bench cannot.
 
     def _list_arguments(self, file: Path) -> list[str]:
         if not self._runs_generator:
@@ -123,11 +123,11 @@ class Bench:
     def device(self, libpath: Path, environment: Mapping[str, str], timeout: float) -> Device:
         """Return the GPU and the build. If the bench cannot run its script, run that for it."""
         device, words = self._banner(libpath, environment, timeout)
-        has_generator = (self.program.resolve().parent / _GENERATOR).is_file()
-        if not device.architecture and has_generator and not self._runs_generator:
-            self._runs_generator = True
-            device, _ = self._banner(libpath, environment, timeout)
-            self._runs_generator = bool(device.architecture)
+        if not device.architecture and (self.program.resolve().parent / _GENERATOR).is_file():
+            helped = Bench(self.program, runs_generator=True)
+            device, _ = helped._banner(libpath, environment, timeout)
+            if device.architecture:
+                self._runs_generator = True
         if not device.architecture:
             raise ProgramFails(f"{self.program} names no GPU. {_remedy(words)}. {words}")
         return device
