@@ -78,6 +78,3 @@ def fit_cost_model(timings: TimedPairs, cu_count: int | None) -> CostModel:
     few = TimedPairs(timings.sizes[first], timings.shapes.take(first), timings.time[first])
     ranked = sorted(_CU_COUNTS, key=lambda count: _fit_prices(few, count, passes=1)[1])
     return min((_fit_prices(timings, x) for x in ranked[:_FINALISTS]), key=lambda x: x[1])[0]
-
-
-Timings = TimedPairs  # The former name.

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.space.space import Space
-from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, Timings, fit_cost_model
+from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, TimedPairs, fit_cost_model
 from mlp_select.surrogate.history import History
 from mlp_select.surrogate.tiling import dimensions, shapes_of, tiling
 
@@ -80,7 +80,7 @@ class TileModel:
             two = np.argsort(times)[[0, rng.integers(1, history.ran[row])]]
             columns[i], seconds[i] = tried[two], times[two]
         sizes = self._as_gemm(history.sizes[rows])[:, None]
-        timings = Timings(sizes, self._shapes.take(columns), seconds / np.median(seconds))
+        timings = TimedPairs(sizes, self._shapes.take(columns), seconds / np.median(seconds))
         self._cost = fit_cost_model(timings, self._cu_count)
         winners, wins = np.unique(columns[:, 0], return_counts=True)
         self._winners = winners[np.argsort(-wins, kind="stable")[:_MOST_WINNERS]]

@@ -30,6 +30,7 @@ from mlp_select.tuning.tuner_inputs import GrowingSpace, Values, as_kernels, as_
 # A timing is asked for if it is expected to gain this share of the problem's time. These were
 # chosen on replays of five GPUs' tables.
 _LEAST_GAIN = 0.002
+_MANY_KERNELS = 200  # Of more, only a shortlist is weighed, so a smaller gain must be enough.
 _SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
 # On hard tables, the least gain rises once the timings pass an allowance for each problem. The
 # allowance is a tenth of the kernels within these bounds, and the first problems get an advance.
@@ -285,4 +286,5 @@ class Tuner:
         """Return the gain that a timing must promise. Past the allowance it rises steeply."""
         allowance = min(max(_ALLOWED_SHARE * len(self.kernels), _LEAST_ALLOWED), _MOST_ALLOWED)
         excess = self._asked / allowance - len(self._asked_at) - _ADVANCE
-        return min(_LEAST_GAIN * 2 ** min(max(excess, 0) / 5, 20), _HIGHEST_LEAST_GAIN)
+        least = _LEAST_GAIN * min(_MANY_KERNELS / len(self.kernels), 1) ** 0.5
+        return min(least * 2 ** min(max(excess, 0) / 5, 20), _HIGHEST_LEAST_GAIN)
