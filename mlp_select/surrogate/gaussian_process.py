@@ -24,7 +24,7 @@ _LOG_LIMIT = 7.0  # How far it may move, which keeps the covariance well conditi
 _TREND_DEVIATION = 0.4  # Of each trend's coefficient.
 _TREND_MEAN = 0.7  # The expected sum of the coefficients: trends are believed, but not in full.
 _JITTER = 2e-5  # A variance that outweighs the rounding of float32.
-_ITERATIONS = 10  # Each fit starts from the last one, so few are needed.
+_ITERATIONS = 10  # Each fit starts from the last one, so it needs few steps of L-BFGS.
 
 
 class Pairs(NamedTuple):

@@ -4,7 +4,9 @@ The functions here take a table of all candidate sizes, tried or not, whose `cal
 each size matters. A cell is a row and a column of that table.
 """
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,8 @@ _OFFERS = 2  # A size offers this many times the usual number of kernels, and th
 _SURE_OFFERS = 2  # A new size gets this many kernels even if it matters little.
 _JITTER = 0.3  # The log of each gain gets this much noise, so that similar sizes try other kernels.
 _REVISIT_WIDTH = 2  # One old size is looked at for every so many timings that old sizes may get.
-_LEAST_REVISITS = 10  # At least this many are looked at.
+_LEAST_OLD_SHARE = 0.1  # Old sizes may always compete for this much of a batch.
+_LEAST_REVISITS = 10  # At least this many old sizes are looked at.
 _NEIGHBOUR_SHARE = 0.3  # The most of a batch that tries winners at neighbouring sizes first.
 _NEIGHBOUR_STEPS = 2  # A winner is tried at this many of the next sizes on each side.
 _SLOW_FACTOR = 4  # A kernel that was skipped as slow counts as this many times the best time.
@@ -52,7 +55,8 @@ def neighbours_winners(table: Benchmarks, rows: np.ndarray) -> list[Cell]:
 
     Neighbours differ in one dimension only, such as the token count.
     """
-    rows, cells = rows[table.best[rows] > 0], []
+    rows = rows[table.best[rows] > 0]
+    cells: list[Cell] = []
     for dimension in np.flatnonzero([not x.categories for x in table.space.dimensions]):
         others = np.delete(table.sizes[rows], dimension, axis=1)
         order = np.lexsort((table.sizes[rows, dimension], *others.T))
@@ -62,6 +66,61 @@ def neighbours_winners(table: Benchmarks, rows: np.ndarray) -> list[Cell]:
             at, winners = np.append(lower, upper), table.winners[np.append(upper, lower)]
             cells += zip(at.tolist(), winners.tolist(), strict=True)
     return list(dict.fromkeys(cells))
+
+
+class _Batch:
+    """What the sizes of a table offer for one batch. `columns` are the tuner's, for the table's."""
+
+    def __init__(
+        self,
+        tuner: Tuner,
+        table: Benchmarks,
+        columns: np.ndarray,
+        untried: np.ndarray,
+        each: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._tuner, self._table, self._columns, self._untried = tuner, table, columns, untried
+        self._each, self._rng = each, rng
+        calls = np.ones(len(table.sizes)) if table.calls is None else table.calls
+        self._demand = np.maximum(calls / (calls.max() or 1), 1e-9)
+        self._tries = (~np.isnan(table.speed)).sum(axis=0) + 1.0
+        self._planned = np.zeros(len(columns))
+        self._table_column = np.zeros(len(tuner.kernels), np.int64)
+        self._table_column[columns] = np.arange(len(columns))
+
+    def by_demand(self, cells: Iterable[Cell]) -> list[Cell]:
+        """Sort cells so that the sizes that matter most come first."""
+        return sorted(cells, key=lambda cell: -self._demand[cell[0]])
+
+    def rows_to_revisit(self, new: Sequence[int], room: int) -> list[int]:
+        """Draw rows for `room` further timings, by how much they matter and how few they have."""
+        is_old = (self._table.best > 0) & self._untried.any(axis=1)
+        is_old[list(new)] = False
+        rows = np.flatnonzero(is_old)
+        weights = self._demand[rows] / (self._table.speed[rows] > 0).sum(axis=1) ** 2
+        drawn = rows[np.argsort(-np.log(weights) - self._rng.gumbel(size=len(rows)))]
+        return drawn[: max(room // max(_REVISIT_WIDTH, self._each // 2), _LEAST_REVISITS)].tolist()
+
+    def offers(self, row: int, least: int) -> list[_Offer]:
+        """Return a row's best cells in order, each assuming that those before it are timed."""
+        usable = self._untried[row] | (self._table.speed[row] > 0)
+        belief = self._tuner.belief(tuple(self._table.sizes[row].tolist()), self._columns[usable])
+        columns, value = self._table_column[belief.columns], math.inf
+        # A kernel that this batch already tries at other sizes has less left to teach.
+        freshness = (self._tries / (self._tries + self._planned))[columns]
+        found: list[_Offer] = []
+        while len(found) < max(least, _OFFERS * self._each) and not belief.tried.all():
+            position = belief.pick
+            if belief.fastest is not None:
+                gains = belief.improvements() * freshness + 1e-12
+                gains *= self._rng.lognormal(0, _JITTER, len(gains))
+                position = int(np.where(belief.tried, -1, gains).argmax())
+                value = min(value, gains[position] * self._demand[row])
+            found.append(_Offer(value, (row, int(columns[position]))))
+            belief = belief.awaiting(position)
+        self._planned[[offer.cell[1] for offer in found[: self._each]]] += 1
+        return found
 
 
 class Planner:
@@ -112,53 +171,21 @@ class Planner:
         """
         columns = np.array([self._column_of[x.key, x.identity] for x in table.solutions])
         self._follow(table, columns)
-        allowed = np.ones(table.speed.shape, bool) if wanted is None else wanted.copy()
+        untried = np.isnan(table.speed) if wanted is None else np.isnan(table.speed) & wanted
         if table.space.is_gemm:
-            allowed &= can_run_table([x.rule for x in table.solutions], table.sizes)
-        untried = allowed & np.isnan(table.speed)
-        demand = np.ones(len(table.sizes)) if table.calls is None else table.calls
-        demand = np.maximum(demand / max(demand.max(), 1e-300), 1e-9)
-        tries = (~np.isnan(table.speed)).sum(axis=0) + 1.0
-        planned = np.zeros(len(columns))
-        own_column = np.zeros(len(self._column_of), np.int64)
-        own_column[columns] = np.arange(len(columns))
+            untried &= can_run_table([x.rule for x in table.solutions], table.sizes)
+        batch = _Batch(self._tuner, table, columns, untried, each, rng)
 
-        def offers(row: int, most: int) -> list[_Offer]:
-            """Return a row's best cells in order, each assuming that those before are timed."""
-            usable = untried[row] | (table.speed[row] > 0)
-            belief = self._tuner.belief(self._sizes[row], columns[usable])
-            found, value, where = [], np.inf, own_column[belief.columns]
-            while len(found) < most and not belief.tried.all():
-                if belief.fastest is None:
-                    position = belief.pick
-                else:
-                    # A kernel that this batch already tries elsewhere has less left to teach.
-                    gains = belief.improvements() * (tries / (tries + planned))[where] + 1e-12
-                    gains *= rng.lognormal(0, _JITTER, len(gains))
-                    position = int(np.where(belief.tried, -1, gains).argmax())
-                    value = min(value, gains[position] * demand[row])
-                found.append(_Offer(value, (row, int(where[position]))))
-                planned[where[position]] += len(found) <= each
-                belief = belief.awaiting(position)
-            return found
-
-        winners = [
-            x for x in neighbours_winners(table, np.arange(own or len(demand))) if untried[x]
-        ]
-        winners.sort(key=lambda cell: -demand[cell[0]])
         new = [row for row in new if untried[row].any()]
-        of_new = [offers(row, max(_OFFERS * each, count // len(new))) for row in new]
-        first = [x.cell for found in of_new for x in found[:_SURE_OFFERS]]
-        cells = dict.fromkeys([*winners[: int(_NEIGHBOUR_SHARE * count)], *first])
+        offers = [batch.offers(row, count // len(new)) for row in new]
+        sure = [x[rank].cell for rank in range(_SURE_OFFERS) for x in offers if rank < len(x)]
+        rows = np.arange(own or len(table.sizes))
+        winners = batch.by_demand(x for x in neighbours_winners(table, rows) if untried[x])
+        room = max(count - each * len(new), int(_LEAST_OLD_SHARE * count), 1)
+        old = batch.rows_to_revisit(new, room)
+        offers += [batch.offers(row, math.ceil(room / len(old))) for row in old]
+        ranked = sorted(itertools.chain(*offers), key=lambda offer: -offer.value)
 
-        is_old = (table.best > 0) & untried.any(axis=1)
-        is_old[new] = False
-        old = np.flatnonzero(is_old)
-        urgency = demand[old] / (table.speed[old] > 0).sum(axis=1) ** 2
-        room = max(count - each * len(new), count // 10, 1)
-        old = old[np.argsort(-np.log(urgency) - rng.gumbel(size=len(old)))]
-        old = old[: max(room // max(_REVISIT_WIDTH, each // 2), _LEAST_REVISITS)].tolist()
-        of_old = [offers(row, max(_OFFERS * each, -(-room // len(old)))) for row in old]
-        rest = sorted((x for found in (*of_new, *of_old) for x in found), key=lambda x: -x.value)
-        cells |= dict.fromkeys([*(x.cell for x in rest), *winners])
-        return sorted([*cells][:count], key=lambda cell: -demand[cell[0]])
+        first = winners[: int(_NEIGHBOUR_SHARE * count)]
+        cells = dict.fromkeys([*sure, *first, *(offer.cell for offer in ranked), *winners])
+        return batch.by_demand(itertools.islice(cells, count))

@@ -62,7 +62,7 @@ def plan_round(
     if first:
         each = max(min(_FIRST_WIDER * each, kernels, count // (2 * workers)), each)
     share = 1 if first or each == kernels else _NEW_SHARE
-    return list(order[: workers * math.ceil(count * share / each / workers)]), each
+    return list(order[: min(workers * math.ceil(count * share / each / workers), count)]), each
 
 
 def _in_leading_group(campaign: Campaign, table: Table) -> np.ndarray:

@@ -26,18 +26,7 @@ from mlp_select.surrogate.online import OnlineModel
 from mlp_select.surrogate.prior import aligned, checked_prior
 from mlp_select.tuning.timings_folder import TimingsFolder
 from mlp_select.tuning.tuner_inputs import GrowingSpace, Values, as_kernels, as_seconds
-
-# A timing is asked for if it is expected to gain this share of the problem's time. These were
-# chosen on replays of five GPUs' tables.
-_LEAST_GAIN = 0.002
-_MANY_KERNELS = 200  # Of more, only a shortlist is weighed, so a smaller gain must be enough.
-_SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
-# On hard tables, the least gain rises once the timings pass an allowance for each problem. The
-# allowance is a tenth of the kernels within these bounds, and the first problems get an advance.
-_ALLOWED_SHARE, _LEAST_ALLOWED, _MOST_ALLOWED, _ADVANCE = 0.1, 2, 40, 60
-_HIGHEST_LEAST_GAIN = 0.02
-_MOST_TIMINGS = 300  # Of one problem at which a kernel has run.
-_GAIN_TO_REOPEN = 0.1  # The least gain at a problem that an earlier run has timed.
+from mlp_select.tuning.tuner_policy import Policy
 
 
 class Tuner:
@@ -84,7 +73,7 @@ class Tuner:
         self._column_of = {kernel.name: i for i, kernel in enumerate(self.kernels)}
         self._device, self._seed = device or Device(), seed
         prior = None if prior is None else checked_prior(prior)
-        self._space = GrowingSpace(dims, prior and prior.space)
+        self._space = GrowingSpace(dims, prior.space if prior else None)
         self._prior = prior and aligned(prior, self.kernels, self._space.current)
         rules = [kernel.rule for kernel in self.kernels]
         self._rules = (
@@ -93,14 +82,12 @@ class Tuner:
         self._times: dict[Row, dict[int, list[float]]] = {}  # By problem and column.
         self._built: tuple[Space, OnlineModel] | None = None
         self._settled: dict[Row, dict[bytes, str | None]] = {}  # Picks, by the allowed kernels.
-        self._asked_at: set[Row] = set()
-        self._asked = 0
         self._folder = None
         if timings is not None:
             check_names(self.kernels)
             self._folder = TimingsFolder(Path(timings), self._space.current.names, device)
         self._read_folder()
-        self._from_earlier_runs = set(self._times)
+        self._policy = Policy(len(self.kernels), earlier=self._times)
 
     def ask(self, problem: Values, among: Iterable[str] | None = None) -> list[str]:
         """Return the kernels to time next. The list is empty once the tuner has seen enough.
@@ -121,7 +108,8 @@ class Tuner:
             return []
         self._read_folder()
         belief = self.belief(size, allowed)
-        if (position := self._worth_timing(size, belief)) is None:
+        position = self._policy.next_timing(size, belief, len(self._times.get(size, ())))
+        if position is None:
             self._settled.setdefault(size, {})[allowed.tobytes()] = self._pick(belief)
             return []
         return [self.kernels[belief.columns[position]].name]
@@ -145,7 +133,7 @@ class Tuner:
         self._times.setdefault(size, {}).setdefault(column, []).append(time)
         self._learn(size)
         self._settled.pop(size, None)
-        self._asked += size in self._asked_at
+        self._policy.count_timing(size)
 
     def best(self, problem: Values, among: Iterable[str] | None = None) -> str | None:
         """Return the fastest kernel that ran the problem, or else the one expected to be fastest.
@@ -264,27 +252,3 @@ class Tuner:
         if belief.fastest is None and belief.tried.all():
             return None
         return self.kernels[belief.columns[belief.pick]].name
-
-    def _worth_timing(self, size: Row, belief: Belief) -> int | None:
-        """Return the position in `belief` of the kernel to time next, if any is worth it."""
-        if belief.tried.all():
-            return None
-        self._asked_at.add(size)
-        gains, least = belief.improvements(), self._least_gain()
-        if belief.fastest is None:
-            # A problem at which something has failed is unusual, so its pick is always tried.
-            will_run = belief.runs[belief.pick] >= _SURE_TO_RUN and size not in self._times
-            return None if will_run and gains.sum() < least else belief.pick
-        if size in self._from_earlier_runs:
-            least = _GAIN_TO_REOPEN
-        history = self._model.history
-        if gains.max() < least or len(history.at(history.row(size))[0]) >= _MOST_TIMINGS:
-            return None
-        return int(gains.argmax())
-
-    def _least_gain(self) -> float:
-        """Return the gain that a timing must promise. Past the allowance it rises steeply."""
-        allowance = min(max(_ALLOWED_SHARE * len(self.kernels), _LEAST_ALLOWED), _MOST_ALLOWED)
-        excess = self._asked / allowance - len(self._asked_at) - _ADVANCE
-        least = _LEAST_GAIN * min(_MANY_KERNELS / len(self.kernels), 1) ** 0.5
-        return min(least * 2 ** min(max(excess, 0) / 5, 20), _HIGHEST_LEAST_GAIN)
