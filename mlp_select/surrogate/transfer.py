@@ -17,8 +17,9 @@ from mlp_select.surrogate.absence import with_inapplicable
 from mlp_select.surrogate.fit_teacher import fit_teacher
 from mlp_select.surrogate.pair_inputs import HOPELESS
 from mlp_select.surrogate.prior import aligned
-from mlp_select.surrogate.targets import targets_for
+from mlp_select.surrogate.targets import Targets, targets_for
 from mlp_select.surrogate.teacher import Teacher
+from mlp_select.surrogate.wave_shift import shifted
 
 _MOST_KERNELS = 128  # Only the prior's best kernels are modelled, because each costs time.
 
@@ -29,6 +30,12 @@ class PriorTeacher(NamedTuple):
     teacher: Teacher
     positions: np.ndarray  # The column in `teacher` of each kernel here, or -1.
     sizes: np.ndarray  # The prior's problems that are valid in the space here.
+    cu_count: int | None = None  # The number of compute units here, if the prior has revealed it.
+
+    def shifted_to(self, targets: Targets, rng: np.random.Generator) -> "PriorTeacher":
+        """Return this teacher with its waves moved to where the timings here have them."""
+        teacher, cu_count = shifted(self.teacher, self.positions, targets, rng)
+        return self._replace(teacher=teacher, cu_count=cu_count)
 
     def slowdown(self, sizes: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the log of each pair's time over the best time. This is a `Slowdown`.

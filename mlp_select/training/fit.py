@@ -65,11 +65,13 @@ def _teacher(
         return None, benchmarks.sizes[:0]
     trees = math.ceil(config.trees * _effort(benchmarks))
     earlier = None if prior is None else fit_prior(prior, kernels, benchmarks.space, trees, rng)
+    if earlier and benchmarks.kind == "timings":
+        earlier = earlier.shifted_to(targets, rng)
     teacher = fit_teacher(
         with_inapplicable(targets, rng),
         kernels,
         timed=benchmarks.kind == "timings",
-        cu_count=benchmarks.device.cu_count,
+        cu_count=benchmarks.device.cu_count or (earlier.cu_count if earlier else None),
         trees=trees,
         rng=rng,
         prior=earlier.slowdown if earlier else None,
