@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from common import ALL_TABLES, print_header, print_row, read_table
 from matplotlib.figure import Figure
-from quality import WITH_FOREST, Run, five_fold
+from quality import MAIN_TABLES, Run, five_fold
 
 import mlp_select as ms
 from mlp_select.evaluation.result import SELECTOR
@@ -17,6 +17,7 @@ LABELS = {"a100-waves": "a100-waves (simulated)", "simulated": "our simulated GP
 
 
 def plot(figures: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    """Draw each table's mean and tenth percentile against the budget."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     panels = figure.subplots(1, 2)
     for panel, (axes, title) in enumerate(zip(panels, ("mean", "P10"), strict=True)):
@@ -33,7 +34,7 @@ def plot(figures: dict[str, list[tuple[float, float]]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", default=WITH_FOREST, choices=ALL_TABLES)
+    parser.add_argument("--tables", nargs="+", default=MAIN_TABLES, choices=ALL_TABLES)
     parser.add_argument("--config", default="default", help="a YAML file or a preset")
     parser.add_argument("--jobs", type=int, default=1, help="fits to run at once")
     parser.add_argument("-o", "--output", type=Path, default="docs/budget.png")

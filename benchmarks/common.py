@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: the data, the peer forest and timing."""
+"""What the benchmark scripts share: the tables, the forest that is our peer, and timing."""
 
 import os
 import statistics
@@ -25,17 +25,28 @@ TABLES = {
     "mi250x-round1": "tensilelite-mi250x-hhs/*/Round1_*.csv",
     "gfx90a-logic": "hipblaslt-logic/gfx90a",
 }
+# These tables are in named-dimensions/, and each has these dimensions.
+DIMENSIONS = {
+    "mi300x-convolutions": "channels height width filters filter_h filter_w pad_h pad_w stride_h "
+    "stride_w dilation groups batch dtype direction",
+    "a100-attention": "batch heads seq_len head_dim dtype score_mod",
+}
 MI350X_ARCHIVE = "tensilelite-mi350x-bf16/tn-bulk.tar.xz"
-ALL_TABLES = (*TABLES, "mi350x", "simulated")
+ALL_TABLES = (*TABLES, *DIMENSIONS, "mi350x", "simulated")
 
 
 def shared_data() -> Path:
+    """Return the folder of the public tables, or exit if it is not named."""
     if "MLP_SELECT_SHARED" not in os.environ:
         sys.exit("set MLP_SELECT_SHARED to the folder that holds data/")
     return Path(os.environ["MLP_SELECT_SHARED"]).resolve() / "data"
 
 
 def read_table(name: str) -> ms.Benchmarks:
+    """Read one of `ALL_TABLES`."""
+    if name in DIMENSIONS:
+        path = shared_data() / f"named-dimensions/{name}.csv"
+        return ms.read_benchmarks(path, dims=DIMENSIONS[name].split())
     if name == "simulated":
         return ms.simulate()
     if name == "mi350x":
@@ -47,11 +58,24 @@ def read_table(name: str) -> ms.Benchmarks:
 
 
 def efficiency(benchmarks: ms.Benchmarks) -> np.ndarray:
+    """Return each speed over the best for its problem, and 0 where there is no timing."""
     return np.fmax(benchmarks.speed, 0) / benchmarks.best[:, None].astype(float)
 
 
-def forest_inputs(sizes: np.ndarray) -> np.ndarray:
-    """From the clamped size, so the forest sees no more than the network does."""
+def _named_inputs(problems: np.ndarray, space: ms.Space) -> np.ndarray:
+    categories = [len(dimension.categories) for dimension in space.dimensions]
+    numbers = problems[:, np.equal(categories, 0)]
+    logs, aligned = np.log2(1 + numbers), np.log2(np.maximum(numbers & -numbers, 1))
+    flags = [
+        column[:, None] == np.arange(n) for column, n in zip(problems.T, categories, strict=True)
+    ]
+    return np.column_stack([logs, aligned, logs.sum(axis=1), *flags])
+
+
+def forest_inputs(sizes: np.ndarray, space: ms.Space | None = None) -> np.ndarray:
+    """Return the forest's inputs. A GEMM's size is clamped, as it is for the network."""
+    if space is not None and not space.is_gemm:
+        return _named_inputs(sizes, space)
     clamped = np.minimum(sizes[:, [0, 1, 3]], 16384)
     m, n, k = np.log2(clamped).T
     aligned = np.log2(np.minimum(clamped & -clamped, 256))
@@ -59,15 +83,15 @@ def forest_inputs(sizes: np.ndarray) -> np.ndarray:
 
 
 def fit_forest(benchmarks: ms.Benchmarks) -> ExtraTreesRegressor:
-    """The peer: 200 extremely randomised trees that predict every kernel's efficiency."""
+    """Fit 200 extremely randomised trees that predict every kernel's efficiency."""
     forest = ExtraTreesRegressor(200, random_state=0)
-    return forest.fit(forest_inputs(benchmarks.sizes), efficiency(benchmarks))
+    return forest.fit(forest_inputs(benchmarks.sizes, benchmarks.space), efficiency(benchmarks))
 
 
 def median_seconds(
     jobs: Mapping[str, Callable[[], object]], rounds: int, pause: float = 0
 ) -> dict[str, float]:
-    """The jobs take turns, so that a slow spell of the machine hits them all.
+    """Return each job's median time. They take turns, so that a slow spell hits them all.
 
     BLAS's and ONNX Runtime's threads spin for a while after a job. `pause` waits that out.
     """
@@ -82,10 +106,12 @@ def median_seconds(
 
 
 def print_header(*titles: str) -> None:
+    """Start a Markdown table."""
     print()
     print_row(titles)
     print_row(["---"] * len(titles))
 
 
 def print_row(cells: Sequence[object]) -> None:
+    """Print one row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,4 +1,4 @@
-# The defaults, written out. Copy this file to start your own; docs/training.md explains each key.
+# These are the defaults. Copy this file to start your own; docs/training.md explains each key.
 blocks: null
 encoder: null
 max_macs: null

@@ -1,4 +1,4 @@
-# For large tables: a network of about the size that AMD ships, trained for longer.
+# This preset is for large tables. Its network is about the size that AMD ships, and trains longer.
 max_macs: 100000
 samples: 200000
 steps: 20000

@@ -1,7 +1,8 @@
 """Train `MLPNet` in an optax loop of your own, and write a selector folder from the result.
 
 This is the bare method, with no teacher and no encoder, so expect worse picks than from `ms.fit`.
-To go on from a fitted selector instead, start with `ms.MLPNet(selector.network)`.
+To go on from a fitted selector instead, start with `ms.MLPNet(selector.network)`, keep its kernels
+in their order, and use a rate of about 1e-4. The optimiser leaves its encoder alone.
 """
 
 import argparse

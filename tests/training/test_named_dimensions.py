@@ -96,3 +96,11 @@ def test_fine_tuning_keeps_the_space_and_what_it_knew(selector):
     assert new.select(length=500, padding=0, dtype="fp16") == "half_only"
     with pytest.raises(ms.InputError, match="dimensions"):
         ms.fit(ms.simulate(5, 2), CONFIG, init=selector)
+
+
+def test_the_script(script, tiny, tmp_path):
+    table(120).to_frame().to_csv(tmp_path / "data.csv", index=False)
+    options = ["--dims", "length,padding,dtype", "-o", tmp_path / "out", "--config", tiny]
+    result = script("train/named_dimensions.py", tmp_path / "data.csv", *options)
+    assert "selector     mean" in result.out
+    assert ms.load(tmp_path / "out").space == SPACE
