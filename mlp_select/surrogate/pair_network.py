@@ -3,7 +3,6 @@
 JAX and optax train it. Predictions run in NumPy, whose arrays may have any shape without a compile.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 import optax
 
 from mlp_select.network.weights import Array
+from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
 
 GROUPS, MEMBERS = 32, 8  # A batch has this many problems, each with this many kernels.
 STEPS_AT_ONCE = 50  # One call of the compiled loop takes this many steps.
@@ -25,13 +25,7 @@ _WIDTH = 32
 _LEARNING_RATE, _WEIGHT_DECAY, _WARM_UP_STEPS = 0.015, 0.1, 30
 _ADAM_B2 = 0.99
 
-# XLA's own threads are slower than one thread on matrices this small, and their number would change
-# the order of sums. Level 1 compiles in 0.6 of the default's time, and its code is as fast.
-COMPILER_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_multi_thread_eigen": False}
-
-_COMPILING = threading.Lock()  # Fits in other threads wait for the code and do not compile it too.
-
-# The loss of a batch, from the outputs and the targets, which are `[GROUPS, MEMBERS]` each.
+# The loss of a batch, from the outputs and the targets, which are `[groups, MEMBERS]` each.
 PairLoss = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -67,7 +61,8 @@ def _take_steps(state: Any, batches: tuple[np.ndarray, ...], loss: PairLoss) -> 
 
     def step(state: Any, batch: tuple[jax.Array, ...]) -> tuple[Any, None]:
         (weights, moments), (x, targets, rate) = state, batch
-        gradient = jax.grad(objective)(weights, x, targets)
+        of_part, parts = partial(jax.grad(objective), weights), count_parts(len(x))
+        gradient = mean_over_parts(of_part, (x, targets), parts)
         updates, moments = _optimiser(rate).update(gradient, moments, weights)
         return (weights + updates, moments), None
 
@@ -103,6 +98,6 @@ def fit_pair_network(
     rates = _LEARNING_RATE * np.minimum((numbers + 1) / _WARM_UP_STEPS, 1 - numbers / len(numbers))
     for rate, batch in zip(rates.reshape(-1, STEPS_AT_ONCE), batches, strict=False):
         jax.block_until_ready(state)  # Otherwise all batches would pile up in memory.
-        with _COMPILING:
+        with COMPILING:
             state = _take_steps(state, (*batch, rate), loss)
     return _network(np.asarray(state[0]))

@@ -4,7 +4,6 @@ One compiled loop takes a round of steps, and each batch is split over all devic
 """
 
 import math
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -18,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mlp_select.errors import TrainingError
 from mlp_select.network.flax_module import MLPNet
-from mlp_select.surrogate.pair_network import COMPILER_OPTIONS
+from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
 from mlp_select.training import schedule
 from mlp_select.training.config import Config
 from mlp_select.training.losses import Loss, lost_speed
@@ -27,7 +26,6 @@ _DIVERGED_RATIO = 1000  # A loss of this many times the first one means that tra
 _ADAM_B2 = 0.99  # The usual 0.999 adapts too slowly for a few thousand steps.
 _MOST_GRADIENT_NORM = 1.0
 _BATCH = "batch"
-_COMPILING = threading.Lock()  # Fits in other threads wait for the code and do not compile it too.
 
 Tree = TypeVar("Tree")
 State = tuple[nnx.State, optax.OptState]
@@ -67,10 +65,10 @@ def _optimiser(
     """Return AdamW without decay of the biases. On one flat array it compiles a third faster."""
     decays = np.concatenate([np.full(x.size, x.ndim == 2, "f") for x in jax.tree.leaves(params)])
     adamw = optax.adamw(rate, b2=_ADAM_B2, weight_decay=decay * decays)
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(_MOST_GRADIENT_NORM), adamw))
+    return optax.chain(optax.clip_by_global_norm(_MOST_GRADIENT_NORM), optax.flatten(adamw))
 
 
-@partial(jax.jit, static_argnames=("graph", "loss"), compiler_options=COMPILER_OPTIONS)
+@partial(jax.jit, static_argnames=("graph", "loss", "parts"), compiler_options=COMPILER_OPTIONS)
 def _run_round(
     state: State,
     fixed: nnx.State,
@@ -79,23 +77,25 @@ def _run_round(
     hyperparameters: _Hyperparameters,
     graph: nnx.GraphDef[MLPNet],
     loss: Loss | None,
+    parts: int,
 ) -> tuple[State, jax.Array]:
     """Train on the first `steps` batches. Also return each step's loss and lost efficiency."""
     options = hyperparameters._asdict()
     decay = options.pop("weight_decay")
     loss = loss or partial(lost_speed, **options)
 
-    def objective(params: nnx.State, batch: _Round) -> tuple[jax.Array, jax.Array]:
-        model, efficiency = nnx.merge(graph, params, fixed), jnp.asarray(batch.efficiency)
-        logits = model(batch.inputs)
+    def objective(
+        params: nnx.State, progress: jax.Array, inputs: jax.Array, efficiency: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        logits = nnx.merge(graph, params, fixed)(inputs)
         picked = jnp.where(logits == logits.max(axis=1, keepdims=True), efficiency, 0).max(axis=1)
-        lost = (efficiency.max(axis=1) - picked).mean()
-        return loss(logits, efficiency, jnp.asarray(batch.progress)).mean(), lost
+        return loss(logits, efficiency, progress).mean(), (efficiency.max(axis=1) - picked).mean()
 
     def step(number: int, carried: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         (params, optimiser_state), reports = carried
         batch = jax.tree.map(lambda x: x[number], batches)
-        report, gradients = jax.value_and_grad(objective, has_aux=True)(params, batch)
+        of_part = partial(jax.value_and_grad(objective, has_aux=True), params, batch.progress)
+        report, gradients = mean_over_parts(of_part, (batch.inputs, batch.efficiency), parts)
         optimiser = _optimiser(params, batch.rate, decay)
         updates, optimiser_state = optimiser.update(gradients, optimiser_state, params)
         state = optax.apply_updates(params, updates), optimiser_state
@@ -132,6 +132,7 @@ def train_model(
     config, most_steps, loss, ranking_weight, progress = optimisation
     mesh = Mesh(np.array(jax.devices()), (_BATCH,))
     shape = (schedule.ROUND, config.batch_size + -config.batch_size % mesh.size)
+    parts = count_parts(shape[1]) if mesh.size == 1 else 1
     graph, params, fixed = nnx.split(model, nnx.Param, ...)
     state, fixed = _placed((_first_state(params), fixed), mesh)
     values = (config.weight_decay, config.temperature, config.regret_weight, ranking_weight)
@@ -147,8 +148,10 @@ def train_model(
         rates = config.learning_rate * schedule.rates(steps, total)
         timing = [x.astype(np.float32) for x in (rates, schedule.progress_at(steps, total))]
         batches = _Round(*examples, *_placed(timing, mesh))
-        with _COMPILING:
-            state, reports = _run_round(state, fixed, batches, count, hyperparameters, graph, loss)
+        with COMPILING:
+            state, reports = _run_round(
+                state, fixed, batches, count, hyperparameters, graph, loss, parts
+            )
         done += count
         examples = draw_round() if done < total else []  # The devices are working meanwhile.
         losses, lost = jax.device_get(reports)[:count].T

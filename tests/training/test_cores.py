@@ -45,3 +45,17 @@ def test_fits_have_one_blas_thread_until_the_last_of_them_ends(two_blas_threads)
         first_is_training.wait(60)
         ms.fit(benchmarks, config, progress=in_second)
         assert (seen, blas_threads()) == ([{1}, {1}], {2})
+
+
+FIT = """
+import hashlib, jax, mlp_select as ms
+selector = ms.fit(ms.simulate(60, 6), ms.Config(steps=20, samples=2000, trees=3, max_macs=15_000))
+print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(selector.network))).hexdigest())
+"""
+
+
+def test_the_weights_are_the_same_with_any_number_of_threads(python):
+    """PJRT_NPROC stands in for the number of cores that XLA finds."""
+    names = ("PJRT_NPROC", "OPENBLAS_NUM_THREADS")
+    few, many = (python("-c", FIT, env=dict.fromkeys(names, count)).out for count in ("1", "16"))
+    assert few == many
