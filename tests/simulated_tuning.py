@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,8 +72,14 @@ def write_sizes(path, calls):
 
 
 def true_speedups(gpu, calls, library="out/library"):
-    """Return the whole workload's true speed-up, and each size's. It is 0 for a size that fails."""
-    times = {x: (gpu.true_seconds("rocm", x), gpu.true_seconds(library, x)) for x in calls}
+    """Return the whole workload's true speed-up, and each size's. It is 0 for a size that fails.
+
+    A stock pick that gives a wrong result still takes its time, but no new pick may give one.
+    """
+    lenient, times = replace(gpu, wrong=[]), {}
+    for size in calls:
+        judge = lenient if gpu.pick(library, size) == gpu.pick("rocm", size) else gpu
+        times[size] = lenient.true_seconds("rocm", size), judge.true_seconds(library, size)
     times = {size: (x, y or math.inf) for size, (x, y) in times.items() if x}
     before, after = (sum(calls[size] * x[side] for size, x in times.items()) for side in (0, 1))
     return before / after, [x / y for x, y in times.values()]
@@ -81,7 +88,7 @@ def true_speedups(gpu, calls, library="out/library"):
 def _spoil(gpu, fault, rng, length):
     """Make the GPU go wrong. A sound run takes about `length` timings."""
     moment, period = rng.randrange(length), rng.uniform(20, 400)
-    others = [index for index in stock.ALL if index != 101]  # The stock pick stays sound.
+    others = [index for index in stock.ALL if index != 101]  # The usual stock pick stays sound.
     match fault:
         case "slowing":
             gpu.drift = lambda count, _: 1.3 if count > moment else 1

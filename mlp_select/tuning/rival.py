@@ -18,7 +18,10 @@ from mlp_select.tuning.campaign import Campaign, as_size
 # A kernel is in the running until it takes this many times as long as the leader. That leaves room
 # for a GPU that slowed down by 30% between the two kernels' timings.
 _IN_THE_RUNNING = 1.35
-_FINALISTS, _FINAL_ROUNDS = 5, 3
+_FINALISTS = 5
+# The finalists are timed this often at this many of the heaviest sizes, and once at the others,
+# where one disturbed timing cannot decide.
+_FINAL_ROUNDS, _HEAVIEST = 3, 6
 _DOUBT = 0.05  # A kernel with few timings is assumed to be poor at this share of the work.
 _REFUSAL = 1e3  # A size that a kernel cannot run costs it this many times the whole workload.
 
@@ -76,18 +79,19 @@ def _finalists(
 
 def _winner(campaign: Campaign, calls: np.ndarray, finalists: Sequence[Kernel]) -> Kernel:
     """Time the finalists side by side at each size, so that a drift favours none of them."""
-    sizes = [as_size(size) for size in campaign.sizes[: len(calls)]]
+    table = campaign.table().benchmarks
+    heaviest = np.argsort(-np.fmin.reduce(_costs(table, calls), axis=1), kind="stable")
+    sizes, calls = [as_size(size) for size in table.sizes[heaviest]], calls[heaviest]
     seconds = np.full((_FINAL_ROUNDS, len(sizes), len(finalists)), np.inf)
     row_of = {size: row for row, size in enumerate(sizes)}
     column_of = {kernel.key: column for column, kernel in enumerate(finalists)}
     for turn in range(_FINAL_ROUNDS):
         order = [*finalists[turn:], *finalists[:turn]]
-        for timing in campaign.time([Pair(x, y) for x in sizes for y in order], "rival"):
+        due = sizes[:_HEAVIEST] if turn else sizes
+        for timing in campaign.time([Pair(x, y) for x in due for y in order], "rival"):
             if timing.kernel and timing.seconds:
                 seconds[turn, row_of[timing.size], column_of[timing.kernel.key]] = timing.seconds
-    typical = np.median(seconds, axis=0)
-    runs = np.isfinite(typical)
-    complete = np.isfinite(seconds).all(axis=2) & runs.all(axis=1)
+    runs, complete = np.isfinite(seconds).any(axis=0), np.isfinite(seconds).all(axis=2)
     totals = np.zeros(len(finalists))
     for row in np.flatnonzero(complete.any(axis=0)):
         rounds = seconds[complete[:, row], row]

@@ -110,7 +110,7 @@ def campaign_over(seconds, factor=lambda stage: 1):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(10))
 def test_the_rival_takes_the_least_total_time_though_the_gpu_slows_down(seed):
     rng = np.random.default_rng(seed)
     seconds = 10 ** rng.uniform(-5, -3, (12, 1)) * rng.uniform(1, 2, (12, 10))

@@ -19,7 +19,7 @@ from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.confirm import confirm_finalists
-from mlp_select.tuning.job.budget import budget_shares
+from mlp_select.tuning.job.budget import Pace, budget_shares
 from mlp_select.tuning.job.folder import BudgetLog
 from mlp_select.tuning.job.tasks import Say, TypeTask, with_coverage
 from mlp_select.tuning.neighbours import try_winners
@@ -133,6 +133,8 @@ def fit_all(
     options, pace = tasks[0].options, budget_log.pace
     shares = budget_shares([task.calls.work.sum() for task in tasks], options.budget)
     left = pace.search_seconds(options.budget, [len(task.covered) for task in tasks])
+    if pace == Pace():  # Nothing has been timed yet, and a guess must not cut the search short.
+        left = max(left, options.budget * _SEARCH_SHARE / _MOST_SEARCH_SHARE)
     fitted, futures = [], {}
     with _trainer(options.config) as train:
         for i, task in enumerate(tasks):

@@ -61,9 +61,9 @@ class TunedType:
         if not self.is_supported:
             return dict.fromkeys(self.calls.counted, 0.0)
         calls = self.calls.with_seconds({row.size: row.seconds[0] or 0 for row in self.timed})
-        # A call for which the stock library has no kernel takes none of the workload's GEMM time.
-        refused = {x.size for x in self.rows if x.before.refusals and not x.before.ran}
-        return {size: x.work * (size not in refused) for size, x in calls.counted.items()}
+        # A call that fails with the stock library takes none of the workload's GEMM time.
+        failing = {x.size for x in self.rows if x.before.is_given_up and not x.before.ran}
+        return {size: x.work * (size not in failing) for size, x in calls.counted.items()}
 
     @property
     def left_alone(self) -> set[Row]:
