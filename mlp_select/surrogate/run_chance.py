@@ -15,10 +15,11 @@ _NEAR = 1.0  # The squared distance at which another problem's timing counts an 
 _GUESS = 0.002  # The weight of a guess, against 1 for a timing of the same problem.
 _SUREST = 0.02  # No rate of success is taken to be nearer than this to 0 or 1.
 _SHARPNESS = 4  # Kernels whose settings differ by 1 on average count e to the minus this.
-_OUTSIDE_CHANCE = 0.98  # The most outside a kernel's box, where a limit may be yet unseen.
+_OUTSIDE_CHANCE = 0.98  # Outside a kernel's box a limit may be unseen, so the chance is capped.
 _INSIDE = 3  # The column of `evidence` that says whether the problem is inside the box.
 
-# One for each column of `evidence`, set by judgement. Timings soon overrule them.
+# There is a weight for each column of `evidence`. They were set by judgement, and timings soon
+# overrule them.
 FIRST_WEIGHTS = np.array([0.5, 0.5, 0.3, 1.5, -2.0, -0.3, -0.5, 0.0, 0.7])
 
 
@@ -62,6 +63,8 @@ def evidence(
     alike = np.exp(2 * own @ own.T - norms - norms[:, None])
     np.fill_diagonal(alike, 0)
 
+    # A failure within the box of successes shows that the limits are no box. One between the box
+    # and this problem suggests that this problem is past a limit.
     low, high = _boxes(points[nearby.rows[ran]], slots[ran], count)
     has_run = np.isfinite(low[:, 0])
     outside = np.where(has_run, (np.maximum(low - point, point - high)).clip(0).sum(axis=1), 0)

@@ -28,7 +28,7 @@ _JITTER = 0.3  # The log of each gain gets this much noise, so that similar size
 _REVISIT_WIDTH = 2  # One old size is looked at for every so many timings that old sizes may get.
 _LEAST_OLD_SHARE = 0.1  # Old sizes may always compete for this much of a batch.
 _LEAST_REVISITS = 10  # At least this many old sizes are looked at.
-_NEIGHBOUR_SHARE = 0.3  # The most of a batch that tries winners at neighbouring sizes first.
+_NEIGHBOUR_SHARE = 0.3  # Up to this much of a batch is kept for winners at neighbouring sizes.
 _NEIGHBOUR_STEPS = 2  # A winner is tried at this many of the next sizes on each side.
 _SLOW_FACTOR = 4  # A kernel that was skipped as slow counts as this many times the best time.
 
@@ -68,7 +68,7 @@ def neighbours_winners(table: Benchmarks, rows: np.ndarray) -> list[Cell]:
     return list(dict.fromkeys(cells))
 
 
-class _Batch:
+class _BatchOffers:
     """What the sizes of a table offer for one batch. `columns` are the tuner's, for the table's."""
 
     def __init__(
@@ -174,7 +174,7 @@ class Planner:
         untried = np.isnan(table.speed) if wanted is None else np.isnan(table.speed) & wanted
         if table.space.is_gemm:
             untried &= can_run_table([x.rule for x in table.solutions], table.sizes)
-        batch = _Batch(self._tuner, table, columns, untried, each, rng)
+        batch = _BatchOffers(self._tuner, table, columns, untried, each, rng)
 
         new = [row for row in new if untried[row].any()]
         offers = [batch.offers(row, count // len(new)) for row in new]

@@ -19,7 +19,7 @@ from mlp_select.tuning.sizes import size_order
 # These were chosen on replays of the A100, the H100 and the simulated tables.
 _ROUNDS = 16  # A round takes this part of the budget. The first rounds are smaller.
 _FIRST_ROUNDS = 48  # The first round takes this part.
-_LEAST_ROUND, _MOST_ROUND = 32, 2000  # Timings for each GPU.
+_LEAST_ROUND, _MOST_ROUND = 32, 2000  # A round has between this many timings for each GPU.
 _FEWEST_ROUNDS = 8  # A budget of few timings has smaller rounds, of at least this many timings.
 _FIRST_PACE = 1.0  # Timings a second on each GPU, until a round has shown the pace.
 _FIRST_WIDER = 3  # The first sizes get this many times as many kernels, since nothing is known.
@@ -33,7 +33,7 @@ _SIZES_TO_CHOOSE_A_GROUP = 50
 _TIMINGS_FOR_A_KERNEL, _RARE_FAILURES, _OPEN_SHARE, _LEADING = 12, 0.02, 0.35, 0.98
 
 
-class _Round(NamedTuple):
+class _PlannedRound(NamedTuple):
     before: Benchmarks  # What was known when the round was planned.
     cells: list[Cell]
 
@@ -95,7 +95,7 @@ def _among_leaders(campaign: Campaign, table: Table, used: int, total: float) ->
     return is_open[:, None] | (known.efficiency >= _LEADING).any(axis=0)
 
 
-def _gain(done: _Round, after: Benchmarks) -> float:
+def _gain(done: _PlannedRound, after: Benchmarks) -> float:
     """Return the share of speed that a round found, over what would have been picked without it."""
     before = done.before
     if after.kernels != before.kernels:  # A faulty kernel was left out, so the columns have moved.
@@ -149,7 +149,7 @@ class _Search:
         most = min(_MOST_ROUND * self.workers, self.max_timings - used)
         return int(min(max(usual, least), most)), total
 
-    def prepare(self, pending: Sequence[Pair] = ()) -> Callable[[], _Round]:
+    def prepare(self, pending: Sequence[Pair] = ()) -> Callable[[], _PlannedRound]:
         """Choose a round's new sizes, and return a function that chooses its pairs.
 
         The function times nothing, so it can run while the pairs `pending` are being timed.
@@ -171,7 +171,7 @@ class _Search:
             self.table = campaign.table()
         known, rng = self.table.benchmarks, np.random.default_rng([self.seed, used])
         if not count or not known.solutions:
-            return lambda: _Round(known, [])
+            return lambda: _PlannedRound(known, [])
         planner = self.planner = self.planner or Planner(known, campaign.prior, self.seed)
         wanted = _in_leading_group(campaign, self.table) & ~self.table.fatal[:, None]
         wanted &= _among_leaders(campaign, self.table, used, total)
@@ -181,11 +181,11 @@ class _Search:
             for row, (_, kernel) in zip(rows, pending, strict=True):
                 if kernel and kernel.key in column_of:
                     wanted[row, column_of[kernel.key]] = False
-        return lambda: _Round(
+        return lambda: _PlannedRound(
             known, planner.choose(known, new, count, each, rng, wanted=wanted, own=campaign.called)
         )
 
-    def run(self, planned: _Round, started: float) -> None:
+    def run(self, planned: _PlannedRound, started: float) -> None:
         """Time a round's pairs, and take stock of what it found."""
         campaign = self.campaign
         sound = {kernel.key for kernel in self.table.benchmarks.solutions}
@@ -221,7 +221,7 @@ def search(
     while they work, so that they do not wait. A single one waits, and gets better choices.
     """
     state = _Search(campaign, max_timings, deadline, seed, workers)
-    upcoming: Future[_Round] | None = None
+    upcoming: Future[_PlannedRound] | None = None
     with ThreadPoolExecutor(1) as background:
         while not state.is_over:
             started = time.monotonic()

@@ -8,16 +8,14 @@ from mlp_select.surrogate.history import Row
 # A timing is asked for if it is expected to gain this share of the problem's time. These were
 # chosen on replays of five GPUs' tables.
 _LEAST_GAIN = 0.002
-_MANY_KERNELS = 200  # Of more, only a shortlist is weighed, so a smaller gain must be enough.
+_MANY_KERNELS = 200  # Past this, only a shortlist is weighed, so a smaller gain must be enough.
 _SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
 # On hard tables, the least gain rises once the timings pass an allowance for each problem. The
 # allowance is a tenth of the kernels within these bounds, and the first problems get an advance
 # of so many allowances.
 _ALLOWED_SHARE, _LEAST_ALLOWED, _MOST_ALLOWED, _ADVANCE = 0.1, 2, 40, 60
-_DOUBLING = (
-    5  # The least gain doubles for every so many allowances of excess, up to the next value.
-)
-_HIGHEST_LEAST_GAIN = 0.02
+# The least gain doubles for every so many allowances of excess, up to this value.
+_DOUBLING, _HIGHEST_LEAST_GAIN = 5, 0.02
 _MOST_TIMINGS = 300  # Once a kernel has run, one problem gets no more timings than this.
 _GAIN_TO_REOPEN = 0.1  # A problem that an earlier run has timed must promise this much.
 
