@@ -1,6 +1,7 @@
 """A prior: the timings or the winners of another GPU or build, lined up with the kernels here."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,9 @@ _NEAR = 0.1  # The squared distance, in octaves, at which one of them counts an 
 _WORST_SLOWDOWN = 2.0  # Beyond this, differences do not carry over to another GPU.
 _PASSED_OVER = 0.3  # The slowdown assumed of a kernel that lost or was not tried.
 _PASSED_OVER_WEIGHT = 0.03  # What that assumption counts, against 1 for a timing.
+# A prior is dropped if it expects less than this efficiency of the kernels that win here. That is
+# judged from between this many problems.
+_LEAST_RATING, _LEAST_WINNERS, _MOST_WINNERS = 0.6, 10, 200
 
 
 def checked_prior(prior: object) -> Benchmarks:
@@ -84,3 +88,20 @@ class PriorModel:
         """Return the chance that each of `columns` runs, which is a half where nothing is known."""
         ran, failed = (weights @ x[np.ix_(rows, columns)] for x in (self._ran, self._failed))
         return (ran + 1e-3) / (ran + failed + 2e-3)
+
+
+def is_borne_out(prior: Benchmarks, sizes: np.ndarray, winners: np.ndarray) -> bool:
+    """Return whether an aligned prior thinks well of the columns that won at `sizes` here.
+
+    A few problems cannot refute a prior, so with those it is given the benefit of the doubt.
+    """
+    if not len(prior.sizes) or len(sizes) < _LEAST_WINNERS:
+        return bool(len(prior.sizes))
+    model, ratings = PriorModel(prior, prior.space), []
+    step = math.ceil(len(sizes) / _MOST_WINNERS)
+    for point, winner in zip(coordinates(sizes[::step], prior.space), winners[::step], strict=True):
+        near, column = model.neighbours(point), np.array([winner])
+        ratings.append(
+            np.exp(-model.slowdown(*near, column)) * (model.chance(*near, column) > 0.25)
+        )
+    return bool(np.mean(ratings) >= _LEAST_RATING)

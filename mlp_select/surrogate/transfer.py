@@ -4,6 +4,7 @@ The prior gets a teacher of its own. That teacher's predictions become one more 
 kernel model and one more part of the blend, so the new timings decide how much of them to use.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,10 +17,12 @@ from mlp_select.surrogate import sampling
 from mlp_select.surrogate.absence import with_inapplicable
 from mlp_select.surrogate.fit_teacher import fit_teacher
 from mlp_select.surrogate.pair_inputs import HOPELESS
-from mlp_select.surrogate.prior import aligned
+from mlp_select.surrogate.prior import aligned, is_borne_out
 from mlp_select.surrogate.targets import Targets, targets_for
 from mlp_select.surrogate.teacher import Teacher
 from mlp_select.surrogate.wave_shift import shifted
+
+log = logging.getLogger(__name__)
 
 _MOST_KERNELS = 128  # Only the prior's best kernels are modelled, because each costs time.
 
@@ -51,11 +54,22 @@ class PriorTeacher(NamedTuple):
 
 
 def fit_prior(
-    prior: Benchmarks, kernels: Sequence[Kernel], space: Space, trees: int, rng: np.random.Generator
+    prior: Benchmarks,
+    kernels: Sequence[Kernel],
+    space: Space,
+    trees: int,
+    rng: np.random.Generator,
+    here: Targets | None = None,
 ) -> PriorTeacher | None:
-    """Fit a teacher to what `prior` says about `kernels`. Return None if it says nothing."""
+    """Fit a teacher to what `prior` says about `kernels`.
+
+    Return None if it says nothing, or if the winners among the measurements `here` refute it.
+    """
     table = aligned(prior, kernels, space)
     if not len(table.sizes):
+        return None
+    if here is not None and not is_borne_out(table, here.sizes, here.efficiency.argmax(axis=1)):
+        log.warning("the prior is not used: it expects little of the kernels that win here")
         return None
     merit = (table.efficiency**4).sum(axis=0)
     columns = np.sort(np.argsort(-merit, kind="stable")[: min(_MOST_KERNELS, (merit > 0).sum())])

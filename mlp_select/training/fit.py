@@ -64,7 +64,9 @@ def _teacher(
     if not config.samples or len(kernels) == 1:
         return None, benchmarks.sizes[:0]
     trees = math.ceil(config.trees * _effort(benchmarks))
-    earlier = None if prior is None else fit_prior(prior, kernels, benchmarks.space, trees, rng)
+    earlier = None
+    if prior is not None:
+        earlier = fit_prior(prior, kernels, benchmarks.space, trees, rng, targets)
     if earlier and benchmarks.kind == "timings":
         earlier = earlier.shifted_to(targets, rng)
     teacher = fit_teacher(

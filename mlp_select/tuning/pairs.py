@@ -14,6 +14,7 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.gemm.predicates import can_run_table
 from mlp_select.surrogate.blas import one_blas_thread
+from mlp_select.surrogate.prior import is_borne_out
 from mlp_select.tuning.tuner import Tuner
 
 Cell = tuple[int, int]
@@ -138,6 +139,17 @@ class Planner:
         self._sizes = list(map(tuple, table.sizes.tolist()))
         self._told: dict[Cell, float] = {}
 
+    def _columns(self, table: Benchmarks) -> np.ndarray:
+        """Return the tuner's column for each of the table's."""
+        return np.array([self._column_of[x.key, x.identity] for x in table.solutions], np.int64)
+
+    def refutes_prior(self, table: Benchmarks) -> bool:
+        """Return whether there is a prior, and the table's winners show it to be of no use."""
+        prior, found = self._tuner.prior, table.take(table.best > 0)
+        if prior is None or not len(found.sizes):
+            return False
+        return not is_borne_out(prior, found.sizes, self._columns(table)[found.winners])
+
     def _follow(self, table: Benchmarks, columns: np.ndarray) -> None:
         """Tell the tuner the times that are new or have changed. `columns` are the tuner's."""
         rows, own = np.nonzero(~np.isnan(table.speed))
@@ -169,7 +181,7 @@ class Planner:
         win. The rest go to rows that have a timing, where the expected gain matters most. The
         first `own` rows, or else all, try the winners of their neighbours.
         """
-        columns = np.array([self._column_of[x.key, x.identity] for x in table.solutions])
+        columns = self._columns(table)
         self._follow(table, columns)
         untried = np.isnan(table.speed) if wanted is None else np.isnan(table.speed) & wanted
         if table.space.is_gemm:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -154,6 +155,8 @@ class _Search:
 
         The function times nothing, so it can run while the pairs `pending` are being timed.
         """
+        if self.planner and self.planner.refutes_prior(self.table.benchmarks):
+            self.campaign, self.planner = replace(self.campaign, prior=None), None
         campaign, used = self.campaign, self.used + len(pending)
         count, total = self._round_size(used)
         new, each = plan_round(

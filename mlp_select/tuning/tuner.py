@@ -74,7 +74,8 @@ class Tuner:
         self._device, self._seed = device or Device(), seed
         prior = None if prior is None else checked_prior(prior)
         self._space = GrowingSpace(dims, prior.space if prior else None)
-        self._prior = prior and aligned(prior, self.kernels, self._space.current)
+        # This has a column for each of the kernels.
+        self.prior = prior and aligned(prior, self.kernels, self._space.current)
         rules = [kernel.rule for kernel in self.kernels]
         self._rules = (
             stack(rules) if self._space.current.is_gemm and {*rules} != {ANY_SIZE} else None
@@ -188,7 +189,7 @@ class Tuner:
         if self._built is None or self._built[0] is not space:
             cu_count = self._device.cu_count
             model = OnlineModel(
-                self.kernels, space, cu_count=cu_count, prior=self._prior, seed=self._seed
+                self.kernels, space, cu_count=cu_count, prior=self.prior, seed=self._seed
             )
             self._built = space, model
             for size in self._times:

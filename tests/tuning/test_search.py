@@ -8,6 +8,8 @@ import numpy as np
 
 import mlp_select as ms
 from mlp_select.data.timings.timing import Timing
+from mlp_select.surrogate.targets import targets_for
+from mlp_select.surrogate.transfer import fit_prior
 from mlp_select.tuning.around import around
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import by_problem, candidates_for
@@ -153,3 +155,13 @@ def test_few_timings_go_to_fewer_kernels_if_those_can_fail(monkeypatch):
     narrowed = tried_at_the_end()
     monkeypatch.setattr("mlp_select.tuning.search._OPEN_SHARE", 1)
     assert narrowed < 0.8 * tried_at_the_end()
+
+
+def test_a_prior_that_the_winners_refute_is_dropped(caplog):
+    shuffled = replace(TRUTH, speed=np.random.default_rng(0).permutation(TRUTH.speed, axis=1))
+    assert not Planner(TRUTH, TRUTH).refutes_prior(TRUTH)
+    assert Planner(TRUTH, shuffled).refutes_prior(TRUTH)
+    assert not Planner(TRUTH, shuffled).refutes_prior(TRUTH.take(slice(3)))
+    here, rng = targets_for(TRUTH, np.arange(40)), np.random.default_rng(0)
+    assert fit_prior(shuffled, TRUTH.solutions, TRUTH.space, 3, rng, here) is None
+    assert "the prior is not used" in caplog.text
