@@ -45,7 +45,7 @@ def _frozen(values: ArrayLike, dtype: type) -> np.ndarray:
     is_safe = isinstance(values, np.ndarray) and not (
         values.flags.writeable or values.base is not None
     )
-    array = np.asarray(values, dtype) if is_safe else np.array(values, dtype)
+    array: np.ndarray = np.asarray(values, dtype) if is_safe else np.array(values, dtype)
     array.flags.writeable = False
     return array
 

@@ -13,7 +13,6 @@ from mlp_select.limits import MIB
 LEAST_WORKSPACE = 32 * MIB  # This is the least that common callers give, such as older PyTorch.
 PYTORCH_WORKSPACE = 76 * MIB  # PyTorch gives hipBLASLt this much by default.
 BENCH_WORKSPACE = 128 * MIB  # hipblaslt-bench gives this much by default.
-_UNITS = 304  # of any GPU that hipBLASLt serves
 _UNITS = {"": 1, "k": 1 << 10, "m": MIB, "g": 1 << 30}
 
 

@@ -12,7 +12,8 @@ _LISTED_KEYS = 10  # An error message lists no more unknown names than this.
 
 
 def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str) and np.shape(value) != ()
+    is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not is_scalar
 
 
 def is_one_problem(given: object) -> bool:

@@ -16,7 +16,7 @@ KIND = "selectors"  # The summary's `kind`, which marks it as ours.
 # These are the names of two entries in a card's metadata.
 DIGEST, VERDICT = "training_digest", "verdict"
 
-Status = Literal["trained", "unchanged", "too little data", "failed", "earlier"]
+TypeStatus = Literal["trained", "unchanged", "too little data", "failed", "earlier"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class TypeResult:
     key: str
     problem_type: str
     gpu: str
-    status: Status
+    status: TypeStatus
     sizes: int
     remark: str = ""
     kernels: int | None = None
@@ -55,7 +55,7 @@ def _figures(scores: Mapping[str, object]) -> dict[str, Any]:
     return {}
 
 
-def stored_result(folder: Path, status: Status) -> TypeResult:
+def stored_result(folder: Path, status: TypeStatus) -> TypeResult:
     """Return the result that a selector folder's card records."""
     card = read_card(folder)
     problem = replace(card.problem, device=card.device)

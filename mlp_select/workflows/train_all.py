@@ -27,7 +27,7 @@ from mlp_select.space.space import Space
 from mlp_select.store import summary
 from mlp_select.store.folder import is_selector_folder, replaceable_files, save
 from mlp_select.store.loading import selector_folders
-from mlp_select.store.summary import Status, TypeResult
+from mlp_select.store.summary import TypeResult, TypeStatus
 from mlp_select.tensile.target import Target
 from mlp_select.training.config import Config
 from mlp_select.training.side_by_side import Progress
@@ -108,7 +108,7 @@ def _keys(problems: Sequence[Problem]) -> Iterator[str]:
 
 
 def _without_selector(
-    problem: Problem, folder: Path, status: Status, sizes: int, reason: str
+    problem: Problem, folder: Path, status: TypeStatus, sizes: int, reason: str
 ) -> TypeResult:
     if is_selector_folder(folder):
         reason += ". The selector that is in its folder stays"

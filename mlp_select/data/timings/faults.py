@@ -51,10 +51,10 @@ def impossible(timings: Sequence[Timing], space: Space = GEMM) -> np.ndarray:
         return rejected
 
     plausible = defaultdict(list)
-    for i in np.flatnonzero(~doubtful & (seconds > 0)):
+    for i in np.flatnonzero(~doubtful & (seconds > 0)).tolist():
         plausible[timings[i].size].append(seconds[i])
     usual = {size: median(times) for size, times in plausible.items()}
-    doubted = {i: timings[i] for i in np.flatnonzero(doubtful & ~rejected)}
+    doubted = {i: timings[i] for i in np.flatnonzero(doubtful & ~rejected).tolist()}
     contradicted = {
         x.kernel
         for i, x in doubted.items()

@@ -155,7 +155,7 @@ def table_of(
         searched,
         faults & (benchmarks.best <= 0),
         rejected,
-        {kernels[i]: np.flatnonzero(tried[:, i]).tolist() for i in np.flatnonzero(~is_sound)},
+        {x: np.flatnonzero(tried[:, i]).tolist() for i, x in enumerate(kernels) if not is_sound[i]},
     )
 
 
