@@ -22,7 +22,7 @@ from mlp_select.space.space import GEMM, Space
 _LAST_LAYER_GAIN = 0.1  # The last layer starts small, so that the first logits are about equal.
 
 
-class Fixed(nnx.Variable):  # type: ignore[type-arg]
+class Fixed(nnx.Variable):
     """A weight that was fitted or constructed. `nnx.Optimizer(wrt=nnx.Param)` leaves it alone."""
 
 

@@ -90,8 +90,8 @@ class PairInputs(NamedTuple):
         shapes = self.shapes.take(columns)
         x, log_time = features.pair_features(sizes[:, None], shapes, self.cost_model)
         # Where the prior replaces the cost model, these terms supply the time that kernels share.
-        of_problem = np.log2(dimensions(sizes))[..., None] if len(slowdown) else []
-        return [*slowdown, *x], [*slowdown, log_time, *of_problem]
+        logs = [*np.log2(dimensions(sizes))[..., None]] if len(slowdown) else []
+        return [*slowdown, *x], [*slowdown, log_time, *logs]
 
     def of(
         self, sizes: np.ndarray, columns: np.ndarray, slowdown: np.ndarray

@@ -54,7 +54,7 @@ def _optimiser(rate: Array | float) -> optax.GradientTransformation:
 
 
 @partial(jax.jit, static_argnames="loss", compiler_options=COMPILER_OPTIONS)
-def _take_steps(state: Any, batches: tuple[np.ndarray, ...], loss: PairLoss) -> Any:
+def _take_steps(state: Any, batches: tuple[Any, ...], loss: PairLoss) -> Any:
     def objective(weights: jax.Array, x: jax.Array, targets: jax.Array) -> jax.Array:
         network = _network(weights)
         return loss(network.outputs(x @ network.first, jnp).reshape(targets.shape), targets)
@@ -88,8 +88,8 @@ def fit_pair_network(
         rng: The source of the first weights.
     """
     # The last layer starts small, so that the first outputs are about 0.
-    scales = [spreads, np.full(_WIDTH, _WIDTH**-0.5), [0, 0.02 * _WIDTH**-0.5]]
-    scale = np.concatenate(scales, dtype=np.float32)[:, None]
+    later = np.repeat([_WIDTH**-0.5, 0, 0.02 * _WIDTH**-0.5], [_WIDTH, 1, 1])
+    scale = np.concatenate([spreads, later], dtype=np.float32)[:, None]
     weights = rng.standard_normal((len(scale), _WIDTH), np.float32) * scale
     moments = jax.eval_shape(_optimiser(0.0).init, weights)
     state = weights, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)

@@ -30,6 +30,7 @@ from mlp_select.training.student import Student, train_student
 # More than these gained nothing measurable on any table in docs/quality.md.
 _SAMPLES_FOR_A_SIZE = 150
 _MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 5000, 400, 6
+_MOST_STEPS_WITH_NAMED_DIMENSIONS = 3000
 # A winner is one fact for each problem, where timings are one for each kernel. On the gfx90a logic
 # file, the full effort takes seven times as long for about 0.01 more agreement.
 _WINNERS_EFFORT = 1 / 3  # Share of the trees and of the samples.
@@ -119,7 +120,8 @@ def _distil(
 
 
 def _most_steps(benchmarks: Benchmarks, problems: int) -> int:
-    most = _MOST_STEPS if benchmarks.kind == "timings" else _MOST_STEPS_FOR_WINNERS
+    most = _MOST_STEPS if benchmarks.space.is_gemm else _MOST_STEPS_WITH_NAMED_DIMENSIONS
+    most = most if benchmarks.kind == "timings" else _MOST_STEPS_FOR_WINNERS
     return min(max(_STEPS_FOR_A_SIZE * problems, _LEAST_STEPS), most)
 
 

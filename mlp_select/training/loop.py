@@ -82,14 +82,16 @@ def _run_round(
     """Train on the first `steps` batches. Also return each step's loss and lost efficiency."""
     options = hyperparameters._asdict()
     decay = options.pop("weight_decay")
-    loss = loss or partial(lost_speed, **options)
+    row_loss: Loss = loss or partial(lost_speed, **options)
 
     def objective(
         params: nnx.State, progress: jax.Array, inputs: jax.Array, efficiency: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         logits = nnx.merge(graph, params, fixed)(inputs)
         picked = jnp.where(logits == logits.max(axis=1, keepdims=True), efficiency, 0).max(axis=1)
-        return loss(logits, efficiency, progress).mean(), (efficiency.max(axis=1) - picked).mean()
+        return row_loss(logits, efficiency, progress).mean(), (
+            efficiency.max(axis=1) - picked
+        ).mean()
 
     def step(number: int, carried: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         (params, optimiser_state), reports = carried
@@ -133,7 +135,8 @@ def train_model(
     mesh = Mesh(np.array(jax.devices()), (_BATCH,))
     shape = (schedule.ROUND, config.batch_size + -config.batch_size % mesh.size)
     parts = count_parts(shape[1]) if mesh.size == 1 else 1
-    graph, params, fixed = nnx.split(model, nnx.Param, ...)
+    graph, params = nnx.graphdef(model), nnx.state(model, nnx.Param)
+    fixed = nnx.state(model, nnx.Not(nnx.Param))
     state, fixed = _placed((_first_state(params), fixed), mesh)
     values = (config.weight_decay, config.temperature, config.regret_weight, ranking_weight)
     hyperparameters = _Hyperparameters(*_placed([np.asarray(x, "f") for x in values], mesh))
