@@ -104,3 +104,20 @@ def test_the_script(script, tiny, tmp_path):
     result = script("train/named_dimensions.py", tmp_path / "data.csv", *options)
     assert "selector     mean" in result.out
     assert ms.load(tmp_path / "out").space == SPACE
+
+
+@pytest.mark.parametrize(
+    "problems",
+    [
+        [(0,)],
+        [(x,) for x in (0, 1, 2, 3, 100, 2**20, 2**31 - 2, 2**31 - 1)],
+        [(a, b) for a in "abc" for b in "xyz"],
+    ],
+    ids=["one problem", "the whole range", "only categories"],
+)
+def test_unusual_spaces(problems):
+    space = ms.Space.of(["first", "second"][: len(problems[0])], problems)
+    rows = space.rows(problems)
+    speed = np.where(rows[:, :1] > 1, [[1, 2, np.nan]], [[2, 1, 3]])
+    benchmarks = ms.Benchmarks(rows, speed, KERNELS, space=space)
+    assert efficiency(ms.fit(benchmarks, CONFIG, prior=benchmarks), benchmarks).min() == 1
