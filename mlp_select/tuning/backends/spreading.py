@@ -18,7 +18,7 @@ _OUTLIER = 1.1
 # Noise alone leaves some of a GPU's ratios under this one.
 _CONSISTENT = 1.03
 # The GPUs are compared again after this many times as long as the comparison takes.
-_PAUSE = 30
+_PAUSE = 50
 _CHECK = ("before", "after")
 
 Size = tuple[int, ...]
@@ -29,6 +29,36 @@ def _is_outlier(ratios: Sequence[float]) -> bool:
     if median(ratios) < 1:
         ratios = [1 / ratio for ratio in ratios]
     return median(ratios) > _OUTLIER and min(ratios) > _CONSISTENT
+
+
+def _dealt(
+    counts: Mapping[Size, int], loads: Mapping[str, int], liked: Mapping[Size, str]
+) -> dict[Size, str]:
+    """Return a GPU for each size, given its pairs, the most first, and the pairs of each GPU.
+
+    Each GPU gets about as many sizes, since a size brings later timings too. Swaps between the
+    busiest GPU and the others then even out the pairs.
+    """
+    loads, gpu_of, dealt = dict(loads), {}, Counter[str]()
+    usual = sum(counts.values()) // max(len(counts), 1)
+    for size, count in counts.items():
+        gpu = min(loads, key=lambda x: (loads[x] + usual * dealt[x], x != liked.get(size)))
+        gpu_of[size], loads[gpu], dealt[gpu] = gpu, loads[gpu] + count, dealt[gpu] + 1
+    while True:
+        busiest = max(loads, key=loads.__getitem__)
+        examples = {(gpu, counts[size]): size for size, gpu in gpu_of.items()}
+        swaps = [
+            (max(loads[busiest] - more + fewer, loads[other] + more - fewer), given, taken)
+            for (gpu, more), given in examples.items()
+            for (other, fewer), taken in examples.items()
+            if gpu == busiest != other
+        ]
+        if not swaps or min(swaps)[0] >= loads[busiest]:
+            return gpu_of
+        _, given, taken = min(swaps)
+        loads[busiest] -= counts[given] - counts[taken]
+        loads[gpu_of[taken]] += counts[given] - counts[taken]
+        gpu_of[given], gpu_of[taken] = gpu_of[taken], busiest
 
 
 class Spreading:
@@ -85,7 +115,7 @@ class Spreading:
         self._next_comparison = time.monotonic() + _PAUSE * (time.monotonic() - start)
 
     def _divide(self, pairs: Sequence[Pair], stage: Stage) -> dict[str, list[Pair]]:
-        """Return each GPU's pairs. A size that has no GPU yet goes to the one with the fewest."""
+        """Return each GPU's pairs. A size that has no GPU yet gets one now."""
         gpus = self._gpus.in_use
         if stage == "verify":  # These are all of one size, and their times are not compared.
             return {gpu: list(pairs[i :: len(gpus)]) for i, gpu in enumerate(gpus[: len(pairs)])}
@@ -94,13 +124,8 @@ class Spreading:
         gpu_of = {x: y for x in counts if (y := self._homes.get((is_check, x))) in loads}
         for size, gpu in gpu_of.items():
             loads[gpu] += counts[size]
-        later = len(pairs) // len(counts)
-        for size, count in counts.most_common():
-            if size not in gpu_of:
-                liked = self._stock_homes.get(size)
-                gpu_of[size] = min(loads, key=lambda gpu: (loads[gpu], gpu != liked))
-                # A size brings later timings too, so the light ones must not all share one GPU.
-                loads[gpu_of[size]] += count + later
+        new = {size: count for size, count in counts.most_common() if size not in gpu_of}
+        gpu_of |= _dealt(new, loads, self._stock_homes)
         # The stock picks are timed long before the search, whose rounds a binding would unbalance.
         # Confirming times each of them again, beside its rivals.
         if stage == "stock":
