@@ -18,7 +18,7 @@ from common import print_header, print_row
 import mlp_select as ms
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import simulated_tuning as simulated  # type: ignore[import-not-found]
+import simulated_tuning as simulated
 
 TOKENS = [1, 2, 4, *range(8, 257, 8), *range(272, 513, 16), 1024, 2048, 4096, 8192]
 
@@ -67,11 +67,11 @@ def language_model(seeds: range) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, help="the default is 200, or 3 for a language model")
+    parser.add_argument("--seeds", type=int, help="the default is 200, or 2 for a language model")
     parser.add_argument("--language-model", action="store_true")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     if args.language_model:
-        language_model(range(args.seeds or 3))
+        language_model(range(args.seeds or 2))
     else:
         coverage(range(args.seeds or 200))
