@@ -25,7 +25,7 @@ _FEWEST_ROUNDS = 8  # A budget of few timings has smaller rounds, of at least th
 _FIRST_PACE = 1.0  # Timings a second on each GPU, until a round has shown the pace.
 _FIRST_WIDER = 3  # The first sizes get this many times as many kernels, since nothing is known.
 _NEW_SHARE = 0.9  # This much of a round goes to new sizes, while there are any.
-# The search ends once this many rounds in a row have gained less than this share of the speed,
+# The search ends once this many rounds for each GPU have gained less than this share of the speed,
 # but not before it has been to this many sizes.
 _PATIENCE, _LEAST_GAIN, _LEAST_SIZES = 4, 0.001, 100
 _SIZES_TO_CHOOSE_A_GROUP = 50
@@ -132,7 +132,8 @@ class _Search:
     def is_over(self) -> bool:
         """Whether the budget is spent, nothing more is gained, or no sound kernel is left."""
         is_spent = self.used >= self.max_timings or time.monotonic() > self._cutoff
-        return is_spent or self.idle_rounds >= _PATIENCE or not self.table.benchmarks.solutions
+        is_idle = self.idle_rounds >= _PATIENCE * self.workers
+        return is_spent or is_idle or not self.table.benchmarks.solutions
 
     @property
     def _cutoff(self) -> float:
