@@ -28,8 +28,9 @@ _MOST_SCORED = 1000
 # cannot tell blends apart. This blend did best for the H100 table with the A100's as its prior.
 _MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.6, 0.4, 0)
 # With named dimensions, a table of more rows than this gets fewer trees, down to this share of
-# them. Its trees are slow to grow, and on the convolutions more of them gained nothing.
-_ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.4
+# them. Its trees are slow to grow.
+_ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.7
+_SHARPNESS_WITH_NAMED_DIMENSIONS = 12  # It did a little better on convolutions and on attention.
 # A timing of this efficiency contradicts a prior that calls the pair hopeless. The prior's limits
 # hold unless that happens to this share of all timings, as it does if its kernels are mixed up, or
 # to this share of one kernel's tries past its limit.
@@ -55,7 +56,8 @@ def _speed_forest(
 ) -> Forest:
     space, sizes = targets.space, targets.sizes
     kinds = forests.FOR_GEMMS if space.is_gemm else forests.FOR_OTHER_SPACES
-    return forests.grow(kinds, space, sizes, filled**_SHARPNESS, round(trees), rng)
+    power = _SHARPNESS if space.is_gemm else _SHARPNESS_WITH_NAMED_DIMENSIONS
+    return forests.grow(kinds, space, sizes, filled**power, round(trees), rng)
 
 
 def _with_gaps_filled(teacher: Teacher) -> tuple[Targets, np.ndarray]:
