@@ -103,3 +103,19 @@ def polyline(
         reached, before = reached - slope * (end - start), slope
     # No input is below 1, so a first knot there needs no unit.
     return total + before * builder.hidden(knots[0] * ONE - x) if knots[0] > 1 else total
+
+
+def rising_polyline(
+    builder: BlockBuilder, x: np.ndarray, knots: Sequence[float], values: Sequence[float]
+) -> np.ndarray:
+    """Return a polyline that is 0 up to the first knot, and whose last slope goes on.
+
+    Its units are 0 below the first knot, as a staircase's are 0 above its last edge. So the two can
+    be added without mixing large terms and fine ones, which float32 would round.
+    """
+    total, reached, before = 0 * ONE, 0.0, 0.0
+    for (start, end), value in zip(pairwise(knots), values[1:], strict=True):
+        slope = rounded((value - reached) / (end - start), _SLOPE_BITS)
+        total = total + (slope - before) * builder.hidden(x - start * ONE)
+        reached, before = reached + slope * (end - start), slope
+    return total

@@ -13,7 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.space.features import MODULUS
-from mlp_select.training.block_builder import ONE, BlockBuilder, polyline, rounded, staircase
+from mlp_select.training.block_builder import (
+    ONE,
+    BlockBuilder,
+    polyline,
+    rising_polyline,
+    rounded,
+    staircase,
+)
 
 # The step from one wave to the next rises within this many octaves of the count of tiles.
 _ROUGH_EDGE, _EXACT_EDGE = 2**-7, 2**-10
@@ -51,7 +58,7 @@ def _wave_edges(tile: Tile, cu_count: int, width: float) -> list[float]:
 def rough_log_count(
     builder: BlockBuilder, x: np.ndarray, length: int, high: int, detail: Detail
 ) -> np.ndarray:
-    """Return about `log2(ceil(x / length))`. It is flat past the largest measured x, `high`."""
+    """Return about `log2(ceil(x / length))`. It holds up to the largest measured x, `high`."""
     counts = range(1, min(detail.exact, math.ceil(high / length)))
     edges, heights = [count * length for count in counts], [math.log2(i + 1) for i in counts]
     if high <= detail.exact * length:
@@ -60,7 +67,7 @@ def rough_log_count(
     knots = [start, *(knot for knot in _SHARED_KNOTS if start < knot < high), high]
     logs = [math.log2(knot / length + 0.5) for knot in knots]  # The last tile is about half full.
     steps = staircase(builder, x, [*edges, knots[0]], [*map(rounded, [*heights, logs[0]])])
-    return steps + polyline(builder, x, knots, [log - logs[0] for log in logs])
+    return steps + rising_polyline(builder, x, knots, [log - logs[0] for log in logs])
 
 
 def rough_log_waves(

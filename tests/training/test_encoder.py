@@ -85,8 +85,8 @@ def test_waves_are_counted_and_a_nearly_empty_last_wave_shows():
     np.testing.assert_allclose(emptiness[sure], 1 - in_last_wave[sure] / 40, atol=0.15)
 
 
-@pytest.mark.parametrize(("exact", "waves"), [(False, 6), (True, 24)])
-def test_the_order_of_the_sums_hardly_changes_the_outputs(exact, waves):
+@pytest.mark.parametrize(("exact", "waves", "tolerance"), [(False, 6, 0), (True, 24, 5e-5)])
+def test_the_order_of_the_sums_hardly_changes_the_outputs(exact, waves, tolerance):
     tiles = (Tile(128, 64, 1, waves), Tile(96, 160, 3))
     plan = WHOLE_RANGE._replace(tiles=tiles, detail=Detail(16, 8), exact=exact, cu_count=304)
     scaler, sizes = ms.fit_scaler(random_sizes(50)), random_sizes(3000)
@@ -94,5 +94,5 @@ def test_the_order_of_the_sums_hardly_changes_the_outputs(exact, waves):
     single = ms.Network(*scaler, blocks, None)
     double = jax.tree.map(lambda x: x.astype(np.float64), single)
     np.testing.assert_allclose(
-        *(encode(x, len(blocks), sizes) for x in (single, double)), atol=5e-5
+        *(encode(x, len(blocks), sizes) for x in (single, double)), rtol=0, atol=tolerance
     )
