@@ -248,11 +248,9 @@ def test_a_shipped_table_becomes_a_network_that_agrees_as_well_as_gridbased(data
     (path,) = (data / "hipblaslt-logic/gfx90a").iterdir()
     benchmarks = ms.read_benchmarks(path)
 
-    def fit(train, _):
-        ms.save(ms.fit(train), tmp_path / "out")
-        return ms.load(tmp_path / "out/logic.yaml")
-
-    scores = held_out(benchmarks, [np.arange(0, 5201, 5)], fit).scores
+    fold = np.arange(0, 5201, 5)
+    ms.save(ms.fit(benchmarks.take(np.delete(np.arange(5201), fold))), tmp_path / "out")
+    scores = held_out(benchmarks, [fold], [ms.load(tmp_path / "out/logic.yaml")]).scores
     assert scores["selector"].agreement >= scores["gridbased"].agreement
     sources = yaml.load(lzma.decompress(path.read_bytes()), yaml.CSafeLoader)[5]
     reference.check_logic_file((tmp_path / "out/logic.yaml").read_text(), sources)

@@ -12,7 +12,7 @@ from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
 from mlp_select.data.cells import CANNOT_RUN, UNTRIED, check_extent
 from mlp_select.data.screening import screen_too_fast
 from mlp_select.data.timings.faults import faulty, impossible
-from mlp_select.data.timings.timing import Timing, kernel_key
+from mlp_select.data.timings.timing import Timing
 from mlp_select.errors import first_few
 from mlp_select.gemm.kernels import Kernel, KernelKey, match
 from mlp_select.gemm.problem import Problem
@@ -46,9 +46,9 @@ class Table(NamedTuple):
     left_out: dict[Kernel, list[int]]  # The faulty kernels, and the rows where each was tried.
 
 
-def _columns(timings: Sequence[Timing], kernels: Sequence[Kernel]) -> dict[KernelKey | None, int]:
+def _columns(timings: Sequence[Timing], kernels: Sequence[Kernel]) -> dict[KernelKey, int]:
     """Return the position in `kernels` for the key of each timed kernel that is among them."""
-    column_of: dict[KernelKey | None, int] = {x.key: i for i, x in enumerate(kernels)}
+    column_of: dict[KernelKey, int] = {x.key: i for i, x in enumerate(kernels)}
     # A file from an earlier release has a kernel's name, but not its further settings.
     unknown = list({x.kernel for x in timings if x.kernel and x.kernel.key not in column_of})
     for kernel, column in zip(unknown, match(unknown, kernels) if unknown else (), strict=True):
@@ -116,7 +116,8 @@ def table_of(
     confirmed: dict[Cell, list[float]] = defaultdict(list)
     others: dict[Cell, list[float]] = defaultdict(list)
     for timing, is_impossible in zip(timings, impossible(timings, space).tolist(), strict=True):
-        row, column = row_of.get(timing.size), column_of.get(kernel_key(timing.kernel), -1)
+        row = row_of.get(timing.size)
+        column = column_of.get(timing.kernel.key, -1) if timing.kernel else -1
         if row is None or timing.stage not in _STAGES:
             continue
         time = None if is_impossible else timing.seconds

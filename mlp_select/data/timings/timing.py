@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple
 
-from mlp_select.gemm.kernels import Kernel, KernelKey
+from mlp_select.gemm.kernels import Kernel
 
 # A stage says why a timing was taken:
 #   stock      the library's own pick, before any tuning;
@@ -42,8 +42,3 @@ class Timing(NamedTuple):
 
 # A runner yields timings as they arrive, at most one for each pair. Closing it stops the work.
 Runner = Callable[[Sequence[Pair], Stage], Generator[Timing, None, None]]
-
-
-def kernel_key(kernel: Kernel | None) -> KernelKey | None:
-    """Return the key of a timing's kernel, which may be missing."""
-    return None if kernel is None else kernel.key
