@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", default=MAIN_TABLES, choices=ALL_TABLES)
     parser.add_argument("--config", default="default", help="a YAML file or a preset")
     parser.add_argument("--jobs", type=int, default=1, help="fits to run at once")
-    parser.add_argument("-o", "--output", type=Path, default="docs/budget.png")
+    parser.add_argument("-o", "--output", type=Path, default="budget.png", help="the plot")
     args = parser.parse_args()
     config = ms.load_config(args.config)
     runs = [

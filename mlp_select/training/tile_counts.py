@@ -3,7 +3,7 @@
 There are two ways to count. The rough way is exact for the first tiles and waves, and takes two
 blocks. The exact way takes four, but shows a last wave that holds only a few tiles, even among a
 thousand. Some kernels fall to half their speed there. On the simulated A100 the exact way raises
-the first percentile from 0.53 to over 0.8. Elsewhere the rough way does more with a small budget.
+the first percentile from 0.53 to 0.94. Elsewhere the rough way does more with a small budget.
 """
 
 import math
