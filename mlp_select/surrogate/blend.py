@@ -55,9 +55,13 @@ class Parts(NamedTuple):
 def blends_to_try(*, is_gemm: bool, has_model: bool, has_prior: bool) -> list[Blend]:
     """Return the blends among which cross-validation chooses, in order of preference."""
     cautious, others = BLENDS[:2], list(BLENDS[2:])
-    if not is_gemm:  # Without tiles and waves to count, the kernel model has no head start.
+    with_prior = _WITH_PRIOR if has_prior else ()
+    blends = [*cautious, *with_prior, *others]
+    if not is_gemm:
+        # Without tiles and waves to count, the forest comes first. Preferring the best single
+        # kernel lost 0.01 of efficiency on 150 problems of attention.
         others.sort(key=lambda x: (x.overall, x.model))
-    blends = [*cautious, *(_WITH_PRIOR if has_prior else ()), *others]
+        blends = [*with_prior, *others, *cautious]
     if has_model:
         return blends
     return [x._replace(model=0, local=x.local + x.model) for x in blends]
@@ -67,10 +71,11 @@ def preferred(scores: np.ndarray, blends: Sequence[Blend] = BLENDS) -> Blend:
     """Return the first blend within half a standard error of the best.
 
     `scores` is the efficiency of each blend's picks, `[blends, problems]`. The best of many blends
-    leads by luck alone, so the first blend is kept unless the lead over it is large or clear.
+    leads by luck alone, so if the best single kernel comes first, a lead over it must be large or
+    clear.
     """
     behind = scores[scores.mean(axis=1).argmax()] - scores
     lead, error = behind.mean(axis=1), behind.std(axis=1) / behind.shape[1] ** 0.5
-    if lead[0] < min(_SMALL_LEAD, 2 * error[0]):
+    if blends[0] == BLENDS[0] and lead[0] < min(_SMALL_LEAD, 2 * error[0]):
         return blends[0]
     return blends[(lead <= 0.5 * error).argmax()]

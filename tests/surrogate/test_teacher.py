@@ -5,7 +5,7 @@ import pytest
 
 import mlp_select as ms
 from mlp_select.surrogate import sampling
-from mlp_select.surrogate.blend import BLENDS, preferred
+from mlp_select.surrogate.blend import BLENDS, blends_to_try, preferred
 from mlp_select.surrogate.fit_teacher import fit_teacher
 from mlp_select.surrogate.targets import targets_for
 from mlp_select.training import schedule
@@ -55,6 +55,13 @@ def test_a_lead_over_the_best_single_kernel_must_be_large_or_clear(lead, error, 
     scores = np.full((len(BLENDS), 100), 0.7)
     scores[4] += lead + 10 * error * (-1) ** np.arange(100)
     assert preferred(scores) == BLENDS[chosen]
+
+
+def test_with_named_dimensions_an_unclear_lead_goes_to_the_forest():
+    blends = blends_to_try(is_gemm=False, has_model=True, has_prior=False)
+    scores = np.full((len(blends), 100), 0.7)
+    scores[blends.index((0, 1, 0, 0))] += 0.005 + 0.04 * (-1) ** np.arange(100)
+    assert preferred(scores, blends).local == 1
 
 
 def test_samples_keep_the_range_and_the_alignment_of_the_measured_sizes():
