@@ -1,4 +1,4 @@
-"""Train the MLP that TensileLite and hipBLASLt use to pick a GEMM kernel.
+"""Train a small network that picks the fastest GPU kernel, for hipBLASLt, Triton or your own code.
 
 Names are imported on first use, so that inference never loads the training libraries and
 `mlp-select --help` never loads JAX.
