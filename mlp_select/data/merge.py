@@ -71,7 +71,7 @@ def _as_winners(raw: RawTable) -> RawTable:
 
 def _with_baseline(table: Benchmarks, baselines: Sequence[RawTable]) -> Benchmarks:
     logged = _table(baselines, table.problem, "baseline", ())
-    speed = np.append(logged.best, 0)[find_rows(table.sizes, logged.sizes)]
+    speed = np.append(logged.best, np.float64(0))[find_rows(table.sizes, logged.sizes)]
     table = replace(table, baseline=np.where(speed > 0, speed, np.nan))
     named = [kernel for kernel in logged.solutions if kernel.name != UNNAMED]
     indices = {kernel.index for kernel in table.solutions} - {None}

@@ -69,5 +69,5 @@ def with_held_out(
     """Record the efficiency that training reached at `sizes` while they were held out."""
     if (timings := unpack_timings(provenance.packed_timings, space)) is None:
         return provenance
-    held_out = np.append(efficiency, np.nan)[find_rows(timings.benchmarks.sizes, sizes)]
+    held_out = np.append(efficiency, np.float64("nan"))[find_rows(timings.benchmarks.sizes, sizes)]
     return replace(provenance, packed_timings=pack_timings(timings.benchmarks, held_out))
