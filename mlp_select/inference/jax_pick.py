@@ -24,9 +24,6 @@ from mlp_select.space.space import Space
 # From this many problems on, a CPU skips the zeros of the first blocks. That code is compiled for
 # one network only, while all networks of the same widths share the plain code.
 _MANY_SIZES = 100_000
-# One unrolled loop over the kernels saves a small network a tenth of its time, but it takes longer
-# to compile the more kernels there are.
-_MOST_UNROLLED_KERNELS = 32
 
 
 @jax.tree_util.register_dataclass
@@ -63,19 +60,10 @@ def _rules_and_sizes(arrays: _Arrays, sizes: jax.Array) -> tuple[Rule, tuple[jax
 
 
 def _argmax(scores: jax.Array) -> jax.Array:
-    """Return the argmax of `[kernels, rows]`, in ways that a CPU vectorises, unlike `argmax`."""
-    if len(scores) > _MOST_UNROLLED_KERNELS:
-        positions = jax.lax.broadcasted_iota(jnp.float32, scores.shape, 0)
-        is_top = scores == scores.max(axis=0, keepdims=True)
-        return jnp.where(is_top, positions, len(scores) - 1).min(axis=0).astype(jnp.int32)
-    best, top = scores[0], jnp.zeros(scores.shape[1:], jnp.int32)
-    for position in range(1, len(scores)):
-        is_better = scores[position] > best
-        best, top = (
-            jnp.where(is_better, scores[position], best),
-            jnp.where(is_better, position, top),
-        )
-    return top
+    """Return the argmax of `[kernels, rows]`, in a way that a CPU vectorises, unlike `argmax`."""
+    positions = jax.lax.broadcasted_iota(jnp.float32, scores.shape, 0)
+    is_top = scores == scores.max(axis=0, keepdims=True)
+    return jnp.where(is_top, positions, len(scores) - 1).min(axis=0).astype(jnp.int32)
 
 
 def _scores(arrays: _Arrays, problems: jax.Array) -> jax.Array:
