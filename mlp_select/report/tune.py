@@ -145,10 +145,21 @@ def remarks(result: Mapping[str, Any]) -> Iterator[str]:
     yield from (note.rstrip(".") for note in result["notes"])
 
 
+def _setting(name: str, value: Any) -> str:
+    if name == "rotating_mib":
+        return f"rotating buffer {value} MiB"
+    if name == "workspace_bytes":
+        return f"workspace {value / 2**20:g} MiB"
+    return f"{name.replace('_', ' ')} {value}"
+
+
 def settings_line(result: Mapping[str, Any]) -> str:
-    """Return how the timings are taken."""
-    settings = result["settings"].items()
-    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in settings)
+    """Return how the timings are taken.
+
+    >>> settings_line({"settings": {"iterations": 50, "workspace_bytes": 79_691_776}})
+    'iterations 50; workspace 76 MiB'
+    """
+    return "; ".join(_setting(*setting) for setting in result["settings"].items())
 
 
 def render_tuning(result: Mapping[str, Any]) -> str:
