@@ -25,6 +25,7 @@ _LEAST_VALUES = 8  # A named dimension with fewer measured values, such as a str
 _TIED_SHARE = 0.9  # Two dimensions that are equal this often, as height and width, move together.
 _USUAL_MULTIPLES = (1, 8, 64)
 _REDRAWN_SHARES = (0.7, 0.7, 0.3, 0.7)  # How often M, N, batch and K get a new value.
+_MISALIGNED_SHARE = 0.5  # Share of clamped numbers that may get another measured size's alignment.
 _LIMIT_OCTAVES = (-1, 2)  # Mostly past a limit, because the measured sizes teach the other side.
 _MOVED_SHARE = 0.6  # Share of numbers that `moved` changes.
 _ALIGNED_SHARE = 0.9  # Share of those that keep their alignment, as a model's weights do.
@@ -119,6 +120,20 @@ def realigned(like: np.ndarray, measured: np.ndarray, rng: np.random.Generator) 
     nudged = nudged.clip(max=2**62).astype(np.int64)
     inside = nudged.clip(measured.min(axis=0), measured.max(axis=0))
     return np.where(rng.random(like.shape) < _REDRAWN_SHARES, inside, like)
+
+
+def misaligned_past_clamp(
+    sizes: np.ndarray, measured: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Return GEMM sizes whose clamped M, N and K are at most as aligned as random measured ones.
+
+    A network cannot see the alignment of a clamped number. If all samples in a size range happened
+    to be aligned, it would pick a kernel there that cannot run the other sizes of the range.
+    """
+    wanted = alignment(rng.choice(measured, len(sizes)))
+    is_hidden = (sizes > np.array(CLAMP)) & np.array([True, True, False, True])
+    moves = is_hidden & (wanted < alignment(sizes)) & (rng.random(sizes.shape) < _MISALIGNED_SHARE)
+    return np.where(moves, sizes - wanted, sizes)  # Rounding down keeps the count of tiles.
 
 
 def anywhere(like: np.ndarray, varying: np.ndarray, rng: np.random.Generator) -> np.ndarray:

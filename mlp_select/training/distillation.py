@@ -81,7 +81,7 @@ def _samples(
         edge = slice(odd.stop, odd.stop + int(count * _WORKSPACE_SHARE))
         like = sampling.anywhere(sizes[edge], varying, rng)
         sizes[edge] = sampling.around_limits(like, limits, rng)
-    return sizes
+    return sampling.misaligned_past_clamp(sizes, centres, rng)
 
 
 def distilled(

@@ -55,3 +55,17 @@ def test_boxes_are_few_disjoint_and_only_where_they_gain():
     assert MOST_BOXES // 2 < len(boxes) <= MOST_BOXES
     assert not any(a.intersection(b) for a, b in itertools.combinations(boxes, 2))
     assert choose_boxes(rows._replace(efficiency=np.eye(16, dtype="f")[0 * winners]), rng) == ()
+
+
+@pytest.mark.parametrize("dimension", [0, 1, 3])
+def test_past_the_clamp_no_kernel_is_picked_that_needs_an_aligned_size(dimension):
+    small = [*range(1024, 16_000, 1024), *range(1001, 16_000, 1024)]
+    lengths = np.repeat([*small, *range(20_480, 131_072, 4096)], 4)
+    sizes = np.tile([[x, x, 1, x] for x in (64, 128, 256, 512)], (len(lengths) // 4, 1))
+    sizes[:, dimension] = lengths
+    speed = np.where(lengths[:, None] % 8, [10, -1], [10, 11])
+    selector = ms.fit(ms.Benchmarks(sizes, speed, ("general", "aligned")), TINY.replace(steps=600))
+    asked = np.tile([128, 128, 1, 128], (4, 1))
+    asked[:, dimension] = [4096, 4097, 30_001, 100_001]
+    for x in (selector, selector.replace(ranges=None)):
+        assert [x.name(i) for i in x.pick(asked)] == ["aligned", *["general"] * 3]
