@@ -25,8 +25,10 @@ _INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # Folds are scored until this many proble
 _INNER_EFFORT = 0.25  # A fold gets this share of the steps, and half this share of the trees.
 _MOST_SCORED = 1000
 # A search that follows a prior times a few good kernels on each problem, and scores among those
-# cannot tell blends apart. This blend did best for the H100 table with the A100's as its prior.
-_MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.6, 0.4, 0)
+# cannot tell blends apart. This blend and these steps did well from the A100 to the H100, in the
+# other direction, and from one half of an A100 table to the other, as after an upgrade.
+_MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.75, 0.15, 0, 0.1)
+_LEAST_STEPS_AFTER_A_GUIDED_SEARCH = 400
 # With named dimensions, a table of more rows than this gets fewer trees, down to this share of
 # them. Its trees are slow to grow.
 _ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.7
@@ -157,7 +159,9 @@ def fit_teacher(
         kinds, space = forests.FOR_FAILURES, targets.space
         forest = forests.grow(kinds, space, targets.sizes, targets.failed, trees // 3, rng)
         teacher = teacher._replace(failure_forest=forest)
-    steps = int(np.clip(targets.known.sum() / _TIMINGS_FOR_A_STEP, _LEAST_STEPS, _MOST_STEPS))
+    was_guided = prior is not None and targets.untried.mean() > _MOSTLY_UNTRIED
+    least_steps = _LEAST_STEPS_AFTER_A_GUIDED_SEARCH if was_guided else _LEAST_STEPS
+    steps = int(np.clip(targets.known.sum() / _TIMINGS_FOR_A_STEP, least_steps, _MOST_STEPS))
     has_timings = timed and targets.known.any()
     inputs = fit_pair_inputs(targets, kernels, cu_count, prior, rng) if has_timings else None
     if inputs and targets.untried.any():  # The model must fill the gaps before a blend is chosen.
@@ -169,7 +173,7 @@ def fit_teacher(
     teacher = teacher._replace(targets=targets)
 
     blend = LOCAL_ONLY
-    if teacher.model and prior and targets.untried.mean() > _MOSTLY_UNTRIED:
+    if teacher.model and was_guided:
         blend = _AFTER_A_GUIDED_SEARCH
     elif (inputs or prior) and len(targets.sizes) >= _INNER_FOLDS:
         blend = _choose_blend(teacher, inputs, filled, trees, steps, rng)
