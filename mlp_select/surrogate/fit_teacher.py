@@ -28,7 +28,7 @@ _MOST_SCORED = 1000
 # cannot tell blends apart. This blend and these steps did well from the A100 to the H100, in the
 # other direction, and from one half of an A100 table to the other, as after an upgrade.
 _MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.75, 0.15, 0, 0.1)
-_LEAST_STEPS_AFTER_A_GUIDED_SEARCH = 400
+_LEAST_STEPS_AFTER_A_GUIDED_SEARCH = 1000
 # With named dimensions, a table of more rows than this gets fewer trees, down to this share of
 # them. Its trees are slow to grow.
 _ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.7
