@@ -21,30 +21,36 @@ from mlp_select.cli import app
 from mlp_select.tuning.timings_file import open_timings
 
 READING = "--unit --problem-type --gpu --exclude --solutions"
-READING += " --library --kernel-columns --triton-key"
+READING += " --library --kernel-columns --triton-key --dims --pool"
+TIMING = "--tp --tokens --decode-weight --devices --rotating --iterations --initialization"
+TIMING += " --match-log --no-match-log"
 TARGET = "--architecture --cu-count --tensile-version --device-name --device-names"
 FLAGS = {
     "train": f"--output -o --config -c --blocks --encoder --no-encoder --max-macs --max-kernels "
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
-    f"--force --json --all --jobs --ranges --no-ranges {READING} {TARGET}",
+    f"--force --json --all --jobs --ranges --no-ranges --from {READING} {TARGET}",
     "workload": "--tp --tokens --decode-weight --problem-type --csv --output -o --force --json",
-    "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json",
+    "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json --link",
     "select": "--top --explain --problem-type --gpu --workspace --csv --json",
     "evaluate": f"--folds --against --max-slowdown --report --workload --force --json {READING}",
     "export": f"--output -o --into --solutions --force --json {TARGET} --to --workload "
-    "--validators --revision --library --workspace --prefix",
+    "--validators --revision --library --workspace --prefix --shapes --tp",
     "inspect": f"--json {READING}",
-    "suggest": "--count -n --workload --problem-type --gpu --kernels --data --json",
+    "suggest": "--count -n --workload --problem-type --gpu --kernels --data --json --dims",
     "tune": "--output -o --budget --max-timings --bench --library --workspace --command --kernels "
-    "--problem-type --gpu --vary --timeout --config -c --restart --dry-run --json",
+    "--problem-type --gpu --vary --timeout --config -c --restart --dry-run --json "
+    f"--from --dims {TIMING}",
+    "check": "--min-speedup --bench --library --workspace --problem-type --gpu --timeout --json "
+    f"{TIMING}",
 }
 # Parameters after * are by keyword, and those with = have a default.
 READ = "unit= problem_type= gpu= exclude= solutions= workload= library= kernel_columns= triton_key="
+READ += " dims= pool="
 BUILD = "architecture= cu_count= device_names= tensile_version="
 SIGNATURES = {
     "Benchmarks": "sizes speed solutions * problem= kind= calls= baseline= "
-    "excluded= notes= files= simulated=",
+    "excluded= notes= files= simulated= space=",
     "Benchmarks.join": "self others",
     "Benchmarks.to_frame": "self",
     "Benchmarks.take": "self rows",
@@ -61,40 +67,53 @@ SIGNATURES = {
     "Selector.logits": "self sizes",
     "Selector.name": "self index",
     "Selector.pick": "self sizes",
+    "Selector.ranking": "self m= n= k= * batch=",
     "Selector.replace": "self changes",
     "Selector.select": "self m n k * batch=",
+    "Selector.settings": "self m= n= k= * batch=",
     "Selector.top_k": "self sizes k",
-    "autotune": "configs key",
-    "check_tuned": "folder workload=",
+    "Space.decode": "self row",
+    "Space.encode": "self problems",
+    "Space.of": "names problems",
+    "Tuner": "kernels * dims= prior= timings= device= seed=",
+    "Tuner.ask": "self problem among=",
+    "Tuner.benchmarks": "self",
+    "Tuner.best": "self problem among=",
+    "Tuner.tell": "self problem kernel seconds",
+    "autotune": "configs key prune_configs_by= reset_to_zero= restore_value= pre_hook= post_hook= "
+    "warmup= rep= use_cuda_graph= do_bench= cache_results=",
+    "check_tuned": "folder workload= * progress=",
     "compare": "selector old benchmarks",
     "cross_validate": "benchmarks config= * folds= progress= init= loss=",
-    "deploy": "selectors output * library= workspace= gpu= check= force=",
+    "deploy": "selectors output * library= workspace= gpu= check= force= link=",
     "evaluate": "selector benchmarks * baselines=",
     "export": "selector path * to= into= workload= validators= revision= library= workspace= "
-    "prefix= solutions= architecture= cu_count= device_names= tensile_version= force=",
+    "prefix= solutions= architecture= cu_count= device_names= tensile_version= force= "
+    "shapes= tp=",
     "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force= "
     "device_names=",
     "export_runtime": "selector path * into force=",
-    "fit": "benchmarks config= * init= loss= progress=",
+    "fit": "benchmarks config= * init= loss= progress= prior=",
     "load": "path * problem_type= gpu= workspace=",
-    "fit_scaler": "sizes",
+    "fit_scaler": "sizes space=",
     "load_config": "source",
     "read_benchmarks": f"paths * {READ}",
-    "read_workload": "path * problem_type=",
+    "read_workload": "path * problem_type= tp= tokens= decode_weight=",
     "render_report": "selector evaluation warnings=",
     "save": "selector folder * force= report=",
     "simulate": "sizes= kernels= * seed= noise=",
     "suggest": "selector count= * candidates= calls= seed=",
-    "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD}",
-    "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD} jobs=",
-    "tune_workload": "workload output",
-    "triton_pruner": "selector * keep= m= n= k= batch=",
-    "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress=",
+    "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD} prior=",
+    "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD} jobs= prior=",
+    "tune_workload": "workload output * prior= progress=",
+    "triton_pruner": "selector * keep= m= n= k= batch= dims=",
+    "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress= "
+    "dims= prior= executor= confirm=",
 }
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll Space Tuner TunedWorkload"
+TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll TunedWorkload"
 
 
 def test_public_names():
