@@ -8,6 +8,7 @@ from mlp_select.gemm.kernels import Kernel
 from mlp_select.surrogate import forests, kernel_model
 from mlp_select.surrogate.blend import LOCAL_ONLY, Blend, blends_to_try, preferred
 from mlp_select.surrogate.forests import Forest
+from mlp_select.surrogate.overhang import overhang_limit
 from mlp_select.surrogate.pair_inputs import (
     HOPELESS,
     PairInputs,
@@ -25,10 +26,10 @@ _INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # Folds are scored until this many proble
 _INNER_EFFORT = 0.25  # A fold gets this share of the steps, and half this share of the trees.
 _MOST_SCORED = 1000
 # A search that follows a prior times a few good kernels on each problem, and scores among those
-# cannot tell blends apart. This blend and these steps did well from the A100 to the H100, in the
+# cannot tell blends apart. These settings did well from the A100 to the H100, in the
 # other direction, and from one half of an A100 table to the other, as after an upgrade.
 _MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.75, 0.15, 0, 0.1)
-_LEAST_STEPS_AFTER_A_GUIDED_SEARCH = 1000
+_GUIDED_STEPS, _GUIDED_NETWORKS = 1000, 3  # The kernel model is then the mean of several networks.
 # With named dimensions, a table of more rows than this gets fewer trees, down to this share of
 # them. Its trees are slow to grow.
 _ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.7
@@ -158,14 +159,16 @@ def fit_teacher(
     if targets.failed.any():
         kinds, space = forests.FOR_FAILURES, targets.space
         forest = forests.grow(kinds, space, targets.sizes, targets.failed, trees // 3, rng)
-        teacher = teacher._replace(failure_forest=forest)
+        teacher = teacher._replace(
+            failure_forest=forest, overhang_limit=overhang_limit(targets, kernels)
+        )
     was_guided = prior is not None and targets.untried.mean() > _MOSTLY_UNTRIED
-    least_steps = _LEAST_STEPS_AFTER_A_GUIDED_SEARCH if was_guided else _LEAST_STEPS
+    least_steps, networks = (_GUIDED_STEPS, _GUIDED_NETWORKS) if was_guided else (_LEAST_STEPS, 1)
     steps = int(np.clip(targets.known.sum() / _TIMINGS_FOR_A_STEP, least_steps, _MOST_STEPS))
     has_timings = timed and targets.known.any()
     inputs = fit_pair_inputs(targets, kernels, cu_count, prior, rng) if has_timings else None
     if inputs and targets.untried.any():  # The model must fill the gaps before a blend is chosen.
-        model = kernel_model.fit_speed(inputs, targets, steps, rng)
+        model = kernel_model.fit_speed(inputs, targets, steps, rng, networks)
         if targets.failed.any():
             model = kernel_model.with_failures(model, targets, steps, rng)
         teacher = teacher._replace(model=model)
@@ -178,7 +181,8 @@ def fit_teacher(
     elif (inputs or prior) and len(targets.sizes) >= _INNER_FOLDS:
         blend = _choose_blend(teacher, inputs, filled, trees, steps, rng)
     if inputs and blend.model and teacher.model is None:
-        teacher = teacher._replace(model=kernel_model.fit_speed(inputs, targets, steps, rng))
+        model = kernel_model.fit_speed(inputs, targets, steps, rng, networks)
+        teacher = teacher._replace(model=model)
     if blend.local:
         forest = _speed_forest(targets, filled, trees * blend.local, rng)
         teacher = teacher._replace(speed_forest=forest)

@@ -20,6 +20,7 @@ from mlp_select.surrogate.pair_network import (
     MEMBERS,
     STEPS_AT_ONCE,
     PairNetwork,
+    averaged,
     fit_pair_network,
 )
 from mlp_select.surrogate.targets import Targets
@@ -94,10 +95,11 @@ def _fit(
 
 
 def fit_speed(
-    inputs: PairInputs, targets: Targets, steps: int, rng: np.random.Generator
+    inputs: PairInputs, targets: Targets, steps: int, rng: np.random.Generator, networks: int = 1
 ) -> KernelModel:
-    """Fit a model of each pair's time."""
-    return KernelModel(inputs, _fit(inputs, targets, steps, rng, failures=False))
+    """Fit a model of each pair's time, as the mean of several `networks` with their own seeds."""
+    fitted = [_fit(inputs, targets, steps, rng, failures=False) for _ in range(networks)]
+    return KernelModel(inputs, averaged(fitted))
 
 
 def with_failures(

@@ -3,7 +3,7 @@
 JAX and optax train it. Predictions run in NumPy, whose arrays may have any shape without a compile.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from scipy.linalg import block_diag
 
 from mlp_select.network.weights import Array
 from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
@@ -41,6 +42,14 @@ class PairNetwork(NamedTuple):
         """Return the outputs given `x @ first`, which callers can often compute in parts."""
         hidden = xp.maximum(first_layer, 0)
         return (hidden + xp.maximum(hidden @ self.second + self.bias[None], 0)) @ self.last
+
+
+def averaged(networks: Sequence[PairNetwork]) -> PairNetwork:
+    """Return one wider network whose output is the mean of the outputs of `networks`."""
+    first, second, bias, last = zip(*networks, strict=True)
+    return PairNetwork(
+        np.hstack(first), block_diag(*second), np.hstack(bias), np.hstack(last) / len(networks)
+    )
 
 
 def _network(weights: Array) -> PairNetwork:

@@ -5,6 +5,7 @@ teacher blends the kernel model's prediction, the mean over similar measured pro
 kernel's overall mean, and a prior if there is one. `fit_teacher.py` fits it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from mlp_select.gemm.predicates import can_run_table
 from mlp_select.surrogate.blend import LOCAL_ONLY, Blend, Parts
 from mlp_select.surrogate.forests import Forest
 from mlp_select.surrogate.kernel_model import KernelModel
+from mlp_select.surrogate.overhang import overhang
 from mlp_select.surrogate.pair_inputs import HOPELESS, Slowdown, slowdown_of
 from mlp_select.surrogate.prediction import Prediction
 from mlp_select.surrogate.targets import Targets
@@ -27,7 +29,7 @@ _MODEL_CHANCE_WEIGHT = 0.1  # The weight of the kernel model's chance of running
 
 # These were set by judgement.
 _LEAST_TRUST = 0.25  # A prior is trusted if this share of what it says reaches the predictions.
-_PAST_LIMIT_CHANCE = 0.1  # The chance of running that is left past one of the prior's limits.
+_PAST_LIMIT_CHANCE = 0.1  # The chance of running that is left past a prior's or a tile's limit.
 
 
 class Teacher(NamedTuple):
@@ -40,9 +42,9 @@ class Teacher(NamedTuple):
     speed_forest: Forest | None = None
     failure_forest: Forest | None = None
     prior: Slowdown | None = None
-    prior_limits: np.ndarray | None = (
-        None  # [kernels]: it is hopeless here where it is in the prior.
-    )
+    # For each kernel, whether to avoid it here on the problems where the prior does.
+    prior_limits: np.ndarray | None = None
+    overhang_limit: float = math.inf  # No kernel ran with a tile of this many times the size.
 
     @property
     def cu_count(self) -> int | None:
@@ -79,6 +81,10 @@ class Teacher(NamedTuple):
         runs = allowed * np.float32(self.chance_of_running(targets, sizes, chance))
         if self.prior_limits is not None:
             runs[self.prior_limits[columns] & (slowdown[0] >= HOPELESS)] *= _PAST_LIMIT_CHANCE
+        if self.overhang_limit < math.inf:
+            runs[overhang(sizes, self.kernels, columns) >= self.overhang_limit] *= (
+                _PAST_LIMIT_CHANCE
+            )
 
         def relative_speed(log_time: np.ndarray) -> np.ndarray:
             speed = np.exp(log_time.min(axis=1, keepdims=True) - log_time) * confidence(targets)

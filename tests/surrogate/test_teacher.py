@@ -81,3 +81,16 @@ def test_training_is_cut_short_only_when_the_loss_has_settled():
     assert schedule.shortened(8000, [0.1, *[0.01] * 11]) == 3600
     rates = schedule.rates(np.array([399, 1199]), 1200)
     assert rates == pytest.approx([1, 0], abs=0.002)
+
+
+@pytest.mark.parametrize("refuses", [True, False])
+def test_a_limit_on_large_tiles_is_carried_to_a_dimension_that_never_showed_it(refuses):
+    sizes = np.array([[m, n, 1, 256] for m in (256, 1024, 4096) for n in range(16, 272, 8)])
+    tiles = np.array([(16, 16), (64, 64), (128, 128)])
+    kernels = [f"BLOCK_M={m},BLOCK_N={n},BLOCK_K=32" for m, n in tiles]
+    too_large = (tiles >= 2 * sizes[:, None, :2]).any(axis=2)
+    teacher = teacher_of(
+        ms.Benchmarks(sizes, np.where(refuses & too_large, -1, [5, 7, 9]), kernels)
+    )
+    runs = teacher.predict(np.array([[16, 256, 1, 256], [48, 256, 1, 256], [72, 256, 1, 256]])).runs
+    assert (runs > 0.5).sum(axis=1).tolist() == ([1, 2, 3] if refuses else [3, 3, 3])
