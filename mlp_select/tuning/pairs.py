@@ -22,7 +22,6 @@ Cell = tuple[int, int]
 # These were chosen on replays of the A100, the H100 and the simulated tables.
 _LEAST_WIDTH = 3
 _WIDTH_FACTOR = 0.55  # A new size gets this many kernels, times the root of their number.
-_WITH_PRIOR = 0.75  # A prior narrows the field, so that this share of them is enough.
 _OFFERS = 2  # A size offers this many times the usual number of kernels, and the best are taken.
 _SURE_OFFERS = 2  # A new size gets this many kernels even if it matters little.
 _JITTER = 0.3  # The log of each gain gets this much noise, so that similar sizes try other kernels.
@@ -39,7 +38,7 @@ class _Offer(NamedTuple):
     cell: Cell
 
 
-def width(kernels: int, total: float, *, has_prior: bool = False) -> int:
+def width(kernels: int, total: float) -> int:
     """Return how many kernels to time at a new size, if `total` timings are taken in all.
 
     Many sizes with few kernels each teach more than the reverse.
@@ -47,7 +46,7 @@ def width(kernels: int, total: float, *, has_prior: bool = False) -> int:
     >>> width(54, 5000), width(10_000, 5000), width(10_000, 100)
     (4, 35, 5)
     """
-    usual = min(_WIDTH_FACTOR * kernels**0.5, total**0.5 / 2) * (_WITH_PRIOR if has_prior else 1)
+    usual = min(_WIDTH_FACTOR * kernels**0.5, total**0.5 / 2)
     return min(kernels, max(int(usual), _LEAST_WIDTH))
 
 

@@ -59,7 +59,7 @@ def plan_round(
 
     All kernels of one size are timed on one GPU, so there is a multiple of `workers` of rows.
     """
-    each, first = width(kernels, total, has_prior=has_prior), first and not has_prior
+    each, first = width(kernels, total), first and not has_prior
     if first:
         each = max(min(_FIRST_WIDER * each, kernels, count // (2 * workers)), each)
     share = 1 if first or each == kernels else _NEW_SHARE
