@@ -1,4 +1,4 @@
-"""Time training: against a forest, on winner-only data, and on large tables.
+"""Time training: against a forest, on winners alone, with named dimensions, and on large tables.
 
 Every figure is from a fresh process, whose compile cache is empty unless the row says otherwise.
 """
@@ -15,7 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
 from common import (
+    DIMENSIONS,
     TABLES,
     fit_forest,
     median_seconds,
@@ -58,8 +60,9 @@ def python(*arguments: object, cache: str | None = None) -> Process:
         return Process(seconds, gigabytes, out.read())
 
 
-def train(data: str | Path, cache: str | None = None) -> Process:
-    return python("-m", "mlp_select", "train", data, "-o", "selector", "--json", cache=cache)
+def train(data: str | Path, cache: str | None = None, dims: str | None = None) -> Process:
+    flags = ["-o", "selector", "--json", *(["--dims", dims] if dims else [])]
+    return python("-m", "mlp_select", "train", data, *flags, cache=cache)
 
 
 def compared(title: str, ours: float, peer: str, theirs: float) -> None:
@@ -93,6 +96,25 @@ def winners(rounds: int) -> None:
         compared("A fit on the gfx90a logic file", ours, f"one on {name}", one_fit(name))
 
 
+def named(rounds: int) -> None:
+    """Time `train` on the convolutions against GEMMs, and on ten copies with other batch sizes."""
+    name = "mi300x-convolutions"
+    path = shared_data() / "named-dimensions" / f"{name}.csv"
+    dims = DIMENSIONS[name].replace(" ", ",")
+    table = pd.read_csv(path)
+    copies = pd.concat(table.assign(batch=table.batch + 1000 * i) for i in range(10))
+    with tempfile.TemporaryDirectory() as folder:
+        copies.to_csv(larger := Path(folder, "copies.csv"), index=False)
+        jobs = {
+            "gemms": partial(train, shared_data() / TABLES["a100-mixed"]),
+            "one": partial(train, path, dims=dims),
+            "ten": partial(train, larger, dims=dims),
+        }
+        seconds = median_seconds(jobs, rounds)
+    compared("`train` on the convolutions", seconds["one"], "on a100-mixed", seconds["gemms"])
+    compared("The same with ten times the rows", seconds["ten"], "as they are", seconds["one"])
+
+
 def large(sizes: int, kernels: int) -> None:
     """Show how the time and the memory grow when a table has ten times the rows."""
     print_header("simulated table", "time", "peak memory", "held-out mean", "best single kernel")
@@ -104,7 +126,7 @@ def large(sizes: int, kernels: int) -> None:
 
 
 def main() -> None:
-    ratios = {job.__name__: job for job in (forest, winners)}
+    ratios = {job.__name__: job for job in (forest, winners, named)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[*ratios, "large"], choices=[*ratios, "large"])
     parser.add_argument("--rounds", type=int, default=3)
