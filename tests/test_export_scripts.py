@@ -56,11 +56,14 @@ def launches(monkeypatch):
     return timed
 
 
-def test_triton_loop(script, launches, tiny, tmp_path):
-    options = "--sizes", 40, "--unseen", 10, "--config", tiny
+def test_triton_loop(script, launches, tmp_path):
+    # With a shorter fit, the speed of the winners depends on the seed.
+    config = tmp_path / "config.yaml"
+    config.write_text("steps: 400\nsamples: 4000\ntrees: 9\nmax_macs: 15000\n")
+    options = "--sizes", 40, "--unseen", 10, "--config", config
     result = script("export/triton_loop.py", "-o", tmp_path, *options)
     assert "Trained on 40 sizes and 32 configs" in result.out
     assert len(launches) == 40 * 32 + 10 * (3 + 32)
     trained_on = {(m, n, k) for m, n, _, k in ms.load(tmp_path / "selector").provenance.sizes}
     assert trained_on == set(launches[: 40 * 32])
-    assert float(re.search(r"geomean (\S+),", result.out)[1]) > 0.95
+    assert float(re.search(r"geomean (\S+),", result.out)[1]) > 0.98
