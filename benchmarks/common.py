@@ -24,15 +24,17 @@ TABLES = {
     "gfx906-TN": "tensile-gfx906-sgemm/Cijk_Alik_Bljk_SB.csv",
     "mi250x-round1": "tensilelite-mi250x-hhs/*/Round1_*.csv",
     "gfx90a-logic": "hipblaslt-logic/gfx90a",
+    "mi300x-convolutions": "named-dimensions/mi300x-convolutions.csv",
+    "a100-attention": "named-dimensions/a100-attention.csv",
 }
-# These tables are in named-dimensions/, and each has these dimensions.
+# The tables that are not of GEMMs have these dimensions.
 DIMENSIONS = {
     "mi300x-convolutions": "channels height width filters filter_h filter_w pad_h pad_w stride_h "
     "stride_w dilation groups batch dtype direction",
     "a100-attention": "batch heads seq_len head_dim dtype score_mod",
 }
 MI350X_ARCHIVE = "tensilelite-mi350x-bf16/tn-bulk.tar.xz"
-ALL_TABLES = (*TABLES, *DIMENSIONS, "mi350x", "simulated")
+ALL_TABLES = (*TABLES, "mi350x", "simulated")
 
 
 def shared_data() -> Path:
@@ -45,8 +47,7 @@ def shared_data() -> Path:
 def read_table(name: str) -> ms.Benchmarks:
     """Read one of `ALL_TABLES`."""
     if name in DIMENSIONS:
-        path = shared_data() / f"named-dimensions/{name}.csv"
-        return ms.read_benchmarks(path, dims=DIMENSIONS[name].split())
+        return ms.read_benchmarks(shared_data() / TABLES[name], dims=DIMENSIONS[name].split())
     if name == "simulated":
         return ms.simulate()
     if name == "mi350x":

@@ -99,7 +99,7 @@ def winners(rounds: int) -> None:
 def named(rounds: int) -> None:
     """Time `train` on the convolutions against GEMMs, and on ten copies with other batch sizes."""
     name = "mi300x-convolutions"
-    path = shared_data() / "named-dimensions" / f"{name}.csv"
+    path = shared_data() / TABLES[name]
     dims = DIMENSIONS[name].replace(" ", ",")
     table = pd.read_csv(path)
     copies = pd.concat(table.assign(batch=table.batch + 1000 * i) for i in range(10))

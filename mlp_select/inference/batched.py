@@ -23,7 +23,8 @@ from mlp_select.network.weights import Array
 RowFunction = Callable[[Any, jax.Array], jax.Array]
 
 # A CPU takes this many rows through the network at once, so the activations stay in its cache.
-# With a quarter as many, a small network took 1.4 times as long. A power of two is slower too.
+# With a quarter as many, a small network took 1.4 times as long. It is not a power of two, because
+# 512 took a quarter longer than 496.
 _CPU_STEP = 2032
 _LENGTHS = (16, 128, 1008, 2 * _CPU_STEP, 16 * _CPU_STEP)  # Rows in one device's call.
 _MOST_ON_ONE_DEVICE = _LENGTHS[2]

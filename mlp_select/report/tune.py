@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mlp_select.limits import MIB
 from mlp_select.report.templates import render
 
 HEADER = ("problem type", "sizes", "count", "before", "after", "speed-up", "95% interval", "worst")
@@ -149,7 +150,7 @@ def _setting(name: str, value: Any) -> str:
     if name == "rotating_mib":
         return f"rotating buffer {value} MiB"
     if name == "workspace_bytes":
-        return f"workspace {value / 2**20:g} MiB"
+        return f"workspace {value / MIB:g} MiB"
     return f"{name.replace('_', ' ')} {value}"
 
 

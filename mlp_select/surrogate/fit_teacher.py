@@ -26,8 +26,8 @@ _INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # Folds are scored until this many proble
 _INNER_EFFORT = 0.25  # A fold gets this share of the steps, and half this share of the trees.
 _MOST_SCORED = 1000
 # A search that follows a prior times a few good kernels on each problem, and scores among those
-# cannot tell blends apart. These settings did well from the A100 to the H100, in the
-# other direction, and from one half of an A100 table to the other, as after an upgrade.
+# cannot tell blends apart. These settings did well from the A100 to the H100, in the other
+# direction, and from one half of an A100 table to the other, as after an upgrade.
 _MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.75, 0.15, 0, 0.1)
 _GUIDED_STEPS, _GUIDED_NETWORKS = 1000, 3  # The kernel model is then the mean of several networks.
 # With named dimensions, a table of more rows than this gets fewer trees, down to this share of
@@ -181,8 +181,7 @@ def fit_teacher(
     elif (inputs or prior) and len(targets.sizes) >= _INNER_FOLDS:
         blend = _choose_blend(teacher, inputs, filled, trees, steps, rng)
     if inputs and blend.model and teacher.model is None:
-        model = kernel_model.fit_speed(inputs, targets, steps, rng, networks)
-        teacher = teacher._replace(model=model)
+        teacher = teacher._replace(model=kernel_model.fit_speed(inputs, targets, steps, rng))
     if blend.local:
         forest = _speed_forest(targets, filled, trees * blend.local, rng)
         teacher = teacher._replace(speed_forest=forest)

@@ -7,6 +7,7 @@ learns one limit for all kernels and dimensions, which also holds below the smal
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def overhang(sizes: np.ndarray, kernels: Sequence[Kernel], columns: np.ndarray) 
         tile[columns] / np.maximum(size, tile.min())
         for tile, size in ((shapes.tile_m, m), (shapes.tile_n, n), (shapes.depth, k))
     ]
-    return np.maximum(np.maximum(*ratios[:2]), ratios[2]) * shapes.known[columns]
+    return reduce(np.maximum, ratios) * shapes.known[columns]
 
 
 def overhang_limit(targets: Targets, kernels: Sequence[Kernel]) -> float:

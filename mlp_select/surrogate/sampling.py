@@ -125,7 +125,7 @@ def realigned(like: np.ndarray, measured: np.ndarray, rng: np.random.Generator) 
 def misaligned_past_clamp(
     sizes: np.ndarray, measured: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return GEMM sizes whose clamped M, N and K are at most as aligned as random measured ones.
+    """Return GEMM sizes in which some clamped M, N and K get a measured size's lower alignment.
 
     A network cannot see the alignment of a clamped number. If all samples in a size range happened
     to be aligned, it would pick a kernel there that cannot run the other sizes of the range.
@@ -133,7 +133,7 @@ def misaligned_past_clamp(
     wanted = alignment(rng.choice(measured, len(sizes)))
     is_hidden = (sizes > np.array(CLAMP)) & np.array([True, True, False, True])
     moves = is_hidden & (wanted < alignment(sizes)) & (rng.random(sizes.shape) < _MISALIGNED_SHARE)
-    return np.where(moves, sizes - wanted, sizes)  # Rounding down keeps the count of tiles.
+    return np.where(moves, sizes - wanted, sizes)  # Rounding up could add a tile.
 
 
 def anywhere(like: np.ndarray, varying: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -82,9 +82,8 @@ class Teacher(NamedTuple):
         if self.prior_limits is not None:
             runs[self.prior_limits[columns] & (slowdown[0] >= HOPELESS)] *= _PAST_LIMIT_CHANCE
         if self.overhang_limit < math.inf:
-            runs[overhang(sizes, self.kernels, columns) >= self.overhang_limit] *= (
-                _PAST_LIMIT_CHANCE
-            )
+            is_too_large = overhang(sizes, self.kernels, columns) >= self.overhang_limit
+            runs[is_too_large] *= _PAST_LIMIT_CHANCE
 
         def relative_speed(log_time: np.ndarray) -> np.ndarray:
             speed = np.exp(log_time.min(axis=1, keepdims=True) - log_time) * confidence(targets)

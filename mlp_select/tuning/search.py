@@ -59,7 +59,8 @@ def plan_round(
 
     All kernels of one size are timed on one GPU, so there is a multiple of `workers` of rows.
     """
-    each, first = width(kernels, total), first and not has_prior
+    each = width(kernels, total)
+    first = first and not has_prior
     if first:
         each = max(min(_FIRST_WIDER * each, kernels, count // (2 * workers)), each)
     share = 1 if first or each == kernels else _NEW_SHARE
