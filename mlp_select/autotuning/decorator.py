@@ -56,7 +56,7 @@ def autotune(
         def matmul(a, b, c, M, N, K, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr): ...
     """
     if find_spec("triton") is None:
-        raise InputError("autotune needs the triton extra: pip install 'mlp-select[triton]'")
+        raise InputError("autotune needs the package triton: pip install triton")
     from mlp_select.autotuning.autotuner import LearningAutotuner
 
     def decorate(kernel: Any) -> LearningAutotuner:

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mlp_select import limits
 from mlp_select.data.identity import distinct_kernels
+from mlp_select.gemm.device import is_same_revision
 from mlp_select.gemm.kernels import Kernel, without_indices
 
 # A cell that holds no speed holds one of these. Tensile's own files use the first two.
@@ -62,6 +64,24 @@ def _one_value_each(
     return unique, combined, int((timed > 1).sum()), int((failed & (timed > 0)).sum())
 
 
+def _with_full_revisions(tables: Sequence[Cells]) -> list[Cells]:
+    """Give the tables of one build the longest spelling of its revision, also in kernels' names."""
+    longest_first = sorted({table.revision for table in tables}, key=lambda x: (-len(x), x))
+    respelled = []
+    for table in tables:
+        full = next(x for x in longest_first if is_same_revision(x, table.revision))
+        if full != table.revision:
+            kernels = tuple(
+                replace(x, name=x.name.replace(f"build {table.revision}", f"build {full}", 1))
+                if x.is_known_by_index_only
+                else x
+                for x in table.kernels
+            )
+            table = table._replace(kernels=kernels, revision=full)
+        respelled.append(table)
+    return respelled
+
+
 def _main_revision(tables: Sequence[Cells]) -> tuple[str, int]:
     """Return the build that has the most cells, and the number of builds."""
     cells: Counter[str] = Counter()
@@ -77,6 +97,7 @@ def combine(tables: Sequence[Cells], known: Iterable[Kernel] = ()) -> Combined:
     If the tables are of several builds, only the largest build keeps its solution indices.
     `known` are kernels with parameters, which lend them to kernels of the same name.
     """
+    tables = _with_full_revisions(tables)
     revision, builds = _main_revision(tables)
     lists = [
         x.kernels if x.revision in ("", revision) else without_indices(x.kernels, x.revision)

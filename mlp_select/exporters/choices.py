@@ -21,6 +21,7 @@ from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.exporters.deploy.overrides import Overrides, overrides_of
 from mlp_select.exporters.deploy.trust import trusted_boxes
 from mlp_select.gemm import epilogue
+from mlp_select.gemm.device import revisions_agree
 from mlp_select.gemm.kernels import Kernel, KernelKey, match, without_indices
 from mlp_select.gemm.predicates import can_run
 from mlp_select.gemm.problem import Problem
@@ -52,12 +53,6 @@ class Choice(NamedTuple):
 def is_outside_hipblaslt(kernel: Kernel) -> bool:
     """Return whether this is one of TunableOp's other candidates, such as a rocBLAS solution."""
     return kernel.name == "Default" or kernel.name.startswith(("Gemm_Rocblas_", "Gemm_Cublaslt_"))
-
-
-def is_same_revision(first: str, second: str) -> bool:
-    """Return whether two git revisions can be one. Git shortens a hash to different lengths."""
-    first, second = (x.lower().removesuffix("-dirty") for x in (first, second))
-    return first.startswith(second) or second.startswith(first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +188,7 @@ def _timings_of(selector: Selector) -> Benchmarks | None:
     if (packed := unpack_timings(selector.provenance.packed_timings)) is None:
         return None
     timings, revision = packed.benchmarks, packed.benchmarks.device.revision
-    if is_same_revision(revision, selector.device.revision):
+    if revisions_agree(revision, selector.device.revision):
         return timings
     return replace(timings, solutions=without_indices(timings.solutions, revision))
 

@@ -71,7 +71,7 @@ def _properties(selector: Selector) -> dict[str, str]:
 def encode_onnx(selector: Selector) -> bytes:
     """Return a model whose outputs `pick` and `logits` are what the selector's methods give."""
     if find_spec("onnx") is None:
-        raise InputError("writing ONNX needs the onnx extra: pip install 'mlp-select[onnx]'")
+        raise InputError("writing ONNX needs the package onnx: pip install onnx")
     from onnx import TensorProto, helper
 
     from mlp_select.exporters.onnx_graph import Graph, GraphValue

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, winner_kernel
 from mlp_select.errors import InputError, option, quote
-from mlp_select.exporters.choices import Choice, Chooser, is_same_revision
+from mlp_select.exporters.choices import Choice, Chooser
 from mlp_select.gemm import epilogue
+from mlp_select.gemm.device import revisions_agree
 from mlp_select.gemm.elements import bench_spelling, element_type
 from mlp_select.gemm.labels import plain_architecture
 from mlp_select.hipblaslt.arguments import operand_arguments
@@ -67,7 +68,7 @@ def check_build(validators: Mapping[str, str], chooser: Chooser) -> None:
     if any(kernel.name.startswith("Gemm_Rocblas_") for kernel in kernels):
         builds["rocBLAS"] = problem.build.rpartition("+")[2], validators.get("ROCBLAS_VERSION", "")
     for library, (ours, theirs) in builds.items():
-        if not is_same_revision(ours, theirs):
+        if not revisions_agree(ours, theirs):
             raise InputError(
                 f"the selector was timed with {library} {ours}, but this PyTorch uses {theirs}, in "
                 "which an index names another solution; time the build that PyTorch uses"

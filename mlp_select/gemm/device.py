@@ -1,6 +1,26 @@
 """The GPU, and the library build on it."""
 
+import re
 from dataclasses import dataclass
+
+_GIT_HASH = re.compile(r"([0-9a-f]{6,40})(?:-dirty)?")  # Anything shorter may be a build's number.
+
+
+def is_same_revision(first: str, second: str) -> bool:
+    """Return whether two revisions name one build. Git shortens a hash to different lengths.
+
+    >>> is_same_revision("1a2b3c4", "1A2B3C4D"), is_same_revision("7.1", "7.1.1")
+    (True, False)
+    """
+    one, other = (_GIT_HASH.fullmatch(x.lower()) for x in (first, second))
+    if one and other:
+        return one[1].startswith(other[1]) or other[1].startswith(one[1])
+    return first.lower() == second.lower()
+
+
+def revisions_agree(first: str, second: str) -> bool:
+    """Return whether two revisions can name one build. An empty one is unknown."""
+    return not (first and second) or is_same_revision(first, second)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 A program that only loads a selector and calls `select` should not wait for JAX. But it may import
 JAX later and pass the selector straight to `jax.jit`, which leaves no moment to register a class.
-JAX needs no registration for a named tuple, so a `Pytree` is one underneath. Its items are the
-array fields, and then a dict whose only key holds the other fields: JAX treats keys as static.
+JAX needs no registration for a named tuple, so a `Pytree` is one underneath. It has a single item,
+since `"%s" % value` takes a longer tuple for several values. That item is another named tuple, of
+the array fields and then a dict whose only key holds the other fields: JAX treats keys as static.
 """
 
 import dataclasses
 from abc import ABCMeta
+from collections import namedtuple
 from typing import TYPE_CHECKING, Any, ClassVar
 
 
@@ -44,11 +46,20 @@ def _holds_results(arrays: object) -> bool:
     return any(hasattr(x, "shape") and not isinstance(x, jax.core.Tracer) for x in leaves)
 
 
+class _Contents:
+    """The base of a pytree's only item, which prints as the pytree does."""
+
+    owner: ClassVar[type["Pytree"]]
+
+    def __repr__(self) -> str:
+        return repr(self.owner._from_contents(self))
+
+
 class _PytreeType(ABCMeta):
     def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         # JAX rebuilds a named tuple by calling its class with the items.
-        if args and type(args[-1]) is dict and type(next(iter(args[-1]), None)) is _Static:
-            return cls._from_items(args[:-1], *args[-1])
+        if len(args) == 1 and isinstance(args[0], _Contents):
+            return cls._from_contents(args[0])
         draft = tuple.__new__(cls)  # A tuple's items are fixed before `__init__` can run.
         draft.__init__(*args, **kwargs)
         return cls._from_fields(vars(draft))
@@ -63,19 +74,21 @@ class Pytree(tuple, metaclass=_PytreeType):
 
     _arrays: ClassVar[tuple[str, ...]]
     _annotations: ClassVar[tuple[str, ...]] = ()
-    _fields: ClassVar[tuple[str, ...]]  # JAX recognises a named tuple by this attribute.
-    _static: dict[_Static, None]
+    _fields = ("contents",)  # JAX recognises a named tuple by this attribute.
+    _contents_type: ClassVar[type]
+    contents: Any
 
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     def __init_subclass__(cls) -> None:
-        cls._fields = (*cls._arrays, "_static")
+        items = namedtuple("items", (*cls._arrays, "static"))  # type: ignore[misc]
+        cls._contents_type = type(f"{cls.__name__}Contents", (_Contents, items), {"owner": cls})
 
     @classmethod
     def _new(cls, fields: dict[str, Any], static: _Static) -> Any:
-        fields = {**fields, "_static": {static: None}}
-        self = tuple.__new__(cls, [fields[name] for name in cls._fields])
-        vars(self).update(fields)
+        contents = cls._contents_type(*(fields[name] for name in cls._arrays), {static: None})
+        self = tuple.__new__(cls, [contents])
+        vars(self).update(fields, contents=contents)
         return self
 
     @classmethod
@@ -84,7 +97,8 @@ class Pytree(tuple, metaclass=_PytreeType):
         return cls._new(fields, _Static(static, {x: fields[x] for x in cls._annotations}))
 
     @classmethod
-    def _from_items(cls, arrays: tuple[Any, ...], static: _Static) -> Any:
+    def _from_contents(cls, contents: Any) -> Any:
+        *arrays, (static,) = contents
         fields = dict(zip(cls._arrays, arrays, strict=True)) | static.fields
         if _holds_results(arrays):
             return cls._from_fields(fields | static.read_annotations())
@@ -96,7 +110,7 @@ class Pytree(tuple, metaclass=_PytreeType):
             """Give a traced pytree its annotations on request, and record that they matter."""
             if name not in self._annotations:
                 return object.__getattribute__(self, name)
-            (static,) = self._static
+            (static,) = self.contents.static
             return static.read_annotations()[name]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from mlp_select.errors import InputError, option, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import MOST_LISTED, Problem, choose, listing
-from mlp_select.gemm.sizes import as_sizes, label
+from mlp_select.gemm.sizes import Size, as_sizes, label
 from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.provenance import Provenance
 from mlp_select.inference.selector import Selector
@@ -52,8 +52,9 @@ class Library:
     """An installed library, or shipped logic files, for one problem type on one GPU.
 
     `ms.load` gives one, and it picks as the runtime would. It has a selector's `pick`, `top_k`,
-    `select` and `name`, but tables in place of a network. So it works only outside `jit`, and
-    cannot be saved or fine-tuned. For an installed library, a solution index is the build's own::
+    `select`, `settings`, `ranking` and `name`, but tables in place of a network. So it works only
+    outside `jit`, and cannot be saved or fine-tuned. For an installed library, a solution index is
+    the build's own::
 
         stock = ms.load("/opt/rocm", problem_type="TN bf16", gpu="gfx942 304cu")
         stock.picks([[4096, 1024, 1, 8192]])
@@ -133,9 +134,21 @@ class Library:
 
     def select(self, m: int, n: int, k: int, *, batch: int = 1) -> str:
         """Return the name of the kernel for one size. If there is none, raise `InputError`."""
-        if (index := int(self.pick((m, n, batch, k)))) == NO_SOLUTION:
-            raise InputError(f"no kernel accepts the size {label((m, n, batch, k))}")
-        return self.name(index)
+        return self._kernel_for((m, n, batch, k)).name
+
+    def settings(self, m: int, n: int, k: int, *, batch: int = 1) -> dict[str, Any]:
+        """Return the typed settings of the kernel that `select` names."""
+        return dict(self._kernel_for((m, n, batch, k)).settings)
+
+    def ranking(self, m: int, n: int, k: int, *, batch: int = 1) -> list[str]:
+        """Return the name of the pick, if there is one. A table has no runners-up."""
+        index = int(self.pick((m, n, batch, k)))
+        return [] if index == NO_SOLUTION else [self.name(index)]
+
+    def _kernel_for(self, size: Size) -> Kernel:
+        if (index := int(self.pick(size))) == NO_SOLUTION:
+            raise InputError(f"no kernel accepts the size {label(size)}")
+        return self.lookup.kernel(index)
 
     def name(self, index: SupportsInt) -> str:
         """Return the library's own name for a solution index. Other solutions may share it."""

@@ -118,8 +118,10 @@ def load_for(
     if path.is_dir():
         return _from_folder(path, parse_problem(None, gpu) | (like or Problem()), problem_type)
     if path.name in (LIBRARY, WEIGHTS, CARD) and (path.parent / CARD).exists():
-        if path.name != LIBRARY or matches_card(path.parent):
+        if path.name != LIBRARY:
             return load_folder(path.parent)
+        if matches_card(path.parent):  # The size ranges are the card's, and Tensile lacks them.
+            return load_folder(path.parent).replace(ranges=None)
         log.warning("%s does not match the hash in its %s, so the card is ignored", path, CARD)
     if path.name == WEIGHTS and path.exists():
         raise InputError(f"{path}: cannot be used without the {CARD} that was written beside it")

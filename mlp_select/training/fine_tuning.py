@@ -12,6 +12,7 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED
 from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, first_few, option, within
+from mlp_select.gemm.device import is_same_revision
 from mlp_select.gemm.kernels import Kernel, match, without_indices
 from mlp_select.inference.selector import Selector
 from mlp_select.training.config import Config
@@ -22,7 +23,7 @@ def _is_another_build(benchmarks: Benchmarks, old: Selector) -> bool:
     """Return whether the revisions differ. If one is not stated, a changed index shows it too."""
     new, before = benchmarks.device.revision, old.device.revision
     if new and before:
-        return new != before
+        return not is_same_revision(new, before)
     positions = match(benchmarks.solutions, old.solutions)
     pairs = zip(benchmarks.solutions, positions, strict=True)
     indices = [(kernel.index, old.solutions[i].index) for kernel, i in pairs if i >= 0]

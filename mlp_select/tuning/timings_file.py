@@ -17,7 +17,7 @@ from mlp_select.data.timings.csv_format import check_names as check_names
 from mlp_select.data.timings.timing import Timing
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import open_table
-from mlp_select.gemm.device import Device
+from mlp_select.gemm.device import Device, is_same_revision
 from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import GEMM, Space
 
@@ -32,7 +32,10 @@ def check_device(earlier: Device | None, now: Device) -> None:
     def described(device: Device) -> str:
         return f"GPU {quote(device.label)}, build {quote(device.revision or 'unknown')}"
 
-    if earlier is not None and earlier != replace(now, names=earlier.names):
+    if earlier is None:
+        return
+    is_same_gpu = earlier == replace(now, names=earlier.names, revision=earlier.revision)
+    if not (is_same_gpu and is_same_revision(earlier.revision, now.revision)):
         raise Changed(
             f"the timings so far are of {described(earlier)}, but this is {described(now)}"
         )
@@ -93,7 +96,7 @@ class TimingsFile:
     def on_device(self, device: Device) -> None:
         """State what the next timings are taken on."""
         check_device(self.device, device)
-        self.device = device
+        self.device = replace(device, revision=(self.device or device).revision)
 
     def append(self, problem: Problem, timing: Timing) -> None:
         """Record one timing."""

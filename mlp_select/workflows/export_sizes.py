@@ -16,7 +16,7 @@ from mlp_select.data.notes import warn_about
 from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, read_tunableop
 from mlp_select.errors import InputError, option, within
 from mlp_select.exporters import tunableop
-from mlp_select.exporters.choices import Choice, Chooser, chooser, is_same_revision
+from mlp_select.exporters.choices import Choice, Chooser, chooser
 from mlp_select.exporters.override import (
     OverrideRow,
     encode_override,
@@ -26,6 +26,7 @@ from mlp_select.exporters.override import (
 )
 from mlp_select.files.text import PathLike
 from mlp_select.gemm import epilogue
+from mlp_select.gemm.device import revisions_agree
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, as_bytes
 from mlp_select.hipblaslt.call import Call
@@ -127,7 +128,7 @@ def _warn_of_another_build(path: Path) -> None:
 def _revision(offered: Sequence[Chooser], given: str | None) -> str:
     known = list(filter(None, (given, *(x.problem.device.revision for x in offered))))
     for other in known[1:]:
-        if not is_same_revision(known[0], other):
+        if not revisions_agree(known[0], other):
             raise InputError(
                 f"a selector was timed with hipBLASLt {other}, and an index names another solution "
                 f"in {known[0]}; time that build, or match by name with {option('library')}"
@@ -139,7 +140,7 @@ def _own_override_rows(files: Iterable[Path], revision: str) -> Iterator[Overrid
     for path in files:
         with within(path):
             rows = read_override(path)
-        if all(is_same_revision(revision, x.call.problem.device.revision) for x in rows):
+        if all(revisions_agree(revision, x.call.problem.device.revision) for x in rows):
             yield from rows
         else:
             _warn_of_another_build(path)

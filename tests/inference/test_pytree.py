@@ -62,8 +62,8 @@ def test_the_leaves_are_the_weights_under_their_own_names():
     selector = variants()[0]
     leaves = {jax.tree_util.keystr(x): y for x, y in jax.tree.leaves_with_path(selector)}
     assert len(leaves) == 2 + 2 * len(selector.network.layers) + 2
-    assert leaves[".network.dense.bias"] is selector.network.dense.bias
-    assert leaves[".ranges.res"] is selector.ranges.res
+    assert leaves[".contents.network.dense.bias"] is selector.network.dense.bias
+    assert leaves[".contents.ranges.res"] is selector.ranges.res
 
 
 def test_a_selector_is_a_dataclass_that_compares_by_identity():

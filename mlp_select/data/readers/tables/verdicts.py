@@ -23,6 +23,13 @@ _GOOD_WORDS = re.compile(
 _BAD_WORDS = re.compile(
     "fail|error|incorrect|wrong|crash|timed?out|cannot|unsupported|notsupported|invalid|mismatch"
     "|^oom|outof|didnotsatisfy|^bad|^nan$"
+    "|^(not?|un)(ok|pass(ed)?|success(ful)?|correct|valid|good)$"
+)
+_FAULT = "(error|fail(ure|ed)?|crash|timeout|mismatch)(e?s)?"
+# These phrases name a fault only to deny it, as in "no errors", "0 failed" and "error-free".
+_DENIALS = re.compile(
+    rf"(?<![a-z\d.])(not?|0|zero|without)[\s_-]*{_FAULT}(\s+(or|and)\s+{_FAULT})*"
+    rf"|{_FAULT}([\s_-]*(free|less|safe)|\s*[:=]\s*(0|none|no|false)(?![\w.]))"
 )
 
 
@@ -31,10 +38,13 @@ def _verdict(column: str, cell: str) -> int:
     word = key(cell)
     if is_blank(cell) or _GOOD_WORDS.fullmatch(word):
         return _GOOD
-    if _BAD_WORDS.search(word):
+    rest, denials = _DENIALS.subn(" ", cell.lower())
+    if _BAD_WORDS.search(key(rest)):
         return _BAD
     if word.startswith("skip") or word == "notrun":
         return _SKIP
+    if denials:
+        return _GOOD
     if cell.lower() in ON | OFF and not (column == "status" and word.isdigit()):
         return _GOOD if (cell.lower() in ON) != (column in FAIL_KEYS) else _BAD
     is_message = column in FAIL_KEYS and cell[0].isalpha()
