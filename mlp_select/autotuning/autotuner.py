@@ -8,14 +8,22 @@ from typing import Any
 
 import triton
 
-from mlp_select.autotuning.identity import current_device, layers_of, timings_folder
+from mlp_select.autotuning.identity import (
+    compiler_switches,
+    current_device,
+    layers_of,
+    timings_folder,
+)
 from mlp_select.autotuning.key_search import KeySearch
-from mlp_select.autotuning.learner import Learner, kernel_of
+from mlp_select.autotuning.learner import Learner, kernels_of
 from mlp_select.exporters.triton_keys import DTYPES, dimension_value, dtypes_of
 
 _QUANTILES = (0.5, 0.2, 0.8)  # Triton asks `do_bench` for these, and goes by the first.
 
 _Arguments = Mapping[str, Any]
+
+
+_TRITONS_FILE = triton.runtime.autotuner.__file__
 
 
 def _unnamed_kernel() -> None:
@@ -32,6 +40,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
     """
 
     def __init__(self, fn: Any, configs: Any, *arguments: Any, **options: Any) -> None:
+        self._of_thread = threading.local()
         function = next(filter(inspect.isfunction, layers_of(fn)), _unnamed_kernel)
         super().__init__(function, fn.arg_names, list(configs or ()), *arguments, **options)
         self.fn = fn
@@ -39,11 +48,30 @@ class LearningAutotuner(triton.runtime.Autotuner):
         self._learners: dict[object, Learner] = {}
         self._lock = threading.RLock()
 
+    @property
+    def nargs(self) -> _Arguments | None:
+        """The positional arguments, by name, of this thread's launch while it lasts."""
+        return getattr(self._of_thread, "nargs", None)
+
+    @nargs.setter
+    def nargs(self, arguments: _Arguments | None) -> None:
+        self._of_thread.nargs = arguments
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Launch the kernel with the config for these arguments, choosing it first if need be."""
+        # A program may put its own choice in place of Triton's, as vLLM can, and that then holds.
+        inherited = triton.runtime.Autotuner.run
+        if not hasattr(inherited, "__code__") or inherited.__code__.co_filename != _TRITONS_FILE:
+            return super().run(*args, **kwargs)
+        positional = self._of_thread.nargs = dict(zip(self.arg_names, args))  # noqa: B905 (Some come by keyword.)
+        try:
+            return self._run(positional | kwargs, args, kwargs)
+        finally:
+            self._of_thread.nargs = None
+
+    def _run(self, named: _Arguments, args: Sequence[Any], kwargs: _Arguments) -> Any:
         if len(self.configs) == 1:
             return self._launch(self.configs[0], args, kwargs)
-        named = dict(zip(self.arg_names, args), **kwargs)  # noqa: B905 (Some come by keyword.)
         key = (
             *[named[name] for name in self.keys if name in named],
             *[str(x.dtype) for x in named.values() if hasattr(x, "dtype")],
@@ -61,12 +89,8 @@ class LearningAutotuner(triton.runtime.Autotuner):
             config.pre_hook(dict(zip(self.arg_names, args, strict=False), **kwargs, **settings))
         return self.fn.run(*args, **kwargs, **settings)
 
-    def _pruned(self, args: Sequence[Any], kwargs: _Arguments) -> list[Any]:
-        self.nargs: _Arguments | None = dict(zip(self.arg_names, args, strict=False))
-        try:
-            configs = list(self.prune_configs(kwargs))
-        finally:
-            self.nargs = None
+    def _pruned(self, kwargs: _Arguments) -> list[Any]:
+        configs = list(self.prune_configs(kwargs))
         if twice := {name for config in configs for name in config.kwargs if name in kwargs}:
             raise ValueError(
                 f"Conflicting meta-parameters: the call and the configs both set {sorted(twice)}"
@@ -74,16 +98,16 @@ class LearningAutotuner(triton.runtime.Autotuner):
         return configs
 
     def _learner_for(self, problem: Mapping[str, object]) -> Learner:
-        """Return the learner for this GPU, and for keys whose numbers are in the same places."""
+        """Return the learner for this GPU and compiler, and keys with numbers in these places."""
         device = current_device()
         dimensions = tuple((name, type(value) is int) for name, value in problem.items())
-        if (device, dimensions) not in self._learners:
+        setting = dimensions, compiler_switches()
+        if (device, setting) not in self._learners:
             folder = None
             if self.cache_results:
-                folder = timings_folder(self.fn, self.base_fn.__name__, device, dimensions)
-            learner = self._learners[device, dimensions] = Learner([*problem], device, folder)
-            learner.add(map(kernel_of, self.configs))
-        return self._learners[device, dimensions]
+                folder = timings_folder(self.fn, self.base_fn.__name__, device, setting)
+            self._learners[device, setting] = Learner([*problem], device, folder)
+        return self._learners[device, setting]
 
     def _time(self, config: Any, named: _Arguments, args: Sequence[Any], kwargs: _Arguments) -> Any:
         """Return what `do_bench` measures for a config, or the error that it fails with."""
@@ -113,27 +137,27 @@ class LearningAutotuner(triton.runtime.Autotuner):
     def _run_new_key(
         self, key: tuple[Any, ...], named: _Arguments, args: Sequence[Any], kwargs: _Arguments
     ) -> Any:
-        pruned = self._pruned(args, kwargs)
+        pruned = self._pruned(kwargs)
         if len(pruned) == 1 or kwargs.get("warmup"):  # A warm-up launches nothing to time.
             if len(pruned) == 1:
                 self.cache[key] = pruned[0]
             return self._launch(pruned[0], args, kwargs)
         problem = {name: dimension_value(named.get(name)) for name in self.keys}
         problem[DTYPES] = dtypes_of(named)
-        learner, kernels = self._learner_for(problem), list(map(kernel_of, pruned))
+        learner, kernels = self._learner_for(problem), kernels_of([*self.configs, *pruned])
         learner.add(kernels)
-        search = KeySearch(
-            learner, problem, {x.name: y for x, y in zip(kernels, pruned, strict=True)}
-        )
+        configs = {x.name: y for x, y in zip(kernels[len(self.configs) :], pruned, strict=True)}
+        search = KeySearch(learner, problem, configs)
 
         while True:
-            config = search.choose(lambda config: self._time(config, named, args, kwargs))
+            name = search.choose(lambda config: self._time(config, named, args, kwargs))
+            config = configs[name]
             self.pre_hook({**named, **config.all_kwargs()}, reset_only=True)
             try:
                 result = self._launch(config, args, kwargs)
                 break
             except Exception as error:  # The pick may never have been compiled or timed.
-                search.fail(config, error)
+                search.fail(name, error)
         search.record_failures()
         self.cache[key], self.timings_folder = config, learner.folder
         self._report(key, search)

@@ -25,7 +25,7 @@ def autotune(
 
     What is timed at one key informs all others. So a new key times only the configs that may well
     be the best, and none once the pick is sure. A config that fails to compile or to launch is
-    recorded and skipped. The arguments mean what they mean to Triton.
+    skipped, and recorded if it must fail again. The arguments mean what they mean to Triton.
 
     Args:
         configs: The `triton.Config` objects to choose among.

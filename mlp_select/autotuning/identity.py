@@ -1,10 +1,11 @@
-"""What timings of a Triton kernel hold for: its source, its GPU, and the version of Triton."""
+"""What timings of a Triton kernel hold for: its source, its GPU, and the compiler."""
 
 import hashlib
 import inspect
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -63,9 +64,27 @@ def current_device() -> Device:
     return Device(architecture, model, cu_count)
 
 
-def timings_folder(kernel: Any, name: str, device: Device, dimensions: object) -> Path:
-    """Return the folder in Triton's cache for the timings of this kernel on this GPU."""
-    facts = [*_sources(kernel, set()), triton.__version__, device.label, dimensions]
+def compiler_switches() -> tuple[object, ...]:
+    """Return the settings of this moment that change the machine code of every kernel."""
+    variables = import_module("triton._C.libtriton").get_cache_invalidating_env_vars()
+    knobs = triton.knobs
+    return *sorted(variables.items()), knobs.runtime.debug, knobs.language.default_fp_fusion
+
+
+def _build() -> Iterator[str]:
+    """Yield what tells builds of Triton apart, as in the key of its own cache."""
+    yield triton.__version__
+    # The function has moved between versions.
+    homes = map(import_module, ("triton.runtime.cache", "triton.compiler.compiler"))
+    yield next(home for home in homes if hasattr(home, "triton_key")).triton_key()
+    with suppress(RuntimeError, AttributeError, ImportError):  # This has the assembler's version.
+        target = triton.runtime.autotuner.driver.active.get_current_target()
+        yield triton.compiler.make_backend(target).hash()
+
+
+def timings_folder(kernel: Any, name: str, device: Device, setting: object) -> Path:
+    """Return the folder in Triton's cache for this kernel on this GPU, in some further setting."""
+    facts = [*_sources(kernel, set()), *_build(), device.label, setting]
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     words = re.sub(r"\W+", "-", f"{name[:100]} {device.architecture}", flags=re.ASCII).strip("-")
     return Path(triton.knobs.cache.dir, "mlp-select", f"{words}-{digest}")

@@ -2,6 +2,8 @@
 
 import logging
 import re
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
 from pathlib import Path
@@ -10,7 +12,7 @@ from urllib.parse import quote
 
 from mlp_select.errors import InputError
 from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.kernels import Kernel, KernelKey
 from mlp_select.tuning.tuner import Tuner
 
 log = logging.getLogger(__name__)
@@ -28,12 +30,30 @@ def _setting(value: object) -> object:
     return quote(str(value), safe="<>/")
 
 
-def kernel_of(config: Any) -> Kernel:
-    """Return a `triton.Config` as a kernel. Configs that differ in their hooks stay apart."""
-    settings = {name: _setting(x) for name, x in config.all_kwargs().items()}
-    if config.pre_hook is not None:
-        settings["pre_hook"] = getattr(config.pre_hook, "__name__", type(config.pre_hook).__name__)
-    return Kernel(settings=settings)
+def _hook_name(hook: Any) -> str:
+    """Return a name for a config's hook that is the same in the next run, if its code is."""
+    name = getattr(hook, "__name__", type(hook).__name__)
+    if name != "<lambda>":
+        return name
+    code = hook.__code__
+    constants = [x for x in code.co_consts if isinstance(x, Number | str)]
+    return f"lambda_{zlib.crc32(repr((code.co_code, code.co_names, constants)).encode()):x}"
+
+
+def kernels_of(configs: Iterable[Any]) -> list[Kernel]:
+    """Return each `triton.Config` as a kernel. Unequal ones that read alike are numbered."""
+    namesakes: dict[KernelKey, list[Any]] = defaultdict(list)
+    kernels = []
+    for config in configs:
+        settings = {name: _setting(x) for name, x in config.all_kwargs().items()}
+        if config.pre_hook is not None:
+            settings["pre_hook"] = _hook_name(config.pre_hook)
+        alike = namesakes[(kernel := Kernel(settings=settings)).key]
+        if (content := (config.all_kwargs(), config.pre_hook)) not in alike:
+            alike.append(content)
+        number = alike.index(content)
+        kernels.append(Kernel(settings={**settings, "namesake": number}) if number else kernel)
+    return kernels
 
 
 class Learner:

@@ -1,13 +1,17 @@
 """Finding the files that the paths, folders and globs of a command stand for."""
 
 import glob
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
-from mlp_select.errors import InputError
+from mlp_select.data.timings.restarts import is_set_aside
+from mlp_select.errors import InputError, first_few
 from mlp_select.files.text import PathLike, ending, plain_path
+
+log = logging.getLogger(__name__)
 
 
 @runtime_checkable
@@ -60,7 +64,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> Iterator[Path]:
-    """Yield the files that may hold data, leaving out hidden files and selector folders."""
+    """Yield the files that may hold data, but no hidden files and nothing of selector folders."""
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if "card.yaml" not in names or {"library.yaml", "weights.npz"}.isdisjoint(names):
@@ -69,7 +73,10 @@ def _in_folder(folder: Path) -> Iterator[Path]:
 
 
 def find_files(paths: Paths) -> dict[Path, bool]:
-    """Return each file once, with whether the user named it and not just a folder above it."""
+    """Return each file once, with whether the user named it and not just a folder above it.
+
+    What `tune --restart` has set aside is left out, unless it is named without its successor.
+    """
     found: dict[Path, tuple[Path, bool]] = {}
     for given in map(os.path.expanduser, as_list(paths)):
         matches = [given] if Path(given).exists() else sorted(glob.glob(given, recursive=True))  # noqa: PTH207
@@ -78,4 +85,12 @@ def find_files(paths: Paths) -> dict[Path, bool]:
         for match in map(Path, matches):
             for path in _in_folder(match) if match.is_dir() else [match]:
                 found.setdefault(path.resolve(), (path, not match.is_dir()))
-    return dict(found.values())
+
+    def stays_aside(path: Path, is_named: bool) -> bool:
+        successor = path.with_name(f"{path.name.partition('-')[0]}.csv")
+        return is_set_aside(path) and (not is_named or successor.resolve() in found)
+
+    files = dict(found.values())
+    if aside := [path for path, is_named in files.items() if stays_aside(path, is_named)]:
+        log.warning("passing over %s, which a restart of tune has set aside", first_few(aside))
+    return {path: is_named for path, is_named in files.items() if path not in aside}

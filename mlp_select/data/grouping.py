@@ -94,5 +94,13 @@ def in_one_space(raw_tables: Sequence[RawTable]) -> list[RawTable]:
     for raw in raw_tables:
         for dimension, codes in zip(raw.space.dimensions, raw.sizes.T, strict=True):
             values[dimension.name.casefold()] += map(dimension.decode, np.unique(codes).tolist())
-    space = Space(tuple(Dimension.of(x, values[x.casefold()]) for x in raw_tables[0].space.names))
+
+    def dimension_for(name: str) -> Dimension:
+        # Numerals stay categories, unless they are so only for words in another group's rows.
+        own, texts = values[name.casefold()], set(map(str, values[name.casefold()]))
+        stated = (x for raw in raw_tables for x in raw.space.dimensions if x.name == name)
+        is_category = any(x.categories and texts >= set(x.categories) for x in stated)
+        return Dimension.typed(name, own) if is_category else Dimension.of(name, own)
+
+    space = Space(tuple(map(dimension_for, raw_tables[0].space.names)))
     return [replace(x, sizes=space.recode(x.sizes, x.space), space=space) for x in raw_tables]

@@ -65,6 +65,10 @@ def _with_dimensions(contents: Contents, dims: Sequence[str]) -> Contents:
     return contents._replace(raw_tables=fitting)
 
 
+def _read_timings(paths: Sequence[Path], dims: Sequence[str], log: ReadLog) -> Contents:
+    return Contents(tune_timings.read_files(paths, log, dims))
+
+
 def read_files(paths: Paths, options: ReadOptions) -> list[File]:
     """Read every file. One that a folder holds, but that is of no use, is skipped with a note."""
     named = find_files(paths)
@@ -100,7 +104,7 @@ def read_files(paths: Paths, options: ReadOptions) -> list[File]:
                     files.append(File(path, Contents(format="skipped"), [skipped]))
         # A time that one process confirmed replaces another's, so a folder's timings are one table.
         for own in timings.values():
-            add(own, TUNE_TIMINGS.name, lambda log: Contents(tune_timings.read_files(own, log)))  # noqa: B023
+            add(own, TUNE_TIMINGS.name, partial(_read_timings, own, options.dimensions))
     except BaseException:
         hasher.shutdown(wait=False, cancel_futures=True)
         raise

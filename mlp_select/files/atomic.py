@@ -116,6 +116,11 @@ def write_file(path: Path, content: bytes, *, force: bool) -> None:
     if not is_first_process():
         return
     check_file(path, force=force)
+    replace_file(path, content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file in one step, in whichever process calls this."""
     target = resolved(path)
     with _staging_beside(target) as staging:
         _write(staging, content)

@@ -2,14 +2,18 @@
 
 import csv
 import itertools
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 from mlp_select.errors import InputError, quote
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"))
+_FORMULA_MARKS = ("=", "+", "-", "@")  # A spreadsheet runs a cell that starts with one of these.
+TEXT_MARK = "'"  # A spreadsheet shows a cell that starts with this as text.
 
 
 class Row(NamedTuple):
@@ -75,3 +79,25 @@ def plain_spaces(text: str) -> str:
     if not text.isascii():
         text = "".join(" " if x.isspace() else x for x in text.translate(_INVISIBLE))
     return text.strip()
+
+
+def text_cell(text: str, *, marked: bool = False) -> str:
+    """Return a cell that stays text in a spreadsheet and on one line. `cell_text` undoes this.
+
+    With `marked`, it always gets the mark of text, so that no reader takes it for anything else.
+
+    >>> print(text_cell("fp16"), text_cell("=1+1"), text_cell("07", marked=True), text_cell(" a"))
+    fp16 '=1+1 '07 '" a"
+    """
+    if not text.isprintable() or text != text.strip() or (marked and text.startswith('"')):
+        return TEXT_MARK + json.dumps(text)
+    return TEXT_MARK + text if marked or text.startswith((*_FORMULA_MARKS, TEXT_MARK)) else text
+
+
+def cell_text(cell: str) -> str:
+    """Return the text that `text_cell` wrote."""
+    text = plain_spaces(cell)
+    if text.startswith(f'{TEXT_MARK}"'):
+        with suppress(ValueError):
+            return json.loads(text.removeprefix(TEXT_MARK))
+    return text.removeprefix(TEXT_MARK)

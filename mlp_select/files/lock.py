@@ -1,4 +1,4 @@
-"""Keeping two runs from writing to one folder at the same time."""
+"""Keeping two runs from writing to one file or folder at the same time."""
 
 import fcntl
 import os
@@ -12,10 +12,13 @@ _LOCK = ".mlp-select.lock"
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Hold `folder` for this process, or refuse at once. A killed process lets go of it."""
+def exclusive(folder: Path, name: str = "") -> Iterator[None]:
+    """Hold `folder`, or its file `name`, for this process alone, or refuse at once.
+
+    A killed process lets go. The lock is a file of its own, so what it guards may be replaced.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / _LOCK
+    path = folder / (f".{name[:100]}{_LOCK}" if name else _LOCK)
     with path.open("ab") as stream:
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -24,7 +27,7 @@ def exclusive(folder: Path) -> Iterator[None]:
         except (BlockingIOError, FileNotFoundError):
             is_held = False
         if not is_held:
-            raise InputError(f"{folder}: another run is writing to it")
+            raise InputError(f"{folder / name}: another run is writing to it")
         try:
             yield
         finally:

@@ -64,10 +64,15 @@ def _inflated(content: bytes) -> bytes:
     return plain
 
 
+def packed_bytes(path: Path) -> bytes:
+    """Return the MessagePack in a file, which may be compressed."""
+    content = read_bytes(path)
+    return _inflated(content) if path.suffix.lower() == ZLIB else content
+
+
 def read_packed(path: Path) -> Any:
     """Read a MessagePack file, which may be compressed."""
-    content = read_bytes(path)
-    return unpack(_inflated(content) if path.suffix.lower() == ZLIB else content)
+    return unpack(packed_bytes(path))
 
 
 def pack(document: object, name: str) -> bytes:

@@ -1,6 +1,7 @@
 """One dimension of a problem: a whole number, such as a length, or a category, such as a dtype."""
 
 import numbers
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +31,11 @@ def _as_number(value: object) -> int | float | None:
     except ValueError:
         return None
     return int(number) if number.is_integer() else number
+
+
+def _spelled_number(value: object) -> object:
+    is_plain = isinstance(value, str) and re.fullmatch(r"0|[1-9]\d{0,30}", value.strip(), re.ASCII)
+    return int(str(value)) if is_plain else value
 
 
 def _as_text(value: object) -> str:
@@ -69,9 +75,17 @@ class Dimension:
 
     @classmethod
     def of(cls, name: str, values: Iterable[object]) -> "Dimension":
-        """Return the dimension that has these values: a number if all are, or else a category."""
+        """Return the dimension that has these values: a number if all are, or else a category.
+
+        Text counts as a number only if it is the plain spelling of a whole one, unlike "007".
+        """
+        return cls.typed(name, (_spelled_number(value) for value in values))
+
+    @classmethod
+    def typed(cls, name: str, values: Iterable[object]) -> "Dimension":
+        """Return the dimension that has these values, of which any text is a category."""
         distinct = {(type(value), value) for value in values}  # True and 1 must stay apart.
-        if all(_as_number(value) is not None for _, value in distinct):
+        if not any(isinstance(x, str) or _as_number(x) is None for _, x in distinct):
             return cls(name)
         return cls(name, tuple(sorted({_as_text(value) for _, value in distinct})))
 

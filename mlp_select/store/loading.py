@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from mlp_select.data.timings.restarts import SELECTORS, TIMINGS, was_restarted
 from mlp_select.errors import InputError, within
 from mlp_select.files.packed import is_packed, read_packed
 from mlp_select.files.text import PathLike, ending
 from mlp_select.files.yaml_reader import read_yaml
+from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.workspace import BENCH_WORKSPACE, as_bytes
 from mlp_select.inference.selector import Selector
@@ -67,7 +69,19 @@ def selector_folders(folder: Path) -> list[Path]:
     """Return the selector folders directly below a folder, as `train --all` writes them."""
     if is_selector_folder(folder):
         return []
-    return [card.parent for card in sorted(folder.glob(f"[!.]*/{CARD}"))]
+    found = [card.parent for card in sorted(folder.glob(f"[!.]*/{CARD}"))]
+    tuned = folder.absolute().parent
+    if folder.absolute().name != SELECTORS or not (
+        was_restarted(tuned) and (tuned / TIMINGS).exists()
+    ):
+        return found
+    # A restart by an earlier release left the selectors of problem types that it did not tune.
+    from mlp_select.data.timings.csv_format import parse_file
+
+    with within(tuned / TIMINGS):
+        problems = {record.problem for record in parse_file(tuned / TIMINGS).records}
+    timed = {replace(problem, device=Device()).key for problem in problems}
+    return [path for path in found if path.name in timed]
 
 
 def _from_folder(folder: Path, wanted: Problem, problem_type: str | None) -> Selector | Library:

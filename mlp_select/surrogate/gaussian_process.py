@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, solve_triangular
+from scipy.linalg import LinAlgError, cho_solve, cholesky, eigvalsh, solve_triangular
 from scipy.linalg.lapack import dpotri
 from scipy.optimize import minimize
 
@@ -112,6 +112,20 @@ def _trend(pairs: Pairs) -> np.ndarray:
     return _TREND_MEAN * pairs.trends.sum(axis=1) / max(pairs.trends.shape[1], 1)
 
 
+def _factor(covariance: np.ndarray) -> np.ndarray:
+    """Return the lower Cholesky factor of a covariance that rounding may have spoiled.
+
+    With short length scales, float32 distances can make it indefinite. Its diagonal is then raised
+    by twice the most negative eigenvalue, which is noise of about the size of the error.
+    """
+    try:
+        return cholesky(covariance, lower=True, check_finite=False)
+    except LinAlgError:
+        values = eigvalsh(covariance, check_finite=False)
+        noise = 2 * abs(values[0]) + _JITTER * abs(values[-1])
+        return cholesky(covariance + noise * np.eye(len(values)), lower=True, check_finite=False)
+
+
 def posterior(
     sample: Sample, asked: Pairs, hyper: Hyperparameters
 ) -> tuple[np.ndarray, np.ndarray, float]:
@@ -123,7 +137,7 @@ def posterior(
     if not len(sample.targets):
         return mean, covariance, 1.0
     own = _terms(sample.pairs, sample.pairs, hyper).covariance + np.diag(sample.noise)
-    lower = cholesky(own, lower=True, check_finite=False)
+    lower = _factor(own)
     residual = sample.targets - _trend(sample.pairs)
     known = np.column_stack([residual, _terms(sample.pairs, asked, hyper).covariance])
     solved = solve_triangular(lower, known, lower=True, check_finite=False)
@@ -137,7 +151,7 @@ def negative_log_likelihood(sample: Sample, hyper: Hyperparameters) -> tuple[flo
     With the covariance K and a = K⁻¹y, the gradient is the textbook ½ tr((K⁻¹ - aaᵀ) dK).
     """
     pairs, terms = sample.pairs, _terms(sample.pairs, sample.pairs, hyper)
-    lower = cholesky(terms.covariance + np.diag(sample.noise), lower=True, check_finite=False)
+    lower = _factor(terms.covariance + np.diag(sample.noise))
     residual = sample.targets - _trend(pairs)
     solved = cho_solve((lower, True), residual, check_finite=False)
     value = residual @ solved / 2 + np.log(lower.diagonal()).sum()

@@ -1,29 +1,31 @@
 """`timings.csv`: every timing of one run of `tune`, appended as it arrives."""
 
-import fcntl
-import io
 import itertools
 import os
 import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from mlp_select.data.timings.csv_format import Record, header_line, parse_lines, record_line
-from mlp_select.data.timings.csv_format import check_names as check_names
+from mlp_select.data.timings.csv_format import (
+    Changed,
+    Record,
+    header_line,
+    lines_of,
+    parse_lines,
+    record_line,
+)
 from mlp_select.data.timings.timing import Timing
-from mlp_select.errors import InputError, quote, within
+from mlp_select.errors import quote, within
+from mlp_select.files.atomic import replace_file, resolved
+from mlp_select.files.lock import exclusive
 from mlp_select.files.text import open_table
 from mlp_select.gemm.device import Device, is_same_revision
 from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import GEMM, Space
-
-
-class Changed(InputError):
-    """The GPU or the build is not the one that the timings so far were taken on."""
 
 
 def check_device(earlier: Device | None, now: Device) -> None:
@@ -41,15 +43,6 @@ def check_device(earlier: Device | None, now: Device) -> None:
         )
 
 
-def check_dimensions(found: Sequence[str], expected: Sequence[str]) -> None:
-    """Refuse timings whose problems have other dimensions than this run's."""
-    if [name.casefold() for name in found] != [name.casefold() for name in expected]:
-        raise Changed(
-            f"the timings so far have the dimensions {', '.join(found)}, "
-            f"but these problems have {', '.join(expected)}"
-        )
-
-
 def append_whole(stream: IO[bytes], content: bytes) -> None:
     """Append to an unbuffered file. On a full disk, take back the part that has fitted."""
     end = stream.seek(0, os.SEEK_END)
@@ -59,11 +52,6 @@ def append_whole(stream: IO[bytes], content: bytes) -> None:
     except OSError as error:
         stream.truncate(end)
         raise OSError(error.errno, error.strerror, stream.name) from None
-
-
-def lines_of(content: bytes) -> list[str]:
-    """Decode a file of timings. A kill may have cut its last character, so nothing is refused."""
-    return list(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace"))
 
 
 def _problem_type(problem: Problem) -> Problem:
@@ -124,29 +112,33 @@ class TimingsFile:
         if self._stream is not None:
             os.fsync(self._stream.fileno())
 
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
     def _record(self, problem: Problem, timing: Timing) -> Record:
         problem = replace(problem, device=self.device or Device())
         return Record(problem, self.space.decode(timing.size), *timing[1:])
 
     def _content(self) -> bytes:
-        return header_line(self.space.names) + b"".join(map(record_line, self._records))
+        return header_line(self.space) + b"".join(map(record_line, self._records))
 
     def _rewrite(self) -> None:
-        """Write the file anew, in place so that its lock holds, after keeping a copy of it."""
+        """Replace the file in one step, so that a kill loses nothing, and keep a copy of it."""
         if self._stream is None:
             return
         path = Path(self._stream.name)
         copies = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
         shutil.copyfile(path, next(copy for copy in copies if not copy.exists()))
-        self._stream.truncate(0)
-        append_whole(self._stream, self._content())
+        replace_file(path, self._content())
+        self._stream.close()
+        self._stream = path.open("ab", buffering=0)
 
     def _load(self, content: bytes) -> None:
         """Take over the file's timings, and make it fit for appending."""
         assert self._stream is not None
-        if not header_line(self.space.names).startswith(content):
-            columns, self._records, _ = parse_lines(lines_of(content))
-            check_dimensions(columns.names, self.space.names)
+        if not header_line(self.space).startswith(content):
+            self._records = parse_lines(lines_of(content, "replace"), self.space).records
         for record in self._records:
             self.on_device(record.problem.device)
             # The file may hold categories that this run's problems do not have.
@@ -157,7 +149,7 @@ class TimingsFile:
             append_whole(self._stream, clean[len(content) :])
         elif content.startswith(clean) and b"\n" not in content[len(clean) :]:
             self._stream.truncate(len(clean))  # A kill has cut the last row short.
-        else:  # A spreadsheet has saved the file in its own way.
+        else:  # A spreadsheet or an earlier release has saved the file in its own way.
             self._rewrite()
 
 
@@ -167,14 +159,12 @@ def open_timings(path: Path | None, space: Space = GEMM) -> Iterator[TimingsFile
     if path is None:
         yield TimingsFile(space=space)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab", buffering=0) as stream:
-        timings = TimingsFile(stream, space)
+    target = resolved(path)
+    with (
+        exclusive(target.parent, target.name),
+        closing(TimingsFile(target.open("ab", buffering=0), space)) as timings,
+    ):
         with within(path):
-            try:
-                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError("another run is writing to it") from None
             with open_table(path) as earlier:
                 content = earlier.read()
             timings._load(content)

@@ -1,5 +1,6 @@
 """`Tuner`: find the best kernel for problems as they arrive, with few timings."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from statistics import median
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.csv_format import check_names
 from mlp_select.data.timings.faults import impossible
 from mlp_select.data.timings.table import benchmarks_of, table_of
 from mlp_select.data.timings.timing import Timing
@@ -19,14 +19,18 @@ from mlp_select.gemm.kernels import Kernel, match
 from mlp_select.gemm.predicates import ANY_SIZE, can_run, stack
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import as_int32
+from mlp_select.space.dimension import Value
 from mlp_select.space.space import Space
 from mlp_select.surrogate.belief import Belief
 from mlp_select.surrogate.history import Row
 from mlp_select.surrogate.online import OnlineModel
 from mlp_select.surrogate.prior import aligned, checked_prior
+from mlp_select.tuning.searches import Searches
 from mlp_select.tuning.timings_folder import TimingsFolder
 from mlp_select.tuning.tuner_inputs import GrowingSpace, Values, as_kernels, as_seconds
 from mlp_select.tuning.tuner_policy import Policy
+
+log = logging.getLogger(__name__)
 
 
 class Tuner:
@@ -85,8 +89,8 @@ class Tuner:
         self._settled: dict[Row, dict[bytes, str | None]] = {}  # Picks, by the allowed kernels.
         self._folder = None
         if timings is not None:
-            check_names(self.kernels)
-            self._folder = TimingsFolder(Path(timings), self._space.current.names, device)
+            self._folder = TimingsFolder(Path(timings), self._space.current, device)
+        self._searches = self._folder and Searches(self._folder.path, list(self._column_of))
         self._read_folder()
         self._policy = Policy(len(self.kernels), earlier=self._times)
 
@@ -105,15 +109,19 @@ class Tuner:
         """
         size = self._space.row(problem)
         allowed = self._allowed(size, among)
+        self._read_folder()
         if allowed.tobytes() in self._settled.get(size, ()):
             return []
-        self._read_folder()
-        belief = self.belief(size, allowed)
-        position = self._policy.next_timing(size, belief, len(self._times.get(size, ())))
-        if position is None:
-            self._settled.setdefault(size, {})[allowed.tobytes()] = self._pick(belief)
+        column = self._next_column(size, allowed)
+        if column is None:
+            pick = self._pick(self.belief(size, allowed))
+            self._settled.setdefault(size, {})[allowed.tobytes()] = pick
+            if self._searches:
+                self._searches.end(self._by_name(size), allowed)
             return []
-        return [self.kernels[belief.columns[position]].name]
+        if self._searches:
+            self._searches.begin(self._by_name(size))
+        return [self.kernels[column].name]
 
     def tell(self, problem: Values, kernel: str, seconds: float | None) -> None:
         """Record a timing. It need not have been asked for, and repeats count by their median.
@@ -151,9 +159,9 @@ class Tuner:
         """
         size = self._space.row(problem)
         allowed = self._allowed(size, among)
+        self._read_folder()
         if allowed.tobytes() in (picks := self._settled.get(size, {})):
             return picks[allowed.tobytes()]
-        self._read_folder()
         history = self._model.history
         columns, seconds = history.at(history.row(size))
         if (ran := np.isfinite(seconds) & np.isin(columns, allowed)).any():
@@ -195,6 +203,25 @@ class Tuner:
             for size in self._times:
                 self._learn(size)
         return self._built[1]
+
+    def _by_name(self, size: Row) -> dict[str, Value]:
+        space = self._space.current
+        return dict(zip(space.names, space.decode(size), strict=True))
+
+    def _next_column(self, size: Row, allowed: np.ndarray) -> int | None:
+        """Return the column to time next. Kernels that earlier runs did not have come first."""
+        tried, is_open = np.array([*self._times.get(size, ())], np.int64), False
+        if self._searches:
+            added = self._searches.added(problem := self._by_name(size), allowed)
+            failed = [x for x, times in self._times.get(size, {}).items() if math.inf in times]
+            is_open = not np.isin(added, failed).all() or self._searches.is_unfinished(problem)
+            ever_tried = self._model.history.everything()[1]
+            if len(added) and len(due := self._policy.due(added, tried, ever_tried)):
+                belief = self.belief(size, due)
+                return int(belief.columns[belief.pick])
+        belief = self.belief(size, allowed)
+        position = self._policy.next_timing(size, belief, len(tried), is_open=is_open)
+        return None if position is None else int(belief.columns[position])
 
     def _column(self, name: str) -> int:
         name = name.name if isinstance(name, Kernel) else name
@@ -240,11 +267,17 @@ class Tuner:
         named = list({record.kernel for record in records if record.kernel})
         column_of = dict(zip(named, match(named, self.kernels).tolist(), strict=True))
         changed = []
+        self._space.settle(records)
         for record in records:
-            if record.kernel and (column := column_of[record.kernel]) >= 0:
+            if not record.kernel or (column := column_of[record.kernel]) < 0:
+                continue
+            try:
                 changed.append(size := self._space.row(record.values))
-                times = self._times.setdefault(size, {}).setdefault(column, [])
-                times.append(record.seconds or math.inf)
+            except InputError as error:
+                log.warning("%s: a timing is passed over: %s", self._folder.path, error)
+                continue
+            times = self._times.setdefault(size, {}).setdefault(column, [])
+            times.append(record.seconds or math.inf)
         for size in dict.fromkeys(changed):
             self._learn(size)
             self._settled.pop(size, None)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mlp_select import limits
+from mlp_select.data.timings.csv_format import Record, space_of
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.gemm.kernels import Kernel, with_distinct_names
 from mlp_select.space.columns import values_of
@@ -36,14 +37,6 @@ def as_seconds(seconds: object) -> float:
             f"found {quote(seconds)}"
         )
     return float(seconds)
-
-
-def _dimension_for(name: str, value: object) -> Dimension:
-    """Return a dimension that holds `value`. Text that spells no whole number is a category."""
-    dimension = Dimension.of(name, [value])
-    if isinstance(value, str) and not value.strip().isdecimal():
-        return Dimension(name, (value,))
-    return dimension
 
 
 def _padded(dimension: Dimension) -> Dimension:
@@ -81,6 +74,12 @@ class GrowingSpace:
         ) != self.with_room:
             self.with_room = padded
 
+    def settle(self, records: Sequence[Record]) -> None:
+        """Let stored timings say which dimensions are whole numbers, if nothing else has."""
+        if records and not self._is_typed:
+            self._become(space_of(self.current.names, records))
+            self._is_typed = True
+
     def row(self, problem: Values) -> tuple[int, ...]:
         """Encode one problem, and add any category that is new."""
         given = problem.tolist() if isinstance(problem, np.ndarray) else problem
@@ -94,7 +93,7 @@ class GrowingSpace:
             found = (Dimension(x.name, (str(y),) if x.categories else ()) for x, y in pairs)
             space = self.current | Space(tuple(found))
         else:
-            space = Space(tuple(map(_dimension_for, self.current.names, values)))
+            space = Space(tuple(map(Dimension.of, self.current.names, ([x] for x in values))))
         row = space.row(values)
         self._become(space)
         self._is_typed = True

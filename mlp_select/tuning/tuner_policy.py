@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from mlp_select.surrogate.belief import Belief
 from mlp_select.surrogate.history import Row
 
@@ -35,10 +37,23 @@ class Policy:
         """Count a timing against the allowance, if its problem was asked about."""
         self._timings += size in self._problems
 
-    def next_timing(self, size: Row, belief: Belief, tried: int) -> int | None:
+    def due(self, added: np.ndarray, tried: np.ndarray, ever_tried: np.ndarray) -> np.ndarray:
+        """Return the `added` columns of which one must be timed, whatever the model expects.
+
+        The model has grown sure of itself without them, so it is no judge until some are timed.
+        `tried` are the columns that were tried on this problem, and `ever_tried` on any.
+        """
+        untried = np.setdiff1d(added, tried)
+        done, unknown = len(added) - len(untried), np.setdiff1d(untried, ever_tried)
+        if len(unknown) and done < _MOST_ALLOWED:
+            return unknown
+        return untried if done < self._allowance else untried[:0]
+
+    def next_timing(self, size: Row, belief: Belief, tried: int, *, is_open: bool) -> int | None:
         """Return the position in `belief` of the kernel to time next, if any is worth it.
 
-        `tried` is the number of kernels that were tried on the problem.
+        `tried` is the number of kernels that were tried on the problem. `is_open` says that any
+        earlier run's search of it was cut short, or lacked some of today's kernels.
         """
         if belief.tried.all():
             return None
@@ -48,7 +63,7 @@ class Policy:
             # A problem at which something has failed is unusual, so its pick is always tried.
             will_run = belief.runs[belief.pick] >= _SURE_TO_RUN and not tried
             return None if will_run and gains.sum() < self._least_gain() else belief.pick
-        least = _GAIN_TO_REOPEN if size in self._earlier else self._least_gain()
+        least = _GAIN_TO_REOPEN if size in self._earlier and not is_open else self._least_gain()
         return None if gains.max() < least or tried >= _MOST_TIMINGS else int(gains.argmax())
 
     def _least_gain(self) -> float:

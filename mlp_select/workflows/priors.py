@@ -11,6 +11,7 @@ from mlp_select.data.discovery import Data
 from mlp_select.data.options import ReadOptions
 from mlp_select.data.packing import unpack_timings
 from mlp_select.data.priors import prior_for
+from mlp_select.data.timings.restarts import TIMINGS
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.inference import numpy_pick
 from mlp_select.inference.selector import Selector
@@ -18,8 +19,6 @@ from mlp_select.space.space import GEMM, Space
 from mlp_select.store.folder import is_selector_folder
 from mlp_select.store.loading import load, selector_folders
 from mlp_select.workflows.reading import Dataset
-
-_TUNED_TIMINGS = "timings.csv"
 
 
 def _of_selector(selector: Selector) -> Benchmarks:
@@ -40,8 +39,8 @@ def _of_selector(selector: Selector) -> Benchmarks:
 
 def _read(old: Data, options: ReadOptions) -> list[Benchmarks]:
     if isinstance(old, str | Path) and (folder := Path(old)).is_dir():
-        if (folder / _TUNED_TIMINGS).is_file():
-            old = folder / _TUNED_TIMINGS
+        if (folder / TIMINGS).is_file():
+            old = folder / TIMINGS
         elif folders := [folder] if is_selector_folder(folder) else selector_folders(folder):
             return [_of_selector(load(x)) for x in folders]
     dataset = Dataset(old, options)

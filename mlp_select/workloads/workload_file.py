@@ -15,7 +15,7 @@ from mlp_select.data.readers.csv_text import CsvFile, find_header
 from mlp_select.data.readers.tables.rows import whole_rows
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.atomic import write_file
-from mlp_select.files.fields import key, plain_spaces
+from mlp_select.files.fields import cell_text, key, plain_spaces, text_cell
 from mlp_select.files.text import PathLike, plain_path
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import Size
@@ -30,7 +30,6 @@ COLUMNS = ("problem_type", "m", "n", "batch", "k", "calls")
 # A file has those of these columns for which the workload has any value.
 _FURTHER_COLUMNS = ("layer", "calls_per_step", "arguments")
 _KEYS = {key(name) for name in (*COLUMNS, *_FURTHER_COLUMNS)}
-_FORMULA_STARTS = "=+-@"  # A spreadsheet would run a cell that starts with one of these.
 
 
 def _label(problem: Problem) -> str:
@@ -54,7 +53,7 @@ def plain_csv(workload: Workload) -> str:
 
 def _further_cells(call: Call) -> tuple[object, ...]:
     arguments = " ".join(f"{name}={value}" for name, value in call.arguments.items())
-    return call.layer.lstrip(_FORMULA_STARTS), call.per_step or "", arguments
+    return text_cell(call.layer), call.per_step or "", arguments
 
 
 def write_workload(workload: Workload, path: PathLike, *, force: bool = False) -> None:
@@ -102,7 +101,8 @@ def _call(cells: Mapping[str, str], table: CsvFile, line: int) -> Call:
         if not 0 <= per_step < 2**31:
             raise InputError(f"{per_step} is no count of calls in a step")
     arguments = _arguments(cells.get("arguments", ""), problem, size)
-    return Call(problem, size, number, arguments, line, cells.get("layer", ""), per_step)
+    layer = cell_text(cells.get("layer", ""))
+    return Call(problem, size, number, arguments, line, layer, per_step)
 
 
 def written_calls(table: CsvFile, log: ReadLog) -> Iterator[Call]:

@@ -285,5 +285,5 @@ def test_a_plain_stand_in_with_no_gpu_and_no_jax_shares_among_processes(tmp_path
 
 def test_a_missing_triton_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ms.InputError, match="pip install triton$"):
+    with pytest.raises(ms.InputError, match=r"pip install triton$"):
         autotune(CONFIGS, ["M"])

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 import mlp_select as ms
+from mlp_select.data.timings.csv_format import Changed
 from mlp_select.data.timings.timing import Timing
-from mlp_select.tuning.timings_file import Changed, TimingsFile, check_names, open_timings
+from mlp_select.tuning.timings_file import TimingsFile, open_timings
 from mlp_select.tuning.timings_folder import TimingsFolder
 
 PROBLEM = ms.Problem("TN", "bf16", epilogue="plain")
@@ -91,12 +92,6 @@ def test_a_second_run_and_another_build_are_refused(path):
             file.on_device(ms.Device("gfx942", "MI300X", 304, revision="def"))
 
 
-@pytest.mark.parametrize("name", ["=SUM(A1)", "two\nlines", " padded"])
-def test_a_name_that_would_not_stay_text_is_refused(name):
-    with pytest.raises(ms.InputError, match="cannot be kept in a CSV"):
-        check_names([ms.Kernel(name)])
-
-
 @pytest.mark.parametrize(
     "save",
     [
@@ -160,7 +155,8 @@ def test_named_dimensions_resume_under_other_categories_and_stay_text(tmp_path):
 
 
 def test_processes_share_a_folder_and_a_cut_line_loses_only_itself(tmp_path):
-    first, second = (TimingsFolder(tmp_path, ["n", "causal"]) for _ in range(2))
+    space = ms.Space.of(["n", "causal"], [(8, True)])
+    first, second = (TimingsFolder(tmp_path, space) for _ in range(2))
     first.append((8, True), A, 0.5)
     assert [(x.values, x.kernel, x.seconds) for x in second.read_new()] == [((8, True), A, 0.5)]
     first.append((9, False), B, None)
@@ -170,4 +166,4 @@ def test_processes_share_a_folder_and_a_cut_line_loses_only_itself(tmp_path):
     second.append((11, True), A, 0.25)
     assert [(x.values, x.status) for x in second.read_new()] == [((9, False), "cannot_run")]
     assert second.read_new() == []
-    assert len(TimingsFolder(tmp_path, ["n", "causal"]).read_new()) == 3
+    assert len(TimingsFolder(tmp_path, space).read_new()) == 3

@@ -32,7 +32,7 @@ from mlp_select.data.readers.refusals import (
     UnusableBenchmarks,
 )
 from mlp_select.data.readers.size_list import starts_as_size
-from mlp_select.data.timings.csv_format import find_columns
+from mlp_select.data.timings.csv_format import columns_in
 from mlp_select.files.packed import is_packed
 from mlp_select.files.text import read_lines
 from mlp_select.hipblaslt.call_log import has_call, joined_lines
@@ -118,7 +118,7 @@ RUNTIME_FILE = Format(
 NETWORK_YAML = Format("YAML", tensile_files.is_network_yaml, tensile_files.read_yaml)
 TUNE_TIMINGS = Format(
     "tune CSV",
-    lambda probe: find_columns(read_lines(probe.path)),
+    lambda probe: columns_in(probe.path),
     _log_reader(lambda path, log: tune_timings.read_files([path], log)),
 )
 TUNABLEOP = Format(
@@ -159,6 +159,7 @@ FORMATS = (
     Format("profile", _is_profile, _workload),
     NETWORK_YAML,
     Format("YAML", _ends_in(*YAML_ENDINGS), tensile_files.read_yaml),
+    TUNE_TIMINGS,
     Format(
         "hipblaslt-bench output",
         lambda probe: probe.table and bench_log.is_bench_output(probe.table),
@@ -169,7 +170,6 @@ FORMATS = (
         lambda x: x.table and wide_csv.is_header(x.table.keys),
         tensile_files.read_wide_csv,
     ),
-    TUNE_TIMINGS,
     Format("CSV", lambda probe: probe.table, table_files.read_csv),
     Format(
         "Tensile client log",

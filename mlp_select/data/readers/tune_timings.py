@@ -11,16 +11,19 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, RawTable
 from mlp_select.data.timings.csv_format import (
     Columns,
+    Parsed,
     Record,
+    columns_in,
     columns_of,
-    parse_lines,
+    parse_file,
     parse_records,
+    space_of,
 )
 from mlp_select.data.timings.table import benchmarks_of, doubts_about, table_of
 from mlp_select.errors import within
-from mlp_select.files.text import read_lines
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
+from mlp_select.space.dimension import Dimension
 from mlp_select.space.space import GEMM, Space
 
 if TYPE_CHECKING:
@@ -53,26 +56,35 @@ def _raw_tables(
     return raw_tables
 
 
-def _tables(parsed: Iterable[tuple[Columns, list[Record], int]], log: ReadLog) -> list[RawTable]:
+def _tables(parsed: Iterable[Parsed], log: ReadLog) -> list[RawTable]:
     """Return the tables for each set of dimensions, problem type and device."""
     groups = defaultdict(list)
     for columns, records, cut_line in parsed:
         log.add("cut_row", cut_line, count=bool(cut_line))
         for record in records:
-            groups[columns.names, record.problem].append(record)
+            groups[columns.is_gemm, columns.names, record.problem].append(record)
     raw_tables = []
-    for (names, problem), records in groups.items():
-        space = GEMM if names == GEMM.names else Space.of(names, {x.values for x in records})
+    for (is_gemm, names, problem), records in groups.items():
+        space = GEMM if is_gemm else space_of(names, records)
         raw_tables += _raw_tables(records, problem, space, log)
     return raw_tables
 
 
-def read_files(paths: Sequence[Path], log: ReadLog) -> list[RawTable]:
-    """Read files of timings as one."""
+def _named_space(columns: Columns | None, namings: Iterable[Sequence[str]]) -> Space | None:
+    """Return a space for the first of `namings` that has the file's dimensions, in any order."""
+    own = sorted(map(str.casefold, columns.names if columns else ()))
+    fitting = (names for names in namings if names and sorted(map(str.casefold, names)) == own)
+    return next((Space(tuple(map(Dimension, names))) for names in fitting), None)
+
+
+def read_files(paths: Sequence[Path], log: ReadLog, dims: Sequence[str] = ()) -> list[RawTable]:
+    """Read files of timings as one. `dims` are the dimensions that the user has named."""
+    headers = list(map(columns_in, paths))
+    namings = [*(x.names for x in headers if x and not x.is_gemm), dims]
     parsed = []
-    for path in paths:
+    for path, columns in zip(paths, headers, strict=True):
         with within(path):
-            parsed.append(parse_lines(list(read_lines(path))))
+            parsed.append(parse_file(path, _named_space(columns, namings)))
     return _tables(parsed, log)
 
 
@@ -80,4 +92,4 @@ def read_frame(table: "InputTable", log: ReadLog) -> list[RawTable]:
     """Read a file of timings that has been loaded as a DataFrame, or saved as Parquet."""
     columns = columns_of(table.header)
     assert columns is not None
-    return _tables([(columns, *parse_records(table.rows(), columns, table.number_format))], log)
+    return _tables([parse_records(table.rows(), columns, table.number_format)], log)

@@ -12,14 +12,11 @@ from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
 from mlp_select.data.cells import CANNOT_RUN, UNTRIED, check_extent
 from mlp_select.data.screening import screen_too_fast
 from mlp_select.data.timings.faults import faulty, impossible
-from mlp_select.data.timings.timing import Timing
+from mlp_select.data.timings.timing import RANKING_STAGES, SEARCH_STAGES, Timing
 from mlp_select.errors import first_few
 from mlp_select.gemm.kernels import Kernel, KernelKey, match
 from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import GEMM, Space
-
-_SEARCH_STAGES = ("search", "neighbour", "rival")
-_STAGES = ("stock", *_SEARCH_STAGES, "confirm")  # The other stages do not rank kernels.
 
 # A kernel's bias is its time in a process of its own over its time among other kernels.
 _LEAST_BIAS = 1.03  # A kernel whose bias is closer than this to the usual one gets the usual one.
@@ -118,10 +115,10 @@ def table_of(
     for timing, is_impossible in zip(timings, impossible(timings, space).tolist(), strict=True):
         row = row_of.get(timing.size)
         column = column_of.get(timing.kernel.key, -1) if timing.kernel else -1
-        if row is None or timing.stage not in _STAGES:
+        if row is None or timing.stage not in RANKING_STAGES:
             continue
         time = None if is_impossible else timing.seconds
-        searched[row] |= timing.stage in _SEARCH_STAGES
+        searched[row] |= timing.stage in SEARCH_STAGES
         faults[row] |= timing.is_fault
         if timing.stage == "stock" and time:
             stock[row], stock_seconds[row] = column, time

@@ -13,8 +13,13 @@ from mlp_select.gemm.kernels import Kernel
 #   verify     a check of the kernel's result, whose time is not used;
 #   confirm    a finalist, timed again in a process of its own;
 #   before     the final comparison, without the tuning;
-#   after      the final comparison, with the tuning.
-Stage = Literal["stock", "search", "neighbour", "rival", "verify", "confirm", "before", "after"]
+#   after      the final comparison, with the tuning;
+#   retried    a crash or a hang, in any of those, that did not settle the pair that was running.
+Stage = Literal[
+    "stock", "search", "neighbour", "rival", "verify", "confirm", "before", "after", "retried"
+]
+SEARCH_STAGES = ("search", "neighbour", "rival")
+RANKING_STAGES = ("stock", *SEARCH_STAGES, "confirm")  # The other stages do not rank kernels.
 Status = Literal["ok", "cannot_run", "wrong", "crashed", "timed_out"]
 
 

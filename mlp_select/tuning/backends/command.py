@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select import limits
-from mlp_select.data.timings.csv_format import check_names
 from mlp_select.data.timings.timing import Pair, Runner, Timing
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import read_lines
@@ -82,7 +81,6 @@ class CommandBackend(OwnKernels):
         assert options.command is not None
         assert options.kernels is not None
         super().__init__(read_kernels(options.kernels), options.space)
-        check_names(self._kernels)
         self._command, self._timeout = options.command, options.timeout or TIMEOUT
         self._stated = parse_problem(None, options.gpu).device
         self._gpus = Gpus(options.devices)

@@ -10,6 +10,7 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
+from mlp_select.data.timings.csv_format import Changed
 from mlp_select.data.timings.timing import Timing
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import check_folder, write_file
@@ -19,7 +20,7 @@ from mlp_select.space.space import Space
 from mlp_select.tuning.backends.backend import Timer
 from mlp_select.tuning.candidates import CalledSize, Calls, as_workload, by_problem
 from mlp_select.tuning.job.budget import Pace
-from mlp_select.tuning.timings_file import Changed, TimingsFile, open_timings
+from mlp_select.tuning.timings_file import TimingsFile, open_timings
 from mlp_select.workloads.workload import read_workload
 from mlp_select.workloads.workload_file import write_workload
 

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.csv_format import check_names
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.device import Device
@@ -125,8 +124,6 @@ def tune(
     candidates, demand = most_wanted(rows, calls, np.random.default_rng(config.seed), space=space)
     if not len(candidates):
         raise InputError(f"{option('sizes')} is empty")
-    if timings is not None:
-        check_names(solutions)
     report = progress or (lambda _: None)
     with open_timings(None if timings is None else Path(timings), space) as file:
         with within(timings):

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mlp_select.data.timings.csv_format import parse_lines
+from mlp_select.data.timings.csv_format import parse_file
 from mlp_select.errors import InputError, within
-from mlp_select.files.text import read_lines
 from mlp_select.gemm.device import Device
 from mlp_select.space.space import GEMM
 from mlp_select.tuning.backends.backend import Backend
@@ -47,7 +46,7 @@ def own_workload(folder: Path) -> Workload:
     timings = defaultdict(list)
     if (folder / TIMINGS).exists():  # An earlier release kept only the timings.
         with within(folder / TIMINGS):
-            for record in parse_lines(list(read_lines(folder / TIMINGS)))[1]:
+            for record in parse_file(folder / TIMINGS, GEMM).records:
                 timings[replace(record.problem, device=Device())].append(record.timing(GEMM))
     if not (types := checked_calls(timings)):
         raise InputError(f"{folder}: holds no workload, so name one after it")

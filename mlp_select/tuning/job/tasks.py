@@ -9,6 +9,7 @@ from statistics import median_low
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.timings.timing import SEARCH_STAGES
 from mlp_select.errors import InputError
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.problem import Problem
@@ -52,8 +53,7 @@ class TypeTask:
     @property
     def searched(self) -> set[Row]:
         """The sizes at which any kernel but the stock pick has been tried."""
-        stages = ("search", "neighbour", "rival")
-        return {x.size for x in self.file.of(self.problem) if x.stage in stages}
+        return {x.size for x in self.file.of(self.problem) if x.stage in SEARCH_STAGES}
 
     def with_measured_times(self) -> "TypeTask":
         """Return the task with the stock picks' times for its guesses, or else typical times."""
