@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from mlp_select.cli import flags, output
+from mlp_select.limits import MIB
 
 if TYPE_CHECKING:
     from mlp_select.exporters.deploy.result import SelectorResult
@@ -53,7 +54,7 @@ def deploy(
         str | None,
         Option(
             help="The least workspace that any caller gives: bytes, or as 64MiB. "
-            "[default: 32MiB, but 76MiB for the exact entries of tune's selectors]"
+            "[default: 32MiB, or what the selectors' callers give if that is less]"
         ),
     ] = None,
     gpu: Annotated[
@@ -92,6 +93,8 @@ def deploy(
     for entry in deployment.entries:
         _print(entry)
     if any(entry.deployed for entry in deployment.entries):
-        print(f"\nWrote {path}. To use it:\n\n{deployment.line}")
+        least = deployment.least_workspace / MIB
+        print(f"\nEvery caller must give {least:g} MiB of workspace or more.")
+        print(f"Wrote {path}. To use it:\n\n{deployment.line}")
     else:
         print(f"\nNothing was deployed: {path} picks just as the install does.")

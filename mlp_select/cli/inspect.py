@@ -123,7 +123,7 @@ def inspect(
 ) -> None:
     """Validate and describe a selector, a library, a workload or benchmark files.
 
-    The exit status is 1 for a deployed library that is stale.
+    The exit status is 1 for a deployed library that is stale or unsafe.
     """
     from mlp_select.workflows.inspect import summarise
 

@@ -12,7 +12,10 @@ def _print_deployment(deployment: dict[str, Any]) -> None:
     for entry in deployment.get("entries", ()):
         state = "deployed" if entry.get("deployed") else f"skipped: {entry.get('reason')}"
         print(f"  '{entry.get('problem_type')}' on '{entry.get('gpu')}': {state}")
-    if deployment["stale"]:
+    if deployment["only_unsafe"]:
+        print("The install has not changed, but the folder is unsafe, so do not use it:")
+        print(*(f"  {change}" for change in deployment["changes"]), sep="\n")
+    elif deployment["stale"]:
         print("It is stale, so do not use it; deploy again. Since then:")
         print(*(f"  {change}" for change in deployment["changes"]), sep="\n")
     else:

@@ -44,6 +44,8 @@ def _print(pick: PickRecord, selection: Selection) -> None:
     kernel = pick["kernel"] or f"({pick.get('status', 'none')})"
     if selection.of_a_build and pick["index"] is not None:
         kernel = f"{pick['index']}  {kernel}"
+    if pick.get("status") == "cannot_run":
+        kernel += "  (cannot run)"
     print(f"{_label(pick)}  {kernel}")
     for rank, name in enumerate(pick["ranked"] if selection.ranks else ()):
         logit = f"  (logit {pick['logits'][rank]:.2f})" if "logits" in pick else ""
@@ -71,7 +73,8 @@ def select(
     problem_type: flags.ProblemType = None,
     gpu: flags.Gpu = None,
     workspace: Annotated[
-        str | None, Option(help="What callers give an installed library. [default: 128MiB]")
+        str | None,
+        Option(help="What callers give an installed library. [default: as logged, or 128MiB]"),
     ] = None,
     csv: Annotated[bool, Option("--csv", help="Print the result as CSV.")] = False,
     json: flags.Json = False,

@@ -110,6 +110,7 @@ class Benchmarks:
         space: The dimensions of a problem.
         strided_winners: TunableOp's winners with their leading dimensions. A selector picks by size
             alone, but the exports that list calls keep such calls apart.
+        workspace: The least bytes of workspace that the workload's calls give, if that is known.
 
     Raises:
         InputError: The arrays do not fit together, or hold a value that is not allowed.
@@ -137,6 +138,7 @@ class Benchmarks:
     pickable: tuple[str, ...] = ()
     space: Space = GEMM
     strided_winners: tuple[StridedWinner, ...] = ()
+    workspace: int | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -315,6 +317,7 @@ def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
         notes=tuple(x for table in tables for x in table.notes),
         files={name: digest for table in tables for name, digest in table.files.items()},
         strided_winners=tuple(x for table in tables for x in table.strided_winners),
+        workspace=min((x.workspace for x in tables if x.workspace is not None), default=None),
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )

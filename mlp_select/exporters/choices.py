@@ -163,7 +163,9 @@ class Chooser:
             return self.by_strides[size][call.leading_dimensions]
         if size in self.measured:
             return self.measured[size]
-        if size in self._overrides.keep_stock or not any(x.holds(size) for x in self._trusted):
+        barred = self._overrides.no_network
+        is_handed_back = size in self._overrides.keep_stock or any(x.holds(size) for x in barred)
+        if is_handed_back or not any(x.holds(size) for x in self._trusted):
             return None
         order = np.argsort(-numpy_pick.logits(self.selector, [size])[0], kind="stable")
         choices = (self._choice(self._network_kernels[i], size, timed=False) for i in order)

@@ -13,11 +13,12 @@ from mlp_select.limits import MIB
 LEAST_WORKSPACE = 32 * MIB  # This is the least that common callers give, such as older PyTorch.
 PYTORCH_WORKSPACE = 76 * MIB  # PyTorch gives hipBLASLt this much by default.
 BENCH_WORKSPACE = 128 * MIB  # hipblaslt-bench gives this much by default.
+WORKSPACE_ENTRY = "workspace_bytes"  # A selector's metadata has what its callers give by this name.
 _UNITS = {"": 1, "k": 1 << 10, "m": MIB, "g": 1 << 30}
 
 
 class Workspace(NamedTuple):
-    """What a kernel needs: `per_tile` bytes for each output tile of each matrix in the batch.
+    """What a kernel needs: `fixed` bytes, and `per_tile` for each output tile of the whole batch.
 
     >>> workspace_of(KernelShape(64, 32, split=4)).needed([100, 32, 1, 512])
     65536.0
@@ -25,6 +26,7 @@ class Workspace(NamedTuple):
 
     tile: tuple[int, int] = (1, 1)
     per_tile: float = 0  # It is infinite if no bound is known.
+    fixed: float = 0
 
     @property
     def is_bounded(self) -> bool:
@@ -35,7 +37,7 @@ class Workspace(NamedTuple):
         """Return the bytes for one size, or for four arrays of dimensions."""
         m, n, batch, _ = size
         tiles_m, tiles_n = (m - 1) // self.tile[0] + 1, (n - 1) // self.tile[1] + 1
-        return float(self.per_tile) * tiles_m * tiles_n * batch
+        return float(self.per_tile) * tiles_m * tiles_n * batch + self.fixed
 
 
 UNBOUNDED = Workspace(per_tile=math.inf)
@@ -44,8 +46,8 @@ UNBOUNDED = Workspace(per_tile=math.inf)
 def workspace_of(shape: KernelShape, *, element_bytes: float = 4) -> Workspace:
     """Return the workspace without which a kernel cannot run.
 
-    A kernel that splits K keeps each partial tile there. A Stream-K kernel needs none: it uses what
-    it is given, and with too little it runs one workgroup for each tile.
+    A kernel that splits K keeps each partial tile there. What a Stream-K kernel needs depends on
+    the GPU and the build, so it is not counted here. `Lookup.most_workspace` adds it.
     """
     if shape.stream_k or shape.split == 1:
         return Workspace()

@@ -37,6 +37,8 @@ _COMPUTE_WORD = re.compile(r"xf32|fp16|f32_(?:fast_)?b?f16")
 # The leading dimensions and batch strides. They hold only at the size that was logged.
 LAYOUT = ("lda", "ldb", "ldc", "ldd", "stride_a", "stride_b", "stride_c", "stride_d")
 
+WORKSPACE = "workspace"
+
 # Every argument that `call_problem` reads.
 PROBLEM_ARGUMENTS = (
     *("transa", "transb", "a_type", "b_type", "c_type", "d_type", "compute_type"),
@@ -70,6 +72,12 @@ def logged_index(call: Mapping[str, str]) -> int | None:
     """Return the index of the solution that ran the call, if its log names one."""
     text = call.get("solution_index", "")
     return int(text) if text.isdecimal() and len(text) < 10 else None
+
+
+def logged_workspace(call: Mapping[str, str]) -> int | None:
+    """Return the bytes of workspace that the caller gave, if its log states them."""
+    text = call.get(WORKSPACE, "")
+    return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
 def _scale_words(call: Mapping[str, str]) -> Iterator[str]:

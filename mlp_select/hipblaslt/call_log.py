@@ -11,7 +11,7 @@ from mlp_select.errors import InputError, within
 from mlp_select.files.fields import key, split, whole
 from mlp_select.files.text import read_lines, without_colours
 from mlp_select.hipblaslt import trace_log
-from mlp_select.hipblaslt.arguments import call_problem, call_size
+from mlp_select.hipblaslt.arguments import WORKSPACE, call_problem, call_size
 from mlp_select.hipblaslt.call import COUNT_KEYS, Call
 
 _MOST_REMEMBERED = 100_000  # Distinct lines whose calls are kept, to save parsing them again.
@@ -25,7 +25,7 @@ _LEADING_COUNT = re.compile(rf'\s*(\d{{1,9}})(?: +|[,;])"?(?:[\w./-]*{_PROGRAM}|
 _UNIQ_COUNT = re.compile(r"(?=[ \d]{7} ) +(\d+) ")  # `uniq -c` pads its count to seven characters.
 _TRAILING_COUNT = re.compile(r"[,;] *(\d+)[\s,;]*$")
 _ALIASES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision", "batch": "batch_count"}
-_ALIASES |= {"transposea": "transa", "transposeb": "transb"}
+_ALIASES |= {"transposea": "transa", "transposeb": "transb", "user_allocated_workspace": WORKSPACE}
 
 
 def _commands(line: str) -> list[str]:
@@ -96,8 +96,12 @@ def logged_calls(path: Path) -> Iterator[Call]:
     """Yield the calls of a log.
 
     A log with several masks on has each call in several forms. Its `[Trace]` lines tell the
-    least, so they are read only if it has nothing else.
+    least, so they are read only if it has nothing else. But only they state the workspace, so the
+    least that they state counts for the calls in the other forms.
     """
+    traced = filter(None, map(trace_log.stated_workspace, read_lines(path)))
+    workspace = min(traced, key=int, default=None)
+    stated = [] if workspace is None else [(WORKSPACE, workspace)]
     column = None
     parsed: dict[str, list[Call]] = {}
     for number, line in joined_lines(path):
@@ -109,7 +113,7 @@ def logged_calls(path: Path) -> Iterator[Call]:
                 parsed.clear()
             with within(f"line {number}"):
                 count, parsed[line] = _count(line, column), []
-                for call in map(_arguments, lists):
+                for call in (_arguments([*stated, *pairs]) for pairs in lists):
                     calls = count * whole(call.pop("call_count", "1"))
                     parsed[line].append(
                         Call(call_problem(call), call_size(call), calls, call, number)

@@ -9,13 +9,14 @@ from functools import lru_cache
 
 from mlp_select.errors import InputError, quote, within
 from mlp_select.gemm.elements import element_type
-from mlp_select.hipblaslt.arguments import call_problem, call_size
+from mlp_select.hipblaslt.arguments import WORKSPACE, call_problem, call_size
 from mlp_select.hipblaslt.call import Call
 
 _ADVICE = "log the calls with HIPBLASLT_LOG_MASK=32 HIPBLASLT_LOG_FILE=calls.%i.log"
 _CALL = re.compile(r"\[(Trace|Api)\] ?\[rocblaslt_matmul\]", re.IGNORECASE)
 _DESCRIPTION = re.compile(r"\b([ABCD]|compute)desc=\[([^\]]*)\]", re.IGNORECASE)
 _POINTER = re.compile(r" \w+Pointer=\w+")
+_WORKSPACE = re.compile(r"workSpaceSizeInBytes=(\d{1,18})(?!\d)", re.IGNORECASE)
 _TYPES = {"R_16F": "f16_r", "R_16BF": "bf16_r", "R_32F": "f32_r", "R_64F": "f64_r"}
 _TYPES |= {"R_8I": "i8_r", "R_32I": "i32_r", "C_32F": "f32_c", "C_64F": "f64_c"}
 _COMPUTE_TYPES = {"16F": "f16_r", "32F": "f32_r", "32XF": "xf32_r", "64F": "f64_r", "32I": "i32_r"}
@@ -32,6 +33,12 @@ _EPILOGUE_PARTS: dict[str, dict[str, str]] = {
 def is_call(line: str) -> bool:
     """Return whether hipBLASLt logged this line for a call of its matmul."""
     return "][" in line and bool(_CALL.search(line))
+
+
+def stated_workspace(line: str) -> str | None:
+    """Return the bytes of workspace that the line of a call states."""
+    found = _WORKSPACE.search(line) if is_call(line) else None
+    return found[1] if found else None
 
 
 def _epilogue(name: str) -> dict[str, str]:
@@ -79,6 +86,8 @@ def traced_calls(lines: Iterable[tuple[int, str]]) -> Iterator[Call]:
         if (found := _CALL.search(line)) and found[1].lower() == "trace":
             descriptions = _DESCRIPTION.findall(_POINTER.sub("", line))
             scalars = re.findall(r" (alpha|beta)=(-?[\d.]+)(?!\S)", line)
+            if workspace := stated_workspace(line):
+                scalars.append((WORKSPACE, workspace))
             with within(f"line {number}"):
                 yield _call(tuple(descriptions), tuple(scalars))._replace(line=number)
             has_calls = True

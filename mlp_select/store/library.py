@@ -14,10 +14,11 @@ from mlp_select.errors import InputError, option, quote
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import MOST_LISTED, Problem, choose, listing
-from mlp_select.gemm.sizes import Size, as_sizes, label
+from mlp_select.gemm.sizes import Size, as_int32, as_sizes, label
 from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.provenance import Provenance
 from mlp_select.inference.selector import Selector
+from mlp_select.limits import MIB
 from mlp_select.space.space import GEMM, Space
 from mlp_select.tensile.logic_lookup import LogicLookup
 from mlp_select.tensile.logic_reader import Logic
@@ -145,9 +146,30 @@ class Library:
         index = int(self.pick((m, n, batch, k)))
         return [] if index == NO_SOLUTION else [self.name(index)]
 
+    def outlook(self, index: int, size: Sequence[int]) -> tuple[str, list[str]]:
+        """Return whether a pick is "ok" or "cannot_run", and any reasons for doubt.
+
+        The runtime checks the workspace of a table's pick, but not that of a network's.
+        """
+        lookup, size = self.lookup, as_int32(np.asarray(size)).tolist()
+        if not isinstance(lookup, Lookup):
+            return "ok", []
+        more = f"more workspace than {lookup.workspace / MIB:g} MiB"
+        if lookup.can_run(index, size) is False:
+            return "cannot_run", [f"the pick needs {more}, so the call fails"]
+        if not lookup.is_starved(index, size):
+            return "ok", []
+        need = f"the pick is Stream-K and may need {more}; in builds around ROCm 7.0"
+        if lookup.strict.pick(size) == index:
+            return "cannot_run", [f"{need} the call then fails"]
+        return "ok", [f"{need} the library then picks another kernel"]
+
     def _kernel_for(self, size: Size) -> Kernel:
         if (index := int(self.pick(size))) == NO_SOLUTION:
             raise InputError(f"no kernel accepts the size {label(size)}")
+        status, reasons = self.outlook(index, size)
+        if status != "ok":
+            log.warning("%s: %s", label(size), *reasons)
         return self.lookup.kernel(index)
 
     def name(self, index: SupportsInt) -> str:

@@ -1,6 +1,5 @@
 """How Tensile's tables of sizes pick, in a built library or in a logic file."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
@@ -39,9 +38,10 @@ def first_that_runs(indices: Iterable[int], size: Size, can_run: CanRun) -> Pick
 def _equality(
     keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
 ) -> PickFunction:
-    entries = defaultdict(list)
+    """Pick from a table of exact sizes. Of entries with one key, only the first is tried."""
+    entries: dict[tuple[int, ...], list[int]] = {}
     for key, index in zip(keys, indices, strict=True):
-        entries[tuple(key)].append(index)
+        entries.setdefault(tuple(key), [index])
     return lambda size: first_that_runs(entries.get(size, ()), size, can_run)
 
 
@@ -57,16 +57,18 @@ def _grid(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun
 
 
 def _ranges(keys: Sequence[Sequence[int]], indices: Sequence[int], can_run: CanRun) -> PickFunction:
-    """Pick from a table whose keys have each dimension's least and greatest value, or -1."""
+    """Pick from a table whose keys have each dimension's least and greatest value, or -1.
+
+    Of the ranges that hold a size, only the first in the order of the keys is tried.
+    """
     bounds = np.array(keys, np.int64).reshape(len(keys), 4, 2)
     low, high = bounds[..., 0], bounds[..., 1]
 
     def pick(size: Size) -> Pick:
         given = np.array([size])
         rows = np.flatnonzero(((low <= given) & ((given <= high) | (high < 0))).all(axis=1))
-        holders = {indices[row] for row in rows.tolist()}
-        # Which of several ranges the runtime prefers is not known.
-        return None if len(holders) > 1 else first_that_runs(holders, size, can_run)
+        first = sorted(rows.tolist(), key=lambda row: tuple(keys[row]))[:1]
+        return first_that_runs([indices[row] for row in first], size, can_run)
 
     return pick
 

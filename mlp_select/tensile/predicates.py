@@ -1,5 +1,6 @@
 """Predicate trees, as built library files hold them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,14 @@ def terms(predicate: Predicate) -> Iterator[Predicate]:
         yield from terms(predicate["value"])
     else:
         yield predicate
+
+
+def launch_threads(solution: Mapping[str, Any]) -> int:
+    """Return a solution's threads in one workgroup if `LaunchLimits` bounds its grid, or else 0."""
+    names = {term["type"] for term in terms(solution.get("taskPredicate", ALWAYS))}
+    mapping = solution.get("sizeMapping", {})
+    is_limited = "LaunchLimits" in names and not mapping.get("streamK")
+    return math.prod(mapping.get("workGroup", [0])) if is_limited else 0
 
 
 def problem_terms(solution: Mapping[str, Any]) -> Iterator[Predicate]:

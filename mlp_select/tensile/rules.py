@@ -13,7 +13,7 @@ from typing import Any
 from mlp_select.errors import InputError
 from mlp_select.gemm.predicates import ANY_SIZE, Rule
 from mlp_select.gemm.sizes import INT32_MAX
-from mlp_select.tensile.predicates import Predicate, problem_terms
+from mlp_select.tensile.predicates import Predicate, launch_threads, problem_terms
 from mlp_select.tensile.types import Operands
 
 M, N, BATCH, K = range(4)
@@ -23,6 +23,7 @@ BY_INDEX = ("SizeEqual", "SizeMultiple", "SizeGreaterThan", "SizeLessThan")
 WORKSPACE_BYTES = 128 << 20
 _ADDRESSABLE_BYTES = 2**32
 _GRID_TILES = 2**24
+_GRID_THREADS = 2**32 - 1
 _SYNCHRONISER_SLOTS = 409_600
 _WAVE_THREADS = 64
 
@@ -176,4 +177,20 @@ def rule_from_runtime(solution: Mapping[str, Any], types: Operands) -> Rule:
         # The size in a stored WorkspaceCheck may or may not include the split, so it is not used.
         yield "WorkspaceCheck", solution.get("sizeMapping", {}).get("globalSplitU", 1)
 
-    return rule_of(tests(), types)
+    rule = rule_of(tests(), types)
+    if not (threads := launch_threads(solution)):
+        return rule
+    mapping = solution["sizeMapping"]
+    most = _positive(_GRID_THREADS // (threads * max(mapping.get("globalSplitU", 1), 1)))
+    tile = tuple(map(_positive, mapping["macroTile"][:2]))
+    return rule._replace(tile=tile, max_tiles=min(most, rule.max_tiles or most))
+
+
+def launch_terms(solution: Mapping[str, Any]) -> Iterator[Predicate]:
+    """Yield a predicate of the problem that fails wherever the solution's `LaunchLimits` does."""
+    if threads := launch_threads(solution):
+        mapping = solution["sizeMapping"]
+        factor = threads * _GRID_TILES // _GRID_THREADS + 1
+        split = max(mapping.get("globalSplitU", 1), 1) * factor
+        value = [*mapping["macroTile"][:2], split]
+        yield {"type": "WorkgroupNumberCheck", "index": 0, "value": value}

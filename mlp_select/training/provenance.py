@@ -12,6 +12,7 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.packing import pack_timings, unpack_timings
 from mlp_select.data.screening import exclude
 from mlp_select.gemm.sizes import find_rows
+from mlp_select.gemm.workspace import WORKSPACE_ENTRY
 from mlp_select.inference.metadata import Metadata
 from mlp_select.inference.provenance import Provenance, pack_sizes
 from mlp_select.inference.selector import Selector
@@ -26,6 +27,8 @@ def provenance_entries(benchmarks: Benchmarks, config: Config, init: Selector | 
     entries: dict[str, object] = {"seed": config.seed, "simulated": benchmarks.simulated}
     entries |= {"fine_tuned": init is not None, "version.mlp-select": __version__}
     entries |= {f"version.{name}": importlib.metadata.version(name) for name in _LIBRARIES}
+    if benchmarks.workspace is not None:
+        entries[WORKSPACE_ENTRY] = benchmarks.workspace
     paths = {Path(file).absolute(): digest for file, digest in benchmarks.files.items()}
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
     entries |= {f"sha256.{path.relative_to(root).as_posix()}": paths[path] for path in paths}

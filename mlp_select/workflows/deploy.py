@@ -7,7 +7,7 @@ from mlp_select.errors import first_few, option, within
 from mlp_select.exporters.deploy.job import deploy_selectors
 from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.workspace import LEAST_WORKSPACE, as_bytes
+from mlp_select.gemm.workspace import as_bytes
 from mlp_select.inference.picker import require_gemm
 from mlp_select.inference.selector import Selector
 from mlp_select.store.loading import Selectors, load_all
@@ -71,7 +71,8 @@ def deploy(
         library: The install's folder, which is never written to. By default it is looked for in
             `HIPBLASLT_TENSILE_LIBPATH`, below `ROCM_PATH`, and in PyTorch's wheel.
         workspace: The least workspace that any caller gives, in bytes or as text such as "64MiB".
-            The default is 32 MiB. For selectors from `tune`, exact entries may use PyTorch's 76.
+            The default is 32 MiB, or less if the selectors record that their callers give less.
+            Exact entries may use all that those are recorded to give.
         gpu: The GPU, such as "gfx942 304cu", if the selectors do not say or differ.
         check: Whether to skip a selector that is no better than stock on its held-out sizes.
         force: Whether `output` may hold other files.
@@ -96,8 +97,6 @@ def deploy(
         with within(named[0][0]):
             require_gemm(named[0][1], "deploying")
     _warn_of_lost_hand_backs(named)
-    if workspace is None and not any(selector.provenance.overrides for _, selector in named):
-        workspace = LEAST_WORKSPACE
     return deploy_selectors(
         named,
         output,

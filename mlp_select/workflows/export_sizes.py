@@ -17,6 +17,7 @@ from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, 
 from mlp_select.errors import InputError, option, within
 from mlp_select.exporters import tunableop
 from mlp_select.exporters.choices import Choice, Chooser, chooser
+from mlp_select.exporters.deploy.overrides import callers_workspace
 from mlp_select.exporters.override import (
     OverrideRow,
     encode_override,
@@ -47,6 +48,15 @@ class Encoded(NamedTuple):
     content: bytes
     rows: int  # The rows that name a solution.
     left: int  # The calls that are left to the library's own choice.
+
+
+def _workspace(given: int | str | None, selectors: Named, workload: Sources | None) -> int:
+    """Return the workspace that is given, or else the least that any caller is known to give."""
+    if given is not None:
+        return as_bytes(given)
+    logged = None if workload is None else read_workload(workload).least_workspace()
+    known = callers_workspace(selector for _, selector in selectors)
+    return min(x for x in (LEAST_WORKSPACE, logged, *known) if x is not None)
 
 
 def _choosers(selectors: Named, library: PathLike | None, workspace: int) -> list[Chooser]:
@@ -152,10 +162,10 @@ def override_file(
     workload: Sources | None = None,
     revision: str | None = None,
     library: PathLike | None = None,
-    workspace: int | str = LEAST_WORKSPACE,
+    workspace: int | str | None = None,
 ) -> Encoded:
     """Return hipBLASLt's override file. It checks each row's solution, so a prediction is safe."""
-    offered = _choosers(selectors, library, as_bytes(workspace))
+    offered = _choosers(selectors, library, _workspace(workspace, selectors, workload))
     calls, revision = list(_calls(workload, offered)), _revision(offered, revision)
     chosen = [(call, choice) for call, own in calls if own and (choice := own.best(call))]
     ours, theirs = defaultdict(list), defaultdict(list)
@@ -249,11 +259,11 @@ def tunableop_file(
     workload: Sources | None = None,
     validators: PathLike | None = None,
     library: PathLike | None = None,
-    workspace: int | str = LEAST_WORKSPACE,
+    workspace: int | str | None = None,
 ) -> Encoded:
     """Return TunableOp's result file. By default its validators are the workload's own."""
     # PyTorch refuses a kernel that needs all of its workspace.
-    offered = _choosers(selectors, library, max(as_bytes(workspace) - 1, 0))
+    offered = _choosers(selectors, library, max(_workspace(workspace, selectors, workload) - 1, 0))
     listed = {path: _tunable(path) for path in _files(workload)}
     files = listed if validators is None else {Path(validators): _tunable(validators)} | listed
     stated = (file.validators for file in files.values() if file.validators or validators)

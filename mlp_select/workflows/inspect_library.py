@@ -10,7 +10,7 @@ from mlp_select.tensile.stock import StockLibrary, open_library
 from mlp_select.tensile.stock.call import parse_problem
 from mlp_select.tensile.stock.catalogue import count_solutions, entries
 from mlp_select.tensile.stock.folder import export_line, top_name
-from mlp_select.tensile.stock.staleness import staleness
+from mlp_select.tensile.stock.staleness import emptied, staleness
 
 Summary = dict[str, Any]
 
@@ -36,13 +36,15 @@ def _shards(stock: StockLibrary, architecture: str, wanted: Problem) -> list[Sum
 def _deployment(stock: StockLibrary, install: PathLike | None) -> Summary | None:
     if (manifest := stock.manifest) is None:
         return None
-    changes = staleness(stock, None if install is None else open_library(install))
+    source = None if install is None else open_library(install)
+    changes = staleness(stock, source)
     return {
         **manifest.details,
         "library": str(manifest.library),
         "patched": list(manifest.patched),
         "stale": bool(changes),
         "changes": changes,
+        "only_unsafe": bool(changes) and changes == emptied(stock, source),
         "line": None if changes else export_line(next(iter(stock.folders.values()))),
     }
 

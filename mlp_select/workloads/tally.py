@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from mlp_select.hipblaslt.arguments import LAYOUT
+from mlp_select.hipblaslt.arguments import LAYOUT, WORKSPACE
 from mlp_select.hipblaslt.call import Call
 
 # Calls of one problem type and size are kept apart if they differ in one of these arguments.
-_DISTINGUISHING = (*LAYOUT, "solution_index")
+_DISTINGUISHING = (*LAYOUT, "solution_index", WORKSPACE)
 
 
 def tallied(calls: Iterable[Call]) -> list[Call]:

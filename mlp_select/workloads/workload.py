@@ -16,6 +16,7 @@ from mlp_select.files.text import PathLike
 from mlp_select.gemm.epilogue import serves
 from mlp_select.gemm.problem import Problem, choose
 from mlp_select.gemm.sizes import find_rows
+from mlp_select.hipblaslt.arguments import logged_workspace
 from mlp_select.hipblaslt.call import Call
 from mlp_select.workloads.sources import Reading, listed_rows, no_sizes, read_source
 from mlp_select.workloads.tally import rows_of
@@ -91,6 +92,17 @@ class Workload:
             for own in variants:
                 number = own.number * (call.number / total)  # A caller may have replaced `calls`.
                 yield call._replace(number=number, arguments=own.arguments)
+
+    def least_workspace(self, unstated: int | None = None) -> int | None:
+        """Return the least bytes of workspace that a call gives, or None if no log states any.
+
+        A call whose log does not tell counts as giving `unstated`, if that is given.
+        """
+        arguments = (*self.arguments, *(call.arguments for own in self.variants for call in own))
+        stated = set(map(logged_workspace, arguments))
+        if stated <= {None}:
+            return None
+        return min(x for x in (unstated if y is None else y for y in stated) if x is not None)
 
     def fits(self, problem: Problem) -> np.ndarray:
         """Return which rows this problem's kernels can run, by transposes, types and epilogue.
@@ -240,4 +252,6 @@ def weighted_by(benchmarks: Benchmarks, workload: Workload, file: str) -> Benchm
     }
     notes = [note(x, int(workload.calls[y].sum()), file=file) for x, y in doubts.items() if y.any()]
     calls = np.bincount(rows[used], workload.calls[used], len(benchmarks.sizes))
-    return replace(benchmarks, calls=calls, notes=(*benchmarks.notes, *workload.notes, *notes))
+    notes = [*benchmarks.notes, *workload.notes, *notes]
+    workspace = workload.least_workspace()
+    return replace(benchmarks, calls=calls, notes=tuple(notes), workspace=workspace)

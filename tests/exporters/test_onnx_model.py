@@ -55,5 +55,5 @@ def test_the_metadata_names_each_logit():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ms.InputError, match="pip install onnx$"):
+    with pytest.raises(ms.InputError, match=r"pip install onnx$"):
         encode_onnx(exported.foreign())

@@ -58,7 +58,8 @@ def _held_out(
     speed = placement.speed_of(picks)
     instead = np.minimum(efficiency_of(speed, benchmarks.best), scored)
     efficiency = np.where(differs & ~np.isnan(speed), instead, scored)
-    return np.where(np.array(picks) == NO_SOLUTION, stock, efficiency)
+    is_stock = (np.array(picks) == NO_SOLUTION) | placement.answered_earlier
+    return np.where(is_stock, stock, efficiency)
 
 
 def _from_scores(placement: Placement) -> Gain:
@@ -82,7 +83,9 @@ def expected_gain(plan: Plan) -> Gain:
     benchmarks, scored = plan.placement.timings
     stock, gain = _stock_speed(plan.placement, benchmarks), Gain()
 
-    ours = np.array([plan.exact.get(tuple(x), (0, np.nan))[1] for x in benchmarks.sizes.tolist()])
+    is_starved = plan.placement.lookup.is_starved
+    as_timed = {x: speed for x, (index, speed) in plan.exact.items() if not is_starved(index, x)}
+    ours = np.array([as_timed.get(tuple(size), np.nan) for size in benchmarks.sizes.tolist()])
     timed = (stock > 0) & (benchmarks.kind == "timings")
     if timed.any():
         work = flops(benchmarks.sizes) * (1 if benchmarks.calls is None else benchmarks.calls)

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
 from mlp_select.exporters.deploy.gain import expected_gain
+from mlp_select.exporters.deploy.overrides import callers_workspace
 from mlp_select.exporters.deploy.patch import Plan, patched_shards
 from mlp_select.exporters.deploy.placement import Placement, place
 from mlp_select.exporters.deploy.planning import plan_all, rival_of
@@ -78,6 +80,13 @@ def _result(name: str, plan: Plan, check: bool) -> SelectorResult:
     return SelectorResult(name, problem, None, placement.shard, *counts, gain, notes)
 
 
+def _usual_workspace(selectors: Sequence[Selector]) -> int:
+    """Return the least that the selectors' callers are known to give, or else a default."""
+    is_from_tune = any(selector.provenance.overrides for selector in selectors)
+    default = PYTORCH_WORKSPACE if is_from_tune else LEAST_WORKSPACE
+    return min(callers_workspace(selectors), default=default)
+
+
 def deploy_selectors(
     selectors: Sequence[tuple[str, Selector]],
     output: PathLike,
@@ -88,15 +97,18 @@ def deploy_selectors(
     check: bool = True,
     force: bool = False,
     link: bool = False,
+    timed_with: Mapping[str, Any] | None = None,
 ) -> Deployment:
     """Do the work of `deploy`, for selectors that are loaded and named.
 
-    With no `workspace`, exact entries are for PyTorch's, and the network is safe with the least.
+    `timed_with` are the options with which `tune` has timed the folder, which the manifest keeps.
     """
-    # The runtime passes over an exact entry that needs more than its caller gives, so entries may
-    # count on PyTorch's workspace. It never checks a network's pick, so the network may not.
-    for_network = LEAST_WORKSPACE if workspace is None else workspace
-    workspace = PYTORCH_WORKSPACE if workspace is None else workspace
+    for_network = workspace
+    if workspace is None or for_network is None:
+        # The runtime passes over an exact entry that needs more than its caller gives, so entries
+        # may count on the usual workspace. It never checks a network's pick, so that may not.
+        workspace = _usual_workspace([selector for _, selector in selectors])
+        for_network = min(workspace, LEAST_WORKSPACE)
     replaces = replaceable_files(Path(output), install, force=force)
     device = parse_problem(None, gpu)
     entries: dict[int, SelectorResult] = {}
@@ -130,7 +142,9 @@ def deploy_selectors(
         install.folders[architecture],
         workspace,
         tuple(entries[i] for i in sorted(entries)),
+        for_network,
     )
+    details = {x: deployment.to_dict()[x] for x in ("workspace", "least_workspace", "entries")}
     write_deployment(
         Path(output),
         install,
@@ -138,6 +152,6 @@ def deploy_selectors(
         patched_shards(plans.values()),
         link=link,
         replaces=replaces,
-        details={key: deployment.to_dict()[key] for key in ("workspace", "entries")},
+        details=details | ({"timed_with": dict(timed_with)} if timed_with else {}),
     )
     return deployment

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import le
 
 import numpy as np
 
@@ -14,14 +15,17 @@ from mlp_select.inference.selector import Selector
 from mlp_select.network.ranges import Box
 from mlp_select.network.weights import Layer
 from mlp_select.tensile.library import encode_node
+from mlp_select.tensile.matching import NO_SOLUTION, table_picker
 from mlp_select.tensile.predicates import ALWAYS, Predicate, problem_terms
+from mlp_select.tensile.rules import launch_terms
 from mlp_select.tensile.stock.call import narrowing
 from mlp_select.tensile.stock.conditions import for_call
-from mlp_select.tensile.stock.lookup import Lookup, is_exact
-from mlp_select.tensile.stock.shard import Node, Shard, reading
+from mlp_select.tensile.stock.lookup import Lookup, is_exact, is_ranges
+from mlp_select.tensile.stock.shard import Node, Shard, entries_of, reading, with_entries
 from mlp_select.tensile.validation import PROBLEM_FEATURES
 
 _NEVER_PICKED = -1e6  # This is the logit of a kernel that only another network of the shard has.
+_UNCALLED_M = 2**40  # No call has an M this large.
 
 ExactEntries = Mapping[Size, tuple[int, float]]  # Each size has a solution index and its speed.
 
@@ -34,7 +38,7 @@ class Plan:
     order: Sequence[int]  # The solutions of all the networks in its shard, by logit.
     tiers: Sequence[Tier]
     exact: ExactEntries
-    left_out: Collection[Size]  # Sizes that the network's rows turn away, so that stock picks.
+    left_out: Collection[Box]  # Sizes that the network's rows turn away, so that stock picks.
     guards: Sequence[Predicate]  # Predicates that turn away the calls of other selectors.
     notes: tuple[str, ...]
 
@@ -62,6 +66,14 @@ def _within(box: Box) -> Iterator[Predicate]:
         yield {"type": "SizeInRange", "index": index, "value": value}
 
 
+def _outside(box: Box) -> Predicate:
+    return {"type": "Not", "value": _all_of(_within(box))}
+
+
+def _overlap(first: Box, second: Box) -> bool:
+    return all(map(le, first.low, second.high)) and all(map(le, second.low, first.high))
+
+
 def _network_node(placement: Placement, solutions: tuple[int, ...], tier: Tier) -> Node:
     selector = placement.selector
     network = selector.network
@@ -79,12 +91,9 @@ def _network_row(plan: Plan, tier: Tier) -> Node:
     solutions = tuple(plan.order[: tier.kernels])
     predicates = [*_within(tier.box), *plan.guards]
     for index in solutions:
-        predicates += problem_terms(plan.placement.lookup.solution(index))
-    predicates += [
-        {"type": "Not", "value": _all_of(_within(Box(size, size)))}
-        for size in plan.left_out
-        if tier.box.holds(size)
-    ]
+        solution = plan.placement.lookup.solution(index)
+        predicates += [*problem_terms(solution), *launch_terms(solution)]
+    predicates += [_outside(box) for box in plan.left_out if _overlap(box, tier.box)]
     return {
         "predicate": _all_of(predicates),
         "library": _network_node(plan.placement, solutions, tier),
@@ -109,13 +118,42 @@ def _exact_row(entries: ExactEntries, guards: Sequence[Predicate]) -> Node:
     }
 
 
-def _without_entries(node: Node, sizes: Collection[Size]) -> Node:
+def _with_keys_moved(table: Node, sizes: Collection[Size]) -> Node:
+    """Return an exact table whose entries for these sizes have a key that no call has.
+
+    They are not removed. Builds around ROCm 7.0 crash on an empty table, and a solution that no
+    table names leaves the list of all solutions, from which TunableOp takes its candidates.
+    """
+    entries = entries_of(table)
+    moved = [
+        {**entry, "key": [_UNCALLED_M + entry["key"][0], *entry["key"][1:]]}
+        if tuple(entry["key"]) in sizes
+        else entry
+        for entry in entries
+    ]
+    return table if moved == entries else with_entries(table, moved)
+
+
+def _with_sizes_barred(table: Node, sizes: Collection[Size]) -> Node:
+    """Return a table of ranges below a row that turns these sizes away.
+
+    The row above it keeps its predicate, by whose type the runtime knows when to skip it.
+    """
+    keys = [entry["key"] for entry in entries_of(table)]
+    answers = table_picker("Range", keys, [0] * len(keys), lambda index, size: True)
+    held = [_outside(Box(x, x)) for x in sorted(sizes) if answers(x) != NO_SOLUTION]
+    row = {"predicate": _all_of(held), "library": table}
+    return {"type": "Problem", "rows": [row]} if held else table
+
+
+def _passing_on(node: Node, sizes: Collection[Size]) -> Node:
+    """Return a stock tree whose exact tables and ranges no longer answer for these sizes."""
     if "rows" in node:
-        rows = [{**row, "library": _without_entries(row["library"], sizes)} for row in node["rows"]]
+        rows = [{**row, "library": _passing_on(row["library"], sizes)} for row in node["rows"]]
         return {**node, "rows": rows}
-    if not is_exact(node):
-        return node
-    return {**node, "table": [entry for entry in node["table"] if tuple(entry["key"]) not in sizes]}
+    if is_exact(node):
+        return _with_keys_moved(node, sizes)
+    return _with_sizes_barred(node, sizes) if is_ranges(node) else node
 
 
 def _with_rows(library: Node, rows: Sequence[Node]) -> Node:
@@ -134,7 +172,7 @@ class Patch:
         self._logits: dict[Shard, dict[int, int]] = defaultdict(dict)
 
     def add_exact(self, lookup: Lookup, exact: ExactEntries, guards: Sequence[Predicate]) -> None:
-        """Add each entry to its solution's shard, and remove its size from the earlier shards."""
+        """Add each entry to its solution's shard, and make the earlier shards pass its size on."""
         entries: dict[str | None, dict[Size, tuple[int, float]]] = defaultdict(dict)
         for size, entry in exact.items():
             name = lookup.shard_of(entry[0])
@@ -158,7 +196,7 @@ class Patch:
         contents = {}
         for shard in dict.fromkeys([*self._rows, *self._removed]):
             with reading(shard.path):
-                library = _without_entries(shard.library, self._removed[shard])
+                library = _passing_on(shard.library, self._removed[shard])
                 if self._rows[shard] or library != shard.library:
                     library = _with_rows(library, self._rows[shard])
                     contents[shard.path.name] = shard.patched(library, self._logits[shard])

@@ -48,6 +48,19 @@ class Placement:
         return [self.lookup.pick(size) for size in self.measured.tolist()]
 
     @cached_property
+    def knows_stock_picks(self) -> bool:
+        """Whether `lookup` gives the stock picks that were seen, wherever it gives one at all."""
+        seen = self.overrides.stock_picks
+        return all(self.lookup.pick(size) in (None, x.index) for size, x in seen.items())
+
+    @cached_property
+    def answered_earlier(self) -> np.ndarray:
+        """Whether an earlier shard answers before the network, at each measured size."""
+        earlier = self.lookup.shard_names[: self.lookup.shard_names.index(self.shard)]
+        shards = (None if x is None else self.lookup.shard_of(x) for x in self.stock_picks)
+        return np.array([shard in earlier for shard in shards], bool)
+
+    @cached_property
     def _row_of(self) -> dict[Size, int]:
         return {tuple(size): row for row, size in enumerate(self.measured.tolist())}
 
@@ -131,6 +144,11 @@ def place(selector: Selector, lookup: Lookup, network_workspace: int) -> Placeme
             f"name, nor by a name that only one solution has ({names}). It is from another "
             f"build, or its log names no solutions; time this build, and train with "
             f"{option('library')}"
+        )
+    if not shares and (settings := lookup.call.switches.settings) and any(shards):
+        raise InputError(
+            f"with {first_few(settings)} the library never reaches its kernels; unset that here "
+            "and in the program, or time the kernels with it"
         )
     if not shares:
         raise InputError(

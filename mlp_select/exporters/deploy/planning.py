@@ -13,6 +13,8 @@ from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.exporters.deploy.tiers import choose_tiers, order_solutions
 from mlp_select.gemm.sizes import Size
 from mlp_select.limits import MIB
+from mlp_select.network.ranges import Box
+from mlp_select.tensile.stock.lookup import is_ranges, leaves
 
 
 def _meet(first: Placement, second: Placement) -> bool:
@@ -52,7 +54,15 @@ def _notes(placement: Placement, exact: ExactEntries) -> Iterator[str]:
     if starved and not placement.selector.provenance.overrides:  # `tune` times them as they are.
         yield (
             f"at {starved} measured sizes the kernel is Stream-K, and could use more than "
-            f"{option('workspace')}. It still runs, but may be slower than it was timed"
+            f"{option('workspace')}. Builds around ROCm 7.0 then pass over it, and in later ones "
+            "it may be slower than it was timed, so no gain is counted there"
+        )
+    limit = placement.network_workspace
+    if too_large := sum(lookup.most_workspace(index).fixed > limit for index in kernels):
+        yield (
+            f"{too_large} of its kernels are Stream-K and may need more than {limit / MIB:g} MiB "
+            f"of workspace, so the network does without them. If every caller gives more, say so "
+            f"with {option('workspace')}"
         )
     if placement.timings is None:
         return
@@ -65,21 +75,49 @@ def _notes(placement: Placement, exact: ExactEntries) -> Iterator[str]:
         yield f"at {count} measured sizes the best kernel {cause}; the next best is used"
 
 
+def _hiding_notes(plan: Plan) -> Iterator[str]:
+    """Yield what may keep calls from reaching the plan's rows."""
+    lookup, shard = plan.placement.lookup, plan.placement.shard
+    used = {lookup.shard_of(index) for index, _ in plan.exact.values()} | {shard}
+    settings = {x for name in used if name for x in lookup.switches_that_hide(name)}
+    if settings:
+        yield (
+            f"with {' or '.join(sorted(settings))} the library answers from other tables first, so "
+            "a program that runs with that gains nothing. 0 is the same as not set"
+        )
+    earlier = map(lookup.shard, lookup.shard_names[: lookup.shard_names.index(shard)])
+    if plan.tiers and any(
+        is_ranges(x) for own in earlier for x in leaves(own.library, lookup.call)
+    ):
+        yield (
+            "a stock table of ranges comes before the network, so within those ranges only the "
+            "measured sizes change"
+        )
+
+
+def _stock_entry(placement: Placement, size: Size) -> int | None:
+    """Return the stock pick, if it is certain and an entry in the network's shard can name it."""
+    lookup = placement.lookup
+    pick = lookup.pick(size) if placement.knows_stock_picks else None
+    if pick is None or pick not in lookup.shard(placement.shard).solutions:
+        return None
+    return pick if pick == lookup.strict.pick(size) else None
+
+
 def _handed_back(plan: Plan, sizes: Collection[Size], *, by_entry: bool) -> Plan:
     """Return the plan with none of our picks at these sizes.
 
     With `by_entry`, a size whose stock pick is known and in the network's shard gets an exact entry
     for it. That is far smaller than turning the size away in each of the network's rows.
     """
-    lookup, exact, left_out = plan.placement.lookup, dict(plan.exact), set(plan.left_out)
-    own_solutions = lookup.shard(plan.placement.shard).solutions
+    exact, left_out = dict(plan.exact), set(plan.left_out)
     for size in sizes:
-        pick = lookup.pick(size) if by_entry else None
-        if pick is not None and pick in own_solutions:
+        pick = _stock_entry(plan.placement, size) if by_entry else None
+        if pick is not None:
             exact[size] = pick, 0.0
         else:
             exact.pop(size, None)
-            left_out.add(size)
+            left_out.add(Box(size, size))
     return replace(plan, exact=exact, left_out=sorted(left_out))
 
 
@@ -99,8 +137,10 @@ def _plan(placement: Placement, order: list[int], others: list[Placement]) -> Pl
             exact[size] = index, placement.speed_at(size, index)
     if lost := len(keep_stock) - len(set(overrides.keep_stock)):
         notes.append(f"at {lost} sizes the kernel that tune chose cannot be used, so stock picks")
-    plan = Plan(placement, order, tiers, exact, (), guards_against(placement, others), tuple(notes))
-    return _handed_back(plan, keep_stock, by_entry=True)
+    guards = guards_against(placement, others)
+    plan = Plan(placement, order, tiers, exact, overrides.no_network, guards, ())
+    plan = _handed_back(plan, keep_stock, by_entry=True)
+    return replace(plan, notes=(*_hiding_notes(plan), *notes))
 
 
 def plan_all(placements: Mapping[int, Placement]) -> dict[int, Plan]:
@@ -121,7 +161,9 @@ def plan_all(placements: Mapping[int, Placement]) -> dict[int, Plan]:
             for x in plans.values()
             if x.placement in others(own) and not guards_against(own, [x.placement])
         )
-        return _handed_back(plan, {size for x in passed_on for size in x}, by_entry=False)
+        boxes = {box for x in passed_on for box in x}
+        plan = replace(plan, left_out=[*plan.left_out, *boxes])
+        return _handed_back(plan, [low for low, high in boxes if low == high], by_entry=False)
 
     plans = {i: _plan(x, order(x.shard), others(x)) for i, x in placements.items()}
     return {i: with_others_hand_backs(plan) for i, plan in plans.items()}

@@ -66,12 +66,14 @@ class Deployment:
         library: The folder of the install that it was made from.
         workspace: The bytes of workspace that the exact entries were chosen for.
         entries: For each selector, whether it was `deployed`, or else the `reason`, and its `gain`.
+        least_workspace: The bytes of workspace that every caller must give.
     """
 
     libpath: Path
     library: Path
     workspace: int
     entries: tuple[SelectorResult, ...]
+    least_workspace: int = 0
 
     @property
     def line(self) -> str:
@@ -85,5 +87,6 @@ class Deployment:
             "line": self.line,
             "library": str(self.library),
             "workspace": self.workspace,
+            "least_workspace": self.least_workspace,
             "entries": [entry.to_dict() for entry in self.entries],
         }

@@ -6,7 +6,7 @@ of its shard. So the shard's kernels are put in one order, the least demanding f
 row with a box of sizes and the first few kernels of that order. The longer tiers are tried first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class _Sampled(NamedTuple):
 
     sizes: np.ndarray
     accepts: np.ndarray  # Whether the solution's predicates pass.
-    fits: np.ndarray  # Whether the workspace is enough.
+    fits: np.ndarray  # Whether the workspace is enough in every build.
     logits: np.ndarray
     efficiency: np.ndarray  # As the logits imply it, against the best solution that can run.
 
@@ -77,12 +77,18 @@ def _sampled(placement: Placement, order: Sequence[int]) -> _Sampled:
     rng = np.random.default_rng(0)
     sizes = sampling.moved(rng.choice(placement.measured, _SAMPLES), _SAMPLE_OCTAVES, rng)
     accepts = _accepts(placement, order, sizes)
-    needs = [placement.lookup.workspace_of(index).needed(tuple(sizes.T)) for index in order]
-    fits = np.column_stack(needs) <= _limit(placement)
+    lookup = placement.lookup
+
+    def within_limit(need_of: Callable[[int], Workspace]) -> np.ndarray:
+        needs = [need_of(index).needed(tuple(sizes.T)) for index in order]
+        return np.column_stack(needs) <= _limit(placement)
+
+    # A stock row may launch a Stream-K kernel that no row of ours may name, so it is the measure.
+    rivals = accepts & within_limit(lookup.workspace_of)
     logits = _logits(placement, placement.selector, order, sizes)
     temperature = placement.selector.provenance.config.get("temperature", _USUAL_TEMPERATURE)
-    efficiency = implied_efficiency(logits, accepts & fits, temperature)
-    return _Sampled(sizes, accepts, fits, logits, efficiency)
+    efficiency = implied_efficiency(logits, rivals, temperature)
+    return _Sampled(sizes, accepts, within_limit(lookup.most_workspace), logits, efficiency)
 
 
 def order_solutions(placements: Sequence[Placement]) -> list[int]:
@@ -116,7 +122,7 @@ def _boxes_within_workspace(region: Box, needs: Sequence[Workspace], limit: int)
     if all(need.needed(region.high) <= limit for need in needs):
         yield region
         return
-    if not all(need.is_bounded for need in needs):
+    if not all(need.is_bounded and need.fixed <= limit for need in needs):
         return
     split = {need for need in needs if need.per_tile}
     (m_low, n_low, batch_low, _), (m_high, n_high, batch_high, k_high) = region
@@ -148,7 +154,7 @@ def _regions(placement: Placement) -> Iterator[tuple[Box, int | None]]:
 def _tier_groups(
     placement: Placement, order: Sequence[int], sampled: _Sampled
 ) -> Iterator[_TierGroup]:
-    needs = [placement.lookup.workspace_of(index) for index in order]
+    needs = [placement.lookup.most_workspace(index) for index in order]
     plain = _logits(placement, placement.selector.replace(ranges=None), order, sampled.sizes)
     accepted = np.logical_and.accumulate(sampled.accepts, axis=1)
     running = np.logical_and.accumulate(sampled.accepts & sampled.fits, axis=1)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlp_select.errors import InputError, option, quote
 from mlp_select.gemm.device import Device
@@ -45,6 +45,30 @@ _COMPUTE_INPUT = re.compile(r"(?:math=|f32_(?:fast_)?)(\w+)")  # As in the compu
 _IGNORED = re.compile(r"|plain|cij\w*|\w*tunableop\w*|per-cu|\d[\w.-]*")
 
 
+class Switches(NamedTuple):
+    """The environment variables that change a library's picks. Each field is named for one."""
+
+    solution_selection_method: int = 0  # 1 asks for the rows of networks, and 2 for Stream-K's.
+    prediction_lib: int = 0  # It skips the tables of exact sizes and of ranges.
+    gridbased_kdtree: int = 0  # It searches the GridBased tables in another way.
+
+    @staticmethod
+    def variable(field: str) -> str:
+        return f"TENSILE_{field.upper()}"
+
+    @property
+    def settings(self) -> list[str]:
+        """The variables that are set, each as `NAME=value`."""
+        return [f"{self.variable(x)}={value}" for x, value in self._asdict().items() if value]
+
+    @classmethod
+    def of_environment(cls) -> "Switches":
+        """Return the values in this process. As in C, text that starts with no number is 0."""
+        texts = (os.environ.get(cls.variable(field), "") for field in cls._fields)
+        numbers = (re.match(r"\s*([-+]?\d{1,9})", text, re.ASCII) for text in texts)
+        return cls(*(int(found[1]) if found else 0 for found in numbers))
+
+
 @dataclass(frozen=True)
 class CallType:
     """A GEMM call without its size. Its operands are packed, and alpha and beta are 1."""
@@ -56,7 +80,7 @@ class CallType:
     features: frozenset[str]  # The words of `Problem.epilogue`.
     device: Device
     inputs: frozenset[str]  # The types that A and B may be converted to. Empty allows any.
-    prediction_only: bool = False  # Whether the runtime is told to skip its exact and range tables.
+    switches: Switches
 
     @property
     def operation(self) -> str:
@@ -107,9 +131,9 @@ def calls_for(problem: Problem) -> list[CallType]:
         options = [{a.label}]
     elif not options:
         options = [{min(a, b, key=lambda x: x.bytes).label}, set()]
-    prediction_only = os.environ.get("TENSILE_PREDICTION_LIB", "").strip() not in ("", "0")
+    switches = Switches.of_environment()
     common = problem.transposes, a.label, b.label, out.label, features, device
-    return [CallType(*common, frozenset(inputs), prediction_only) for inputs in options]
+    return [CallType(*common, frozenset(inputs), switches) for inputs in options]
 
 
 def parse_problem(problem_type: str | None, gpu: str | None) -> Problem:
@@ -184,6 +208,8 @@ TESTS: dict[str, Callable[[Any, CallType], bool]] = {
     ),
     "ActivationNoGuard": lambda value, call: not value,
     "StridedBatched": lambda value, call: bool(value),
+    "ExperimentalMLP": lambda _, call: call.switches.solution_selection_method == 1,
+    "ExperimentalStreamK": lambda _, call: call.switches.solution_selection_method == 2,
     **{name: partial(_switch_fits, word) for name, word in _SWITCHES.items()},
     **{name: partial(_capability_fits, word) for name, word in _CAPABILITIES.items()},
     **{name: partial(_capability_fits, word) for name, word in _NEWER_CAPABILITIES.items()},

@@ -16,8 +16,7 @@ _ALWAYS = frozenset(
     GateResidualDataTypeWhiteList SupportDeviceUserArguments DeterministicMode CDStridesEqual
     LDCEqualsLDD DataTypeMXSA DataTypeMXSB WorkspaceCheck""".split()  # noqa: SIM905
 )
-# The experimental rows answer only when an environment variable asks for them.
-_NEVER = frozenset({"FalsePred", "ExperimentalMLP", "ExperimentalDTree", "ExperimentalStreamK"})
+_NEVER = frozenset({"FalsePred", "ExperimentalDTree"})
 _UNIT_STRIDES = frozenset({"StrideAEqual", "StrideBEqual", "StrideCEqual", "StrideDEqual"})
 
 _IN_RULE = SIZE_PREDICATES - _NEVER

@@ -1,6 +1,7 @@
 """Walk the selection tree for one type of call, as the runtime does."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -10,20 +11,24 @@ from mlp_select.errors import raise_faults
 from mlp_select.gemm.kernels import Kernel, with_distinct_names
 from mlp_select.gemm.predicates import can_run
 from mlp_select.gemm.sizes import Size, as_int32
-from mlp_select.gemm.workspace import Workspace
+from mlp_select.gemm.workspace import UNBOUNDED, Workspace
 from mlp_select.inference import numpy_pick
 from mlp_select.inference.selector import Selector
 from mlp_select.tensile import matching
 from mlp_select.tensile.library import decode_network, logit_order
 from mlp_select.tensile.matching import NO_SOLUTION, Pick, PickFunction, Verdict
 from mlp_select.tensile.predicates import ALWAYS, Predicate
-from mlp_select.tensile.stock.call import CallType
+from mlp_select.tensile.stock.call import CallType, Switches
 from mlp_select.tensile.stock.conditions import all_hold, call_verdicts, condition, for_call
-from mlp_select.tensile.stock.shard import Node, Shard, reading, workspace_in
+from mlp_select.tensile.stock.shard import Node, Shard, entries_of, reading, workspace_in
 from mlp_select.tensile.validation import LIBRARY_TYPE, PROBLEM_FEATURES, node_faults
 
 _MOST_CUS = 304  # No GPU that hipBLASLt serves has more compute units.
+# TENSILE_PREDICTION_LIB skips the first rows in every build, and the second only in some.
 _SKIPPED_FOR_PREDICTION = ("EqualityMatching", "RangeMatching")
+_PERHAPS_SKIPPED = ("GridBasedMatching", "FreeSizeMatching")
+# These are the values of the switches that change which shards a call reaches.
+_SWITCH_VALUES = {"solution_selection_method": (0, 1, 2), "prediction_lib": (0, 1)}
 
 
 def _children(node: Node, call: CallType) -> Iterator[tuple[Predicate, Node]]:
@@ -31,7 +36,8 @@ def _children(node: Node, call: CallType) -> Iterator[tuple[Predicate, Node]]:
     if node["type"] == "ProblemMap" and call.operation in node["map"]:
         yield ALWAYS, node["map"][call.operation]
     for row in node.get("rows", ()):
-        is_skipped = call.prediction_only and row["predicate"]["type"] in _SKIPPED_FOR_PREDICTION
+        kind = row["predicate"]["type"]
+        is_skipped = call.switches.prediction_lib and kind in _SKIPPED_FOR_PREDICTION
         if not is_skipped and for_call(row["predicate"], call) is not False:
             yield row["predicate"], row["library"]
 
@@ -50,8 +56,13 @@ def is_exact(leaf: Node) -> bool:
     return leaf["type"] == "Matching" and leaf["distance"] == "Equality"
 
 
+def is_ranges(leaf: Node) -> bool:
+    """Return whether a leaf is a table that answers only within the ranges that it lists."""
+    return leaf["type"] == "Matching" and leaf["distance"] == "Range"
+
+
 def _passes_sizes_on(leaf: Node) -> bool:
-    return leaf["type"] == "Matching" and leaf["distance"] in ("Equality", "Range")
+    return is_exact(leaf) or is_ranges(leaf)
 
 
 def _lazily(build: Callable[[], PickFunction]) -> PickFunction:
@@ -68,12 +79,22 @@ class _Needs(NamedTuple):
 
 
 class Lookup:
-    """A library as one problem type on one device meets it. Shards are loaded on demand."""
+    """A library as one problem type on one device meets it. Shards are loaded on demand.
+
+    A `strict` one is of a build around ROCm 7.0, in which a Stream-K kernel cannot run without
+    all the workspace that it asks for. Later builds run it more slowly.
+    """
 
     def __init__(
-        self, call: CallType, top: Shard, shard: Callable[[str], Shard], workspace: int
+        self,
+        call: CallType,
+        top: Shard,
+        shard: Callable[[str], Shard],
+        workspace: int,
+        strict: bool = False,
     ) -> None:
         self.call, self._top, self.shard, self.workspace = call, top, shard, workspace
+        self._strict = strict
         with reading(top.path):
             found = (x for x in leaves(top.library, call) if x["type"] == "Placeholder")
             self.shard_names = tuple(dict.fromkeys(str(leaf["value"]) for leaf in found))
@@ -81,12 +102,28 @@ class Lookup:
         self._needs: dict[int, _Needs] = {}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Lookup, (self.call, self._top, self.shard, self.workspace)
+        return Lookup, (self.call, self._top, self.shard, self.workspace, self._strict)
 
     def pick(self, size: Sequence[int]) -> Pick:
         """Return the solution index, -1 if there is none, or None if a row cannot be evaluated."""
         m, n, batch, k = as_int32(np.asarray(size)).tolist()
         return self._pick((m, n, batch, k))
+
+    @cached_property
+    def strict(self) -> "Lookup":
+        """The same library, as a build around ROCm 7.0 would walk it."""
+        return Lookup(self.call, self._top, self.shard, self.workspace, strict=True)
+
+    def switches_that_hide(self, shard: str) -> list[str]:
+        """Return the settings of the environment under which no size would reach a shard."""
+        hiding = []
+        for field, values in _SWITCH_VALUES.items():
+            for value in values:
+                call = replace(self.call, switches=self.call.switches._replace(**{field: value}))
+                other = Lookup(call, self._top, self.shard, self.workspace)
+                if shard not in other.open_shards:
+                    hiding.append(f"{Switches.variable(field)}={value}")
+        return hiding
 
     @cached_property
     def open_shards(self) -> tuple[str, ...]:
@@ -161,22 +198,30 @@ class Lookup:
         """Return the workspace that a solution needs."""
         return self._needs_of(index).workspace
 
+    def most_workspace(self, index: int) -> Workspace:
+        """Return the workspace with which a solution runs in every build.
+
+        For a Stream-K solution, that is a partial tile for each workgroup that can be resident.
+        """
+        shape, mapping = self.kernel(index).shape, self.solution(index).get("sizeMapping", {})
+        if not shape.stream_k:
+            return self.workspace_of(index)
+        if not (shape.tile_m and shape.tile_n):
+            return UNBOUNDED
+        cu_count = self.call.device.cu_count or _MOST_CUS
+        workgroups = cu_count * max(mapping.get("CUOccupancy", 1), 1)
+        tile_bytes = shape.tile_m * shape.tile_n * mapping.get("workspaceSizePerElemC", 4)
+        return self.workspace_of(index)._replace(fixed=tile_bytes * workgroups)
+
     def fits(self, index: int, size: Sequence[int]) -> Verdict:
         """Return whether the workspace is enough for a solution, or None if that is not known."""
-        workspace = self.workspace_of(index)
+        workspace = self.most_workspace(index) if self._strict else self.workspace_of(index)
         return bool(workspace.needed(size) <= self.workspace) if workspace.is_bounded else None
 
     def is_starved(self, index: int, size: Sequence[int]) -> bool:
-        """Return whether a Stream-K solution may be slowed by having too little workspace."""
-        shape, mapping = self.kernel(index).shape, self.solution(index).get("sizeMapping", {})
-        if not (shape.stream_k and shape.tile_m and shape.tile_n):
-            return False
-        # Each workgroup that can be resident keeps one partial tile.
-        workgroups = (self.call.device.cu_count or _MOST_CUS) * max(
-            mapping.get("CUOccupancy", 1), 1
-        )
-        tile_bytes = shape.tile_m * shape.tile_n * mapping.get("workspaceSizePerElemC", 4)
-        return tile_bytes * workgroups > self.workspace and self.can_run(index, size) is not False
+        """Return whether a Stream-K solution would run a size with less workspace than it asks."""
+        is_short = self.most_workspace(index).fixed > self.workspace
+        return is_short and self.can_run(index, size) is not False
 
     def can_run(self, index: int, size: Sequence[int]) -> Verdict:
         """Return whether a solution runs a size within the workspace, or None if not known."""
@@ -213,9 +258,10 @@ class Lookup:
 
     def _row(self, predicate: Predicate, node: Node, shard: Shard) -> PickFunction:
         holds, inner = condition(predicate, self.call), self._picker(node, shard)
+        is_in_doubt = self.call.switches.prediction_lib and predicate["type"] in _PERHAPS_SKIPPED
 
         def pick(size: Size) -> Pick:
-            verdict = holds(size)
+            verdict = None if is_in_doubt else holds(size)
             found = NO_SOLUTION if verdict is False else inner(size)
             return found if verdict or found == NO_SOLUTION else None
 
@@ -229,7 +275,13 @@ class Lookup:
     def _table(self, node: Node, shard: Shard) -> PickFunction:
         if tuple(x["type"] for x in node["properties"]) != PROBLEM_FEATURES:
             return matching.cannot_evaluate
-        keys, indices = ([entry[key] for entry in node["table"]] for key in ("key", "index"))
+        uses_tree = node.get("useKdTree") or self.call.switches.gridbased_kdtree
+        if node["distance"] == "GridBased" and uses_tree:  # That search differs between builds.
+            return matching.cannot_evaluate
+        entries = entries_of(node)
+        if _passes_sizes_on(node):  # The loader puts the fastest entry of a key first.
+            entries = sorted(entries, key=lambda entry: -entry.get("speed", 0))
+        keys, indices = ([entry[key] for entry in entries] for key in ("key", "index"))
         self._require_own(indices, shard)
         return matching.table_picker(node["distance"], keys, indices, self.can_run)
 

@@ -1,5 +1,6 @@
 """A shard is a file with the solutions of one problem type, and the rows that pick among them."""
 
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ Node = dict[str, Any]
 
 # A file with `format_version: 2` has these keys in place of `solutions`.
 _BLOB, _BLOB_INDEX = "solutions_blob", "solutions_index"
+_PACKED_TABLE = "table_bin"
+_MALFORMED = (TypeError, ValueError, LookupError, AttributeError, RecursionError, struct.error)
 
 
 @contextmanager
@@ -27,7 +30,7 @@ def reading(path: Path) -> Iterator[None]:
             yield
         except InputError:
             raise
-        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        except _MALFORMED as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"not a library file as TensileLite writes them: {cause}") from None
 
@@ -44,6 +47,20 @@ def _solutions(document: Node) -> dict[int, Node]:
     blob = document[_BLOB]
     places = _triples(document[_BLOB_INDEX])
     return {int(index): unpack(blob[start : start + length]) for index, start, length in places}
+
+
+def entries_of(table: Node) -> list[Node]:
+    """Return the entries of a table of sizes. A packed one has five 32-bit numbers for each."""
+    if _PACKED_TABLE not in table:
+        return table["table"]
+    records = struct.iter_unpack("<5i", table[_PACKED_TABLE])
+    return [{"key": key, "index": index, "speed": 0.0} for *key, index in records]
+
+
+def with_entries(table: Node, entries: list[Node]) -> Node:
+    """Return a table of sizes with other entries, which are never packed."""
+    kept = {key: value for key, value in table.items() if key not in (_PACKED_TABLE, "table_count")}
+    return {**kept, "table": entries}
 
 
 def shape_in(solution: Node) -> KernelShape:

@@ -5,14 +5,17 @@ whenever an install is unpacked or a container is built, so they are never compa
 """
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from mlp_select.errors import first_few, option
-from mlp_select.files.packed import ZLIB
+from mlp_select.errors import InputError, first_few, option
+from mlp_select.files.packed import ZLIB, pack, packed_bytes
 from mlp_select.files.text import sha256
 from mlp_select.tensile.stock.folder import StockLibrary, top_name
 from mlp_select.tensile.stock.manifest import FileState, Manifest, is_for
+
+_EMPTY_TABLE = pack("table", "") + pack([], "")
 
 _Differs = Callable[[Path, FileState], bool]
 
@@ -52,6 +55,30 @@ def _damage(manifest: Manifest, folder: Path, differs: _Differs) -> list[str]:
     return _described(folder, {"missing": missing, "changed": changed})
 
 
+def emptied(deployed: StockLibrary, install: StockLibrary | None = None) -> list[str]:
+    """Return a message if deploying has left a table with no entries, as earlier releases could."""
+    if (manifest := deployed.manifest) is None:
+        return []
+    architecture = manifest.architecture or next(iter(deployed.folders))
+    sources = deployed.possible_sources if install is None else [install.source]
+
+    def count(library: StockLibrary, name: str) -> int:
+        # Searching the bytes is many times faster than parsing a shard.
+        path = library.folders.get(architecture, library.root) / name
+        with suppress(InputError):  # `_damage` and `_install_changes` tell of such a file.
+            return packed_bytes(path).count(_EMPTY_TABLE)
+        return 0
+
+    names = [
+        name
+        for name in manifest.patched
+        if (own := count(deployed, name)) and all(own > count(x, name) for x in sources)
+    ]
+    if not names:
+        return []
+    return [f"{first_few(names)} has an empty table, which crashes hipBLASLt; deploy again"]
+
+
 def staleness(
     deployed: StockLibrary, install: StockLibrary | None = None, *, quick: bool = False
 ) -> list[str]:
@@ -77,4 +104,5 @@ def staleness(
     candidates = deployed.possible_sources if install is None else [install.source]
     gone = f"{manifest.library} is gone; if it has moved, name it with {option('library')}"
     changes = min(map(changes_in, candidates), key=bool, default=[gone])
-    return changes + _damage(manifest, deployed.folders.get(architecture, deployed.root), differs)
+    folder = deployed.folders.get(architecture, deployed.root)
+    return changes + _damage(manifest, folder, differs) + emptied(deployed, install)

@@ -87,5 +87,5 @@ def select(path: Path, arguments: Sequence[str], options: SelectOptions) -> Sele
     if not isinstance(picker, Library):
         return _of_selector(picker, arguments, options)
     _warn_of_ranks(options)
-    sizes, _ = read_sizes(arguments, picker.problem, options.problem_type)
+    sizes = read_sizes(arguments, picker.problem, options.problem_type).sizes
     return Selection([library_pick(picker, size) for size in sizes.tolist()])

@@ -28,7 +28,8 @@ def library_pick(library: Library, size: Sequence[int]) -> PickRecord:
         return _no_pick(size, "none", "the library has no solution for this size")
     kernel = library.lookup.kernel(index)
     found = {"kernel": kernel.name, "settings": dict(kernel.settings), "index": index}
-    return {"size": size, **found, "ranked": [kernel.name], "status": "ok", "warnings": []}
+    status, warnings = library.outlook(index, size)
+    return {"size": size, **found, "ranked": [kernel.name], "status": status, "warnings": warnings}
 
 
 def installed_picks(
@@ -41,7 +42,9 @@ def installed_picks(
     """Look up each size under its own problem type, which the library may not have."""
     warn_if_stale(stock := open_library(folder))
     given = parse_problem(problem_type, gpu)
-    limit = BENCH_WORKSPACE if workspace is None else as_bytes(workspace)
+    limit = next(
+        as_bytes(x) for x in (workspace, request.workspace, BENCH_WORKSPACE) if x is not None
+    )
 
     @cache
     def library(problem: Problem) -> Library | NoSuchProblem:

@@ -23,6 +23,7 @@ class Request(NamedTuple):
 
     sizes: np.ndarray
     problems: Sequence[Problem]
+    workspace: int | None = None  # The least that a log states.
 
 
 def _is_file(argument: str) -> bool:
@@ -49,7 +50,7 @@ def _request(argument: str, problem: Problem, problem_type: str | None) -> Reque
             problem,
             option("problem_type"),
         )
-    return Request(workload.sizes, workload.problems)
+    return Request(workload.sizes, workload.problems, workload.least_workspace())
 
 
 def read_sizes(arguments: Sequence[str], problem: Problem, problem_type: str | None) -> Request:
@@ -58,7 +59,8 @@ def read_sizes(arguments: Sequence[str], problem: Problem, problem_type: str | N
         arguments = [" ".join(arguments)]  # This is one size, typed with spaces.
     parts = [_request(argument, problem, problem_type) for argument in arguments]
     problems = [own for part in parts for own in part.problems]
-    return Request(np.concatenate([part.sizes for part in parts]), problems)
+    workspace = min((x.workspace for x in parts if x.workspace is not None), default=None)
+    return Request(np.concatenate([part.sizes for part in parts]), problems, workspace)
 
 
 def _typed_values(text: str, space: Space) -> dict[str, str] | list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.library import with_library
+from mlp_select.data.timings.csv_format import Changed
 from mlp_select.data.timings.timing import Pair, Timing
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.folder import replaceable_files
@@ -32,7 +33,6 @@ from mlp_select.tuning.backends.hipblaslt.trial import run_trial
 from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.options import BackendOptions
 from mlp_select.tuning.backends.spreading import Spreading
-from mlp_select.tuning.timings_file import Changed
 
 log = logging.getLogger(__name__)
 
