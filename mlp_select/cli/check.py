@@ -20,7 +20,11 @@ def check(
         Argument(help="The workload, as for tune. [default: the one that FOLDER was tuned for]"),
     ] = None,
     min_speedup: Annotated[
-        float | None, Option(help="Exit with 1 if the workload's speed-up is below this.")
+        float | None,
+        Option(
+            help="Exit with 1 if the workload's speed-up is below this. "
+            "[default: if the library is clearly slower]"
+        ),
     ] = None,
     tp: workload.Tp = None,
     tokens: workload.Tokens = None,
@@ -31,7 +35,7 @@ def check(
         Path | None, Option(help="The install. [default: the one that FOLDER was made from]")
     ] = None,
     workspace: Annotated[
-        str | None, Option(help="Bytes, or as 64MiB. [default: what FOLDER was made for]")
+        str | None, Option(help="Bytes, or as 64MiB. [default: FOLDER's, or a log's if less]")
     ] = None,
     rotating: tune.Rotating = None,
     iterations: tune.Iterations = None,
@@ -61,13 +65,13 @@ def check(
         )
     finally:
         signal.signal(signal.SIGTERM, previous)
-    is_too_slow = min_speedup is not None and (result.speedup or math.inf) < min_speedup
-    passed = not (result.speedup is None or result.failing or is_too_slow)
+    failures = result.failures(min_speedup)
     if json:
-        output.print_json({**result.to_dict(), "min_speedup": min_speedup, "passed": passed})
+        gate = {"min_speedup": min_speedup, "passed": not failures, "failures": failures}
+        output.print_json(result.to_dict() | gate)
     else:
         tune.print_result(result.to_dict())
-    if is_too_slow:
-        print(f"the speed-up is below {option('min_speedup')} {min_speedup:g}", file=sys.stderr)
-    if not passed:
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    if failures:
         raise Exit(1)

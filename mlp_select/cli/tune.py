@@ -142,7 +142,7 @@ def tune(
     context: Context,
     sources: workload.Sources,
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or to go on in.")],
-    budget: Annotated[str, Option(help="How long to time kernels, as 90s, 30m or 2h.")] = "30m",
+    budget: Annotated[str, Option(help="How long the run may take, as 90s, 30m or 2h.")] = "30m",
     max_timings: Annotated[
         int | None, Option(min=1, help="End the search after this many timings.")
     ] = None,
@@ -163,7 +163,10 @@ def tune(
     ] = None,
     workspace: Annotated[
         str | None,
-        Option(help="The least workspace that any caller gives: bytes, or as 64MiB."),
+        Option(
+            help="The least workspace that any caller gives: bytes, or as 64MiB. "
+            "[default: the least in the logs, or else PyTorch's]"
+        ),
     ] = None,
     rotating: Rotating = None,
     iterations: Iterations = None,
@@ -206,7 +209,7 @@ def tune(
     """Time kernels on this GPU for a workload, train, deploy, and check the result."""
     keep_jax_off_the_gpu()
 
-    from mlp_select.tuning.job.folder import TIMINGS
+    from mlp_select.data.timings.restarts import TIMINGS
     from mlp_select.workflows.tune import plan_tuning, tune_workload
 
     options = flags.given(context, (*BENCH_OPTIONS, *_TUNE_OPTIONS, "dims", "prior"))

@@ -68,6 +68,11 @@ class BenchRow:
     )  # The supported and the total solutions of the last such line.
     line: int = 0
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether the result was compared with the CPU's."""
+        return any(self.arguments.get(name) for name in ("norm_error", "atol", "rtol"))
+
 
 def _is_wrong(call: Mapping[str, str]) -> bool:
     if any(call.get(name, "").lower() == "failed" for name in ("atol", "rtol")):

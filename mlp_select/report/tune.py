@@ -1,9 +1,11 @@
 """What `tune` or `check` has measured, in words and as a page. Both start from its plain data."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mlp_select.errors import first_few
 from mlp_select.limits import MIB
 from mlp_select.report.templates import render
 
@@ -14,7 +16,8 @@ KEY = (
     "was done, and their speed-up is the geometric mean"
 )
 
-_LEAST_GAIN = 1.01  # A smaller speed-up is not worth a change in production.
+LEAST_GAIN = 1.01  # A smaller speed-up is not worth a change in production.
+HALF_SPEED = 0.5  # No gain elsewhere makes up for a size that is slower than this.
 _UNSTEADY = 1.1  # An interval whose ends are further apart than this is the GPU's doing.
 # The verdict names a size of the workload, or an unseen one, that runs slower than this.
 _NOTABLY_SLOWER, _NOTABLY_SLOWER_UNSEEN = 0.95, 0.8
@@ -68,16 +71,24 @@ def verdict(result: Mapping[str, Any]) -> str:
             f"{result['baseline']} and with the new picks."
         )
     (low, high), but = timed["interval"], ""
+    worst = f", but the worst size only {timed['worst']:.2f} times"
     if failing := _failing(result):
         advice, but = "Do not ship it as it is", f", but {failing:,} of the sizes no longer run"
-    elif high < 1 / _LEAST_GAIN:
+    elif faulty := sum(problem["faulty_picks"] for problem in result["problems"]):
+        advice = "Do not ship it"
+        but = f", but {faulty:,} of the sizes get a kernel that is wrong or crashes"
+    elif high < 1 / LEAST_GAIN:
         advice, but = "Do not ship it", ", which is a loss"
+    elif timed["worst"] < HALF_SPEED:
+        advice, but = "Do not ship it as it is", worst
     elif low <= 1 and high > _UNSTEADY * low:
         advice, but = "Time it again on a quiet GPU", ", which proves no gain"
-    elif low <= 1 or timed["speedup"] < _LEAST_GAIN:
+    elif low <= 1 or timed["speedup"] < LEAST_GAIN:
         advice, but = "There is no reason to ship it", ": that is no gain"
     elif timed["worst"] < _NOTABLY_SLOWER:
-        advice, but = "Ship it with care", f", but the worst size only {timed['worst']:.2f} times"
+        advice, but = "Ship it with care", worst
+    elif not result["line"] and (share := result["coverage"]["left_alone"]["share"]):
+        advice, but = "Ship it with care", f", but {percent(share)} of the work was not checked"
     elif (unseen := result["unseen"]) and unseen["worst"] < _NOTABLY_SLOWER_UNSEEN:
         advice = "Ship it with care"
         but = f", but one size outside the workload ran only {unseen['worst']:.2f} times as fast"
@@ -93,8 +104,9 @@ def coverage(result: Mapping[str, Any]) -> str:
     """Return a sentence on how much of the workload was, or would be, searched and checked."""
     own = result["coverage"]
     names = ["searched"] * bool(own["searched"]["sizes"]) + ["checked", "left_alone"]
+    words = {"left_alone": "not checked" if result.get("job") == "check" else "left alone"}
     parts = (
-        f"{own[x]['sizes']:,} {x.replace('_', ' ')} ({percent(own[x]['share'])} of the work)"
+        f"{own[x]['sizes']:,} {words.get(x, x)} ({percent(own[x]['share'])} of the work)"
         for x in names
     )
     return f"The workload has {own['sizes']:,} sizes: {', '.join(parts)}."
@@ -109,9 +121,30 @@ def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
                 yield problem["problem_type"], name, f"{own['sizes']:,}", *times, *ratios
 
 
-def _remarks_on(problem: Mapping[str, Any], baseline: str) -> Iterator[str]:
+def _kernel(entry: Mapping[str, Any]) -> str:
+    return entry["kernel"] if entry["index"] is None else f"solution {entry['index']}"
+
+
+def _faults(problem: Mapping[str, Any], is_check: bool) -> Iterator[str]:
+    for fault in problem["left_out"]:
+        what = f"{_kernel(fault)} {_FAULTS[fault['why']]} at {fault['label']}"
+        yield what if is_check else f"{what}, and is left out"
+    if crashes := problem["crashes"]:
+        counts = Counter(_kernel(x) or "no known kernel" for x in crashes).most_common()
+        times = "once" if len(crashes) == 1 else f"{len(crashes):,} times"
+        yield (
+            f"the program crashed or hung {times}, while it ran "
+            + first_few((f"{kernel} ({count:,})" for kernel, count in counts), 10)
+        )
+    if unverified := first_few(map(_kernel, problem["unverified"])):
+        yield f"the result of {unverified} could not be checked" + ", so it is left out" * (
+            not is_check
+        )
+
+
+def _remarks_on(problem: Mapping[str, Any], baseline: str, is_check: bool) -> Iterator[str]:
     if not problem["tuned"]:
-        yield f"not tuned: {problem['reason'].rstrip('.')}"
+        yield f"not {'checked' if is_check else 'tuned'}: {problem['reason'].rstrip('.')}"
     elif not problem["network"] and problem["timed"]:
         yield "the network did not pass, so only sizes that were timed are changed"
     if problem["handed_back"]:
@@ -125,22 +158,23 @@ def _remarks_on(problem: Mapping[str, Any], baseline: str) -> Iterator[str]:
     for side, whose in (("before", baseline), ("after", "the pick")):
         if failed := sum(row[side]["us"] is None for row in problem["sizes"]):
             yield f"{whose} gave no time for {failed:,} of the sizes"
-    for fault in problem["left_out"]:
-        kernel = fault["kernel"] if fault["index"] is None else f"solution {fault['index']}"
-        yield f"{kernel} {_FAULTS[fault['why']]} at {fault['label']}, and is left out"
+    yield from _faults(problem, is_check)
 
 
 def remarks(result: Mapping[str, Any]) -> Iterator[str]:
     """Yield what was not tuned, left out, left alone or handed back, each without a full stop."""
+    is_check = result["job"] == "check"
     for problem in result["problems"]:
         name = "" if problem["problem_type"] == "unknown" else f"{problem['problem_type']}: "
-        yield from (name + text for text in _remarks_on(problem, result["baseline"]))
+        yield from (name + text for text in _remarks_on(problem, result["baseline"], is_check))
     if result["timed"] and (left := result["coverage"]["left_alone"])["share"]:
+        how = "not checked" if is_check else "left alone"
         keep = "keep the stock pick, and " if result["line"] else ""
-        yield (
-            f"The {left['sizes']:,} sizes that were left alone {keep}count as no faster. "
-            "A larger budget covers more of them"
-        )
+        tuned = (x["coverage"]["left_alone"]["share"] for x in result["problems"] if x["tuned"])
+        more = ". A larger budget covers more of them" * (not is_check and any(tuned))
+        yield f"The {left['sizes']:,} sizes that were {how} {keep}count as no faster{more}"
+    if least := result["least_workspace"]:
+        yield f"A program that uses this library must give {least / MIB:g} MiB of workspace or more"
     if result["baseline_kernel"]:
         yield f"The best single kernel is {result['baseline_kernel']}"
     yield from (note.rstrip(".") for note in result["notes"])

@@ -15,6 +15,7 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import GEMM, Space
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.timings_file import TimingsFile
 
 
@@ -42,6 +43,7 @@ class Campaign:
     groups: Mapping[str, str] = field(default_factory=dict)
     space: Space = GEMM
     prior: Benchmarks | None = None  # The timings or winners of another GPU or build.
+    crashes: Crashes = field(default_factory=Crashes)  # `run` adds those that are not its answers.
 
     @property
     def timings(self) -> Sequence[Timing]:
@@ -62,14 +64,23 @@ class Campaign:
         taken: list[Timing] = []
         if not pairs:
             return taken
-        with closing(self.run(pairs, stage)) as timings:
-            for timing in timings:
-                self.file.append(self.problem, timing)
-                taken.append(timing)
-                if time.monotonic() > deadline:
-                    break
+        try:
+            with closing(self.run(pairs, stage)) as timings:
+                for timing in timings:
+                    self._record_crashes()
+                    self.file.append(self.problem, timing)
+                    taken.append(timing)
+                    if time.monotonic() > deadline:
+                        break
+        finally:
+            self._record_crashes()
         self.file.sync()
         return taken
+
+    def _record_crashes(self) -> None:
+        if self.file.device is not None:  # A row must name the GPU, which the first answer tells.
+            for crash in self.crashes.take():
+                self.file.append(self.problem, crash)
 
     def time_stock(self, sizes: np.ndarray, deadline: float = math.inf) -> None:
         """Time the library's own pick at those of `sizes` where it has not been timed."""

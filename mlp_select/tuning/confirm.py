@@ -1,4 +1,4 @@
-"""Confirming the finalists: the best kernels are timed again, and their results are checked.
+"""Confirming the finalists: the best kernels are timed again.
 
 The fastest of many noisy timings is partly luck, and a kernel's time among other kernels in one
 process can be biased. So each finalist is timed again in processes of its own.
@@ -12,16 +12,12 @@ import numpy as np
 
 from mlp_select.data.timings.table import Table
 from mlp_select.data.timings.timing import Pair
-from mlp_select.gemm.predicates import can_run_table
 from mlp_select.tuning.campaign import Campaign, as_size
 
 _REPEATS = 3  # A median of three ignores one disturbed timing.
 _FINALISTS = 3  # This many kernels are confirmed at each size, beside the stock pick.
 # A kernel needs the first share of the best speed to be timed again, and the second for repeats.
 _IN_THE_RUNNING = (0.9, 0.97)
-_LEAST_PROCESSES = 12  # This many are started even after the deadline.
-_SMALL = np.array([512, 512, 1, 4096])  # The CPU multiplies this size in under a second.
-_REMAINDERS = np.array([256, 256, 2, 256])  # The tiles of common kernels divide these.
 
 
 def _due(table: Table, called: int) -> np.ndarray:
@@ -48,41 +44,16 @@ def _due(table: Table, called: int) -> np.ndarray:
     return due
 
 
-def _small(size: np.ndarray) -> np.ndarray:
-    """Return a size that the CPU can check, with the same remainders at the edges of the tiles."""
-    return np.minimum(size, _SMALL + size % _REMAINDERS)
-
-
-def _verify(campaign: Campaign, table: Table, due: np.ndarray) -> bool:
-    """Check the result of each new finalist, and return whether all of them were right.
-
-    The library's own pick is checked too, as a control: if no kernel passes, the check is at fault.
-    """
-    done = {x.kernel and x.kernel.key for x in campaign.timings if x.stage == "verify"}
-    kernels = [table.benchmarks.solutions[column] for column in np.flatnonzero(due.any(axis=0))]
-    small = _small(campaign.sizes[0])
-    pairs = [
-        Pair(as_size(small), kernel)
-        for kernel in kernels
-        if kernel.key not in done and can_run_table([kernel.rule], small[None]).all()
-    ]
-    if not done:
-        campaign.time([Pair(as_size(small))], "verify")
-    return not any(x.is_fault for x in campaign.time(pairs, "verify"))
-
-
 def confirm_finalists(
     campaign: Campaign,
     deadline: float = math.inf,
     *,
-    verify: bool = False,
     max_timings: float = math.inf,
 ) -> None:
     """Time finalists until the best kernels are confirmed ones, or a limit is reached.
 
     A finalist that falls back lets the next one in. The kernels that carry the most time go first.
-    With `verify`, a kernel whose result is wrong is left out. Earlier confirmations in the
-    campaign's file count towards `max_timings`.
+    Earlier confirmations in the campaign's file count towards `max_timings`.
     """
     asked: dict[Pair, int] = defaultdict(int)
     processes, used = 0, sum(x.stage == "confirm" for x in campaign.timings)
@@ -91,22 +62,18 @@ def confirm_finalists(
         if not (table.benchmarks.best > 0).any():
             return
         due = _due(table, campaign.called)
-        if verify and not _verify(campaign, table, due):
-            table = campaign.table()
-            due = _due(table, campaign.called)
         weight = campaign.demand @ (due / (1 + table.confirmations))
         started = processes
         for column in np.argsort(-weight, kind="stable"):
             if not due[:, column].any():
                 continue
-            is_late = processes >= _LEAST_PROCESSES and time.monotonic() > deadline
-            if is_late or used >= max_timings:
+            if time.monotonic() > deadline or used >= max_timings:
                 return
             kernel = table.benchmarks.solutions[column]
             pairs = [Pair(as_size(size), kernel) for size in campaign.sizes[due[:, column]]]
             if pairs := [pair for pair in pairs if asked[pair] < _REPEATS]:
                 pairs = pairs[: int(min(len(pairs), max_timings - used))]
-                campaign.time(pairs, "confirm")
+                campaign.time(pairs, "confirm", deadline)
                 asked.update((pair, asked[pair] + 1) for pair in pairs)
                 processes, used = processes + 1, used + len(pairs)
         if processes == started:

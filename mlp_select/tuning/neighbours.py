@@ -16,7 +16,7 @@ from mlp_select.gemm.predicates import can_run_table
 from mlp_select.tuning.campaign import Campaign, as_size
 
 _WINNING = 0.98  # A kernel that comes this close to the best at some size may end up deployed.
-_NEIGHBOURS = 4  # The winners of this many nearest sizes are tried whatever the limits.
+_NEIGHBOURS = 4  # The winners of this many nearest sizes are tried before any others.
 _MOST_FREE_ROUNDS = 6  # A winner travels on by that many sizes in each round.
 # One more wave of tiles can double a kernel's time. So a kernel is worth a timing if it reached
 # this efficiency at the nearest size, or half as much for each octave that this size is away.
@@ -61,11 +61,13 @@ def _priority(table: Table, distances: np.ndarray, is_open: np.ndarray) -> np.nd
     return priority * is_open
 
 
-def try_winners(campaign: Campaign, deadline: float, max_timings: float = math.inf) -> int:
+def try_winners(
+    campaign: Campaign, deadline: float, max_timings: float = math.inf, *, last: float = math.inf
+) -> int:
     """Time the winning kernels at the campaign's `called` sizes, and return how many were timed.
 
-    The winners of the nearest sizes come first, and are not limited. The other pairs follow by
-    their size's demand and their promise, until the `deadline` or `max_timings` of them.
+    The winners of the nearest sizes come first, and may go on until the deadline `last`. The
+    others follow by demand and promise, until the `deadline` or `max_timings` of them.
     """
     called, taken, free_rounds = campaign.called, 0, _MOST_FREE_ROUNDS
     max_timings = max(max_timings, _LEAST_FOR_A_SIZE * called)
@@ -77,7 +79,7 @@ def try_winners(campaign: Campaign, deadline: float, max_timings: float = math.i
         for row, column in np.argwhere(is_open) if asked else ():
             is_open[row, column] = Pair(as_size(campaign.sizes[row]), kernels[column]) not in asked
         cells = np.argwhere(is_open & _next_door(table, distances))
-        is_free = bool(free_rounds and len(cells))
+        is_free = bool(free_rounds and len(cells)) and time.monotonic() < last
         if is_free:
             free_rounds -= 1
         elif time.monotonic() < deadline and max_timings > 0:
@@ -93,5 +95,5 @@ def try_winners(campaign: Campaign, deadline: float, max_timings: float = math.i
         if not (pairs := [Pair(as_size(campaign.sizes[i]), kernels[j]) for i, j in cells]):
             break
         asked.update(pairs)
-        taken += len(campaign.time(pairs, "neighbour", math.inf if is_free else deadline))
+        taken += len(campaign.time(pairs, "neighbour", last if is_free else deadline))
     return taken

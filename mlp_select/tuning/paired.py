@@ -5,6 +5,7 @@ compared with the other side's time of the same round, which was taken moments e
 """
 
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlp_select.data.timings.timing import Pair, Stage, Timing
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.kernels import Kernel, KernelKey
 from mlp_select.gemm.problem import Problem
 
 CONFIDENCE = 0.95
@@ -44,6 +45,10 @@ class Side(NamedTuple):
     @property
     def ran(self) -> bool:
         return not all(map(math.isnan, self.seconds))
+
+    @property
+    def key(self) -> KernelKey | None:
+        return None if self.kernel is None else self.kernel.key
 
     @property
     def is_given_up(self) -> bool:
@@ -83,8 +88,7 @@ class Compared:
     @property
     def changed(self) -> bool:
         """Whether the two sides ran different kernels."""
-        before, after = self.before.kernel, self.after.kernel
-        return (before and before.key) != (after and after.key)
+        return self.before.key != self.after.key
 
     @cached_property
     def times(self) -> np.ndarray:
@@ -178,20 +182,25 @@ def _time_block(rows: Sequence[Compared], time: TimePairs, after_first: bool) ->
     ]
 
 
+def _balanced_order(rounds: int, rng: random.Random) -> list[bool]:
+    """Return for each round whether the second side goes first, which it does in half of them."""
+    order = [False, True] * (rounds // 2) + [rng.random() < 0.5] * (rounds % 2)
+    return rng.sample(order, rounds)
+
+
 def time_rounds(
-    rows: Sequence[Compared], rounds: int, time: TimePairs, block: int
+    rows: Sequence[Compared], rounds: int, time: TimePairs, block: int, rng: random.Random
 ) -> list[Compared]:
     """Return the rows with `rounds` more rounds, in which the sides take turns every `block` sizes.
 
-    The side that goes first follows the Thue-Morse sequence (AB BA BA AB BA AB ...). That cancels
-    a steady drift as simple alternation does, and no periodic disturbance keeps step with it.
+    Each side goes first equally often, which cancels a steady drift. The order is random, since
+    some periodic disturbance keeps step with any fixed one.
     """
     rows = list(rows)
-    for _ in range(rounds):
-        for number, positions in enumerate(list(_blocks(rows, block))):
-            done = len(rows[positions[0]].before.seconds)
-            after_first = (done.bit_count() + number) % 2 == 1
-            timed = _time_block([rows[i] for i in positions], time, after_first)
+    blocks = [(positions, _balanced_order(rounds, rng)) for positions in _blocks(rows, block)]
+    for number in range(rounds):
+        for positions, order in blocks:
+            timed = _time_block([rows[i] for i in positions], time, order[number])
             for i, row in zip(positions, timed, strict=True):
                 rows[i] = row
     return rows
@@ -209,11 +218,12 @@ class Total(NamedTuple):
         return self.before / self.after
 
 
-def total(rows: Sequence[Compared], unchanged: float = 0) -> Total | None:
+def total(rows: Sequence[Compared], unchanged: float = 0, unknown: float = 0) -> Total | None:
     """Add up rows that were timed in the same rounds, or return None if none has a speed-up.
 
     Each round gives one estimate of the whole, and the interval comes from those. `unchanged` is
-    the estimated time of further calls, which count alike on both sides.
+    the estimated time of further calls, which count alike on both sides. `unknown` is the
+    part of that which is a mere guess, and may be nothing.
     """
     if not (rows := [row for row in rows if row.speedup]):
         return None
@@ -225,7 +235,7 @@ def total(rows: Sequence[Compared], unchanged: float = 0) -> Total | None:
     before_by_round, after_by_round = np.tensordot(calls, times, axes=1)
     bounds = [
         bound
-        for rest in (unchanged / _ESTIMATE_ERROR, unchanged * _ESTIMATE_ERROR)
+        for rest in ((unchanged - unknown) / _ESTIMATE_ERROR, unchanged * _ESTIMATE_ERROR)
         for bound in median_interval(
             (before_by_round + rest) / (after_by_round + rest), before / after
         )

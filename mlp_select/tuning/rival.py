@@ -68,8 +68,9 @@ def _finalists(
             pairs += [x for x in due if x not in asked][: None if column == running[0] else step]
         if not pairs:
             break
-        asked.update(pairs)
-        campaign.time(pairs, "rival")
+        taken = campaign.time(pairs, "rival", math.inf if shortlist else deadline)
+        is_cut = not shortlist and time.monotonic() > deadline
+        asked.update([Pair(x.size, x.kernel) for x in taken] if is_cut else pairs)
     close = sorted(
         [x for x in running if not unknown[:, x].any()] or running, key=lambda x: bounds[x]
     )

@@ -216,6 +216,7 @@ def search(
     seed: int = 0,
     on_round: Callable[[int], None] = lambda timings: None,
     workers: int = 1,
+    most_rounds: float = math.inf,
 ) -> None:
     """Time pairs until `max_timings` or the `deadline` is reached, or nothing more is gained.
 
@@ -228,10 +229,10 @@ def search(
     state = _Search(campaign, max_timings, deadline, seed, workers)
     upcoming: Future[_PlannedRound] | None = None
     with ThreadPoolExecutor(1) as background:
-        while not state.is_over:
-            started = time.monotonic()
+        while most_rounds and not state.is_over:
+            started, most_rounds = time.monotonic(), most_rounds - 1
             planned = upcoming.result() if upcoming else state.prepare()()
-            if workers > 1:
+            if workers > 1 and most_rounds:
                 upcoming = background.submit(state.prepare(planned.pairs))
             state.run(planned, started)
             on_round(state.used)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,16 @@ from mlp_select.data.readers.calls import read_named_calls
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import PathLike
 from mlp_select.gemm.problem import Problem, choose
+from mlp_select.gemm.workspace import PYTORCH_WORKSPACE
 from mlp_select.space.space import Space
 from mlp_select.tensile.stock.manifest import read_manifest
 from mlp_select.tuning.backends.choose import choose_backend
 from mlp_select.tuning.candidates import CalledSize, Calls, by_problem
 from mlp_select.tuning.job.budget import operands
+from mlp_select.tuning.job.folder import LIBRARY
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.job.plan import plan
-from mlp_select.tuning.job.recheck import library_in, own_workload, recheck
+from mlp_select.tuning.job.recheck import library_in, own_options, own_workload, recheck
 from mlp_select.tuning.job.result import TunedWorkload
 from mlp_select.tuning.job.workload import OnStep, run_job
 from mlp_select.workflows.priors import read_priors
@@ -66,7 +69,23 @@ def _read(sources: Sources, given: dict[str, Any]) -> tuple[list[Calls], TuneOpt
     # The types that were not chosen will meet the new library too, so they must not get slower.
     others = by_problem(whole.take(x not in problems for x in whole.problems), is_counted=False)
     shared = {operands(calls.problem) for calls in types}
+    met = whole.take(operands(x) in shared for x in whole.problems)
+    options = replace(options, callers_workspace=met.least_workspace(PYTORCH_WORKSPACE))
     return [*types, *(calls for calls in others if operands(calls.problem) in shared)], options
+
+
+def _made_for(library: Path) -> int | None:
+    """Return the workspace that a deployed library was made for, or None if there is none."""
+    manifest = read_manifest(library)
+    return manifest and manifest.details.get("workspace")
+
+
+def _serving_earlier_callers(options: TuneOptions, output: Path) -> TuneOptions:
+    """Keep to the workspace of the workloads that a folder serves already, if that is less."""
+    earlier = None if options.restart else _made_for(output / LIBRARY)
+    own = PYTORCH_WORKSPACE if options.callers_workspace is None else options.callers_workspace
+    is_less = earlier is not None and earlier < own and options.workspace is None
+    return replace(options, callers_workspace=earlier) if is_less else options
 
 
 def tune_workload(
@@ -94,8 +113,8 @@ def tune_workload(
         What was measured. Its `line` switches the library on, and is None if none was checked.
 
     Raises:
-        InputError: An input is not valid, the benchmark program is broken, or the folder holds
-            timings of another GPU or build.
+        InputError: An input is not valid, the benchmark program is broken, the budget is too short,
+            or the folder holds timings of another GPU or build.
 
     For example::
 
@@ -103,6 +122,7 @@ def tune_workload(
         print(tuned.speedup, tuned.interval, tuned.line)
     """
     types, checked = _read(workload, options)
+    checked = _serving_earlier_callers(checked, Path(output))
     priors = [] if prior is None else read_priors(prior, checked.space)
     on_step = progress or (lambda text, left: None)
     return run_job(types, Path(output), choose_backend(checked), checked, priors, on_step)
@@ -132,9 +152,11 @@ def check_tuned(
         workload: Whatever `read_workload` takes. The default is what the folder was tuned for.
         progress: Is called with what is being done.
         **options: The command's flags, with underscores: `tp`, `devices`, `library` and so on.
+            The bench's settings are by default those that the folder was tuned with.
 
     Returns:
-        What was measured: the `speedup` and its `interval`, and any sizes that are `failing`.
+        What was measured: whether it `passed`, the `speedup` and its `interval`, and any sizes
+        that are `failing`.
 
     Raises:
         InputError: The folder is stale, which means that the install is not the one that it was
@@ -142,12 +164,14 @@ def check_tuned(
 
     For example::
 
-        assert ms.check_tuned("tuned").speedup > 1.05
+        assert ms.check_tuned("tuned").passed
     """
     folder = Path(folder)
-    manifest = read_manifest(library_in(folder))
-    if manifest is not None and options.get("workspace") is None:
-        options["workspace"] = manifest.details.get("workspace")
+    library = library_in(folder)
+    options = own_options(library) | {x: y for x, y in options.items() if y is not None}
     types, checked = _read(own_workload(folder) if workload is None else workload, options)
+    if checked.workspace is None:
+        known = (x for x in (_made_for(library), checked.callers_workspace) if x is not None)
+        checked = replace(checked, workspace=min(known, default=None))
     types = [calls for calls in types if calls.counted]
     return recheck(types, folder, choose_backend(checked), checked, progress or (lambda _: None))

@@ -217,7 +217,7 @@ def test_an_impossible_stock_time_does_not_take_the_budget_of_the_other_sizes(tu
     gpu.drift = lie_once
     with Path("calls.log").open("a") as log:
         log.write(call(SIZES[2], more="--bias_vector"))
-    result = tune("--budget", "1m", "--json").json
+    result = tune("--budget", "2m", "--json").json
     assert max(float(x["time_us"]) for x in timings()) > 1e200
     assert [x["tuned"] for x in result["problems"]] == [True, True]
 
@@ -323,6 +323,7 @@ def test_check_times_a_folder_again_and_changes_nothing(tune, cli, gpu):
     slower = cli("check", "moved", "--min-speedup", 1)
     assert (slower.code, "Do not ship it" in slower.out, contents("moved")) == (1, True, kept)
 
+    gpu.slow_in_use = []
     Path("moved/workload.csv").unlink()  # An earlier release did not write it.
     assert cli("check", "moved", "--json").json["timed"]["sizes"] == len(SIZES)
     Path(f"rocm/lib/hipblaslt/library/gfx942/{stock.GRID}.co").write_bytes(b"upgraded")

@@ -23,14 +23,24 @@ def faulty(timings: Sequence[Timing]) -> dict[KernelKey, Timing]:
     """Return the kernels that hung, crashed or gave a wrong result, each with that timing.
 
     A kernel is blamed only if something has succeeded at the same size. For a check of the result,
-    the success must be such a check too: if every kernel fails it, the check itself is broken.
+    the success must be such a check too: if every kernel fails it, the check itself is broken. One
+    crash that did not recur at once may have been the program's, so it takes two of those.
     """
     succeeded = {(x.size, x.stage == "verify") for x in timings if x.status == "ok"}
-    return {
-        x.kernel.key: x
-        for x in timings
-        if x.is_fault and x.kernel and (x.size, x.stage == "verify") in succeeded
-    }
+    found: dict[KernelKey, Timing] = {}
+    crashed_once = set()
+    for x in timings:
+        if not (x.is_fault and x.kernel):
+            continue
+        key = x.kernel.key
+        if x.stage != "retried":
+            if (x.size, x.stage == "verify") in succeeded:
+                found[key] = x
+        elif not succeeded.isdisjoint([(x.size, False), (x.size, True)]):
+            if key in crashed_once:
+                found.setdefault(key, x)
+            crashed_once.add(key)
+    return found
 
 
 def impossible(timings: Sequence[Timing], space: Space = GEMM) -> np.ndarray:

@@ -21,6 +21,7 @@ Stage = Literal[
 SEARCH_STAGES = ("search", "neighbour", "rival")
 RANKING_STAGES = ("stock", *SEARCH_STAGES, "confirm")  # The other stages do not rank kernels.
 Status = Literal["ok", "cannot_run", "wrong", "crashed", "timed_out"]
+CRASHES = ("crashed", "timed_out")
 
 
 class Pair(NamedTuple):
@@ -43,6 +44,11 @@ class Timing(NamedTuple):
     def is_fault(self) -> bool:
         """Whether something went wrong. A kernel that declines the size is no fault."""
         return self.status not in ("ok", "cannot_run")
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether the program crashed or hung."""
+        return self.status in CRASHES
 
 
 # A runner yields timings as they arrive, at most one for each pair. Closing it stops the work.

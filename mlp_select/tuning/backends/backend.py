@@ -13,6 +13,7 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.inference.selector import Selector
+from mlp_select.tuning.backends.crashes import Crashes
 
 # The arguments of each size's logged call. They are empty for a size that came from no log.
 Logged = Mapping[tuple[int, ...], Mapping[str, str]]
@@ -39,6 +40,7 @@ class Timer(NamedTuple):
     # The tuning must beat the best of these. None stands for the stock pick, so a runner takes
     # `Pair(size, None)` only if None is here.
     rivals: tuple[Kernel | None, ...]
+    crashes: Crashes  # `run` adds those here that are not its answers.
     verifies: bool = False  # Whether the stage "verify" checks a kernel's result.
     # The shard of each kernel, by name. A network picks within one shard.
     shards: Mapping[str, str] = MappingProxyType({})

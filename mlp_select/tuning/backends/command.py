@@ -24,6 +24,7 @@ from mlp_select.gemm.kernels import Kernel
 from mlp_select.space.space import GEMM, Space
 from mlp_select.tensile.stock.call import parse_problem
 from mlp_select.tuning.backends.backend import Setup
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.backends.gpus import Gpus
 from mlp_select.tuning.backends.isolation import Controls, Isolating, TimingRequest
 from mlp_select.tuning.backends.options import BackendOptions
@@ -104,10 +105,12 @@ class CommandBackend(OwnKernels):
         self._words = split_command(self._command)
         self._gpus.on_device = on_device
 
-    def _runner(self, earlier: Sequence[Timing]) -> Runner:
+    def _runner(self, earlier: Sequence[Timing], crashes: Crashes) -> Runner:
         controls = Controls(earlier)
-        runners = {x: Isolating(partial(self._attempt, x), controls) for x in self._gpus.in_use}
-        return Spreading(self._gpus, runners)
+        runners = {
+            x: Isolating(partial(self._attempt, x), controls, crashes) for x in self._gpus.in_use
+        }
+        return Spreading(self._gpus, runners, crashes)
 
     def _attempt(
         self, gpu: str, requests: Sequence[TimingRequest]

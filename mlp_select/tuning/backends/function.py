@@ -12,6 +12,7 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.space.space import GEMM, Space
 from mlp_select.tuning.backends.backend import Setup
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
 from mlp_select.tuning.backends.task import Measure, measure_all
 
@@ -54,7 +55,7 @@ class FunctionBackend(OwnKernels):
     def start(self, on_device: Callable[[Device], None]) -> None:
         on_device(self._device)
 
-    def _runner(self, earlier: Sequence[Timing]) -> Runner:
+    def _runner(self, earlier: Sequence[Timing], crashes: Crashes) -> Runner:
         return self._run_here if self._executor is None else self._run_on_workers
 
     def _run_here(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:

@@ -6,18 +6,21 @@ bad is recorded about a pair without a control: a pair that ran before, and that
 
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mlp_select.data.timings.timing import Pair, Stage, Status, Timing
+from mlp_select.data.timings.timing import CRASHES, Pair, Stage, Status, Timing
 from mlp_select.errors import InputError
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.backends.process import Fault
 
 # After this many faults at a size that nothing ran, the size is the cause, as for lack of memory.
 _MOST_FAULTS_AT_A_SIZE = 2
 # After this many faults before anything has run, the program is the cause.
 _MOST_FAULTS_AT_FIRST = 6
+_CONTROL_ATTEMPTS = 2  # The control's own kernel may be one that crashes now and then.
 
 
 class ProgramFails(InputError):
@@ -71,6 +74,51 @@ class _Result:
     control_ran: bool = False
     fault: Fault | None = None
     words: str = ""
+    unanswered: Sequence[TimingRequest] = ()  # These follow the last request that was answered.
+    has_answers: bool = False
+
+
+class _Inquiry:
+    """Finds the request that was running at each crash, among those with no answer.
+
+    That is the first of them, unless the program passes over that one anyway. A program that has
+    printed nothing may hold its output back, so there a kernel that fails alone is likelier.
+    """
+
+    def __init__(
+        self, crashes: Crashes, kernel_of: Callable[[TimingRequest], Kernel | None]
+    ) -> None:
+        self._crashes, self._kernel_of = crashes, kernel_of
+        self.open: list[tuple[tuple[int, ...], _Result]] = []  # Each has a size of its batch.
+        self.outcomes: dict[Pair, Status] = {}
+
+    def _suspects(self, result: _Result) -> list[TimingRequest]:
+        return [x for x in result.unanswered if self.outcomes.get(x.pair) != "cannot_run"]
+
+    def _culprit(self, result: _Result) -> TimingRequest | None:
+        suspects = self._suspects(result)
+        if not result.has_answers:
+            faults = (x for x, status in self.outcomes.items() if status in CRASHES)
+            blamed = {x.kernel or x for x in faults}
+            suspects.sort(key=lambda x: (x.pair.kernel or x.pair) not in blamed)
+        return next(iter(suspects), None)
+
+    def _is_clear(self, result: _Result) -> bool:
+        suspects = self._suspects(result)
+        is_first = result.has_answers or len(suspects) < 2
+        return is_first and all(x.pair in self.outcomes for x in suspects[:1])
+
+    def settle(self, *, is_last: bool = False, is_program_down: bool = False) -> None:
+        """Record the crashes whose culprit is clear by now, or at the end all of them."""
+        waiting, self.open = self.open, []
+        for size, result in waiting:
+            assert result.fault is not None
+            if not (is_last or self._is_clear(result)):
+                self.open.append((size, result))
+                continue
+            culprit = None if is_program_down else self._culprit(result)
+            pair = Pair(culprit.pair.size, self._kernel_of(culprit)) if culprit else Pair(size)
+            self._crashes.add(Timing(*pair, "retried", result.fault.status))
 
 
 def _parts(batch: _Batch, settled: Collection[Pair]) -> list[_Batch]:
@@ -90,11 +138,19 @@ class Isolating:
 
     A pair "cannot run" only if a success follows its refusal in the same process. It is blamed for
     a fault only if it fails alone while the control runs. Otherwise `ProgramFails` is raised.
+    Every crash is either a pair's answer, or is added to `crashes`. `kernel_of` names the kernel
+    that a request runs, which the program does not say before it crashes.
     """
 
-    def __init__(self, attempt: Attempt, controls: Controls | None = None) -> None:
-        self._attempt = attempt
-        self._controls = controls or Controls()
+    def __init__(
+        self,
+        attempt: Attempt,
+        controls: Controls | None = None,
+        crashes: Crashes | None = None,
+        kernel_of: Callable[[TimingRequest], Kernel | None] = lambda request: request.pair.kernel,
+    ) -> None:
+        self._attempt, self._kernel_of = attempt, kernel_of
+        self._controls, self._crashes = controls or Controls(), crashes or Crashes()
 
     def _run(self, batch: _Batch, stage: Stage) -> Generator[Timing, None, _Result]:
         """Run one process, and yield the timings that need no further proof."""
@@ -104,7 +160,8 @@ class Isolating:
             if control.pair in batch.pairs:  # A program answers a pair only once.
                 control = requests.pop(batch.pairs.index(control.pair))
             requests.append(control)
-        asked = set(batch.pairs)
+        asked, answered = set(batch.pairs), 0
+        position = {request: i for i, request in enumerate(requests)}
         with closing(self._attempt(requests)) as answers:
             while True:
                 try:
@@ -114,7 +171,9 @@ class Isolating:
                     return result
                 except Fault as fault:
                     result.fault, result.words = fault, str(fault)
+                    result.unanswered, result.has_answers = requests[answered:], answered > 0
                     return result
+                answered = max(answered, position[request] + 1)
                 self._controls.add(request, timing)
                 if request.pair in asked:
                     result.refused[request.pair] = timing
@@ -125,9 +184,18 @@ class Isolating:
                     yield from proven.values()
 
     def _require_working(self, control: TimingRequest, words: str) -> None:
-        with suppress(Fault):
-            if any(timing.status == "ok" for _, timing in list(self._attempt([control]))):
-                return
+        runs, faults = False, []
+        for _ in range(_CONTROL_ATTEMPTS):
+            try:
+                runs = any(timing.status == "ok" for _, timing in list(self._attempt([control])))
+                break
+            except Fault as fault:
+                faults.append(fault.status)
+        kernel = self._kernel_of(control) if runs else None
+        for status in faults:
+            self._crashes.add(Timing(control.pair.size, kernel, "retried", status))
+        if runs:
+            return
         raise ProgramFails(
             "what ran before no longer does; check the GPU and the program. The same command then "
             f"goes on, and no timing is lost. {words}"
@@ -157,6 +225,18 @@ class Isolating:
         return status
 
     def __call__(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+        inquiry = _Inquiry(self._crashes, self._kernel_of)
+        try:
+            yield from self._answers(pairs, stage, inquiry)
+        except ProgramFails:
+            inquiry.settle(is_last=True, is_program_down=True)
+            raise
+        finally:
+            inquiry.settle(is_last=True)
+
+    def _answers(
+        self, pairs: Sequence[Pair], stage: Stage, inquiry: _Inquiry
+    ) -> Generator[Timing, None, None]:
         queue = [_Batch(list(dict.fromkeys(pairs)))]
         faults: list[Timing] = []
         held: list[Timing] = []  # These wait for the first control.
@@ -173,17 +253,28 @@ class Isolating:
             batch = batch._replace(pairs=wanted)
             result = yield from self._run(batch, stage)
             timed.update(x.size for x in result.settled.values() if x.seconds)
+            inquiry.outcomes |= {pair: x.status for pair, x in result.settled.items()}
+            if result.fault:
+                inquiry.open.append((wanted[0].size, result))
             verdict = self._follow_up(batch, result)
-            left = (pair for pair in wanted if pair not in result.settled)
+            left = [pair for pair in wanted if pair not in result.settled]
             if isinstance(verdict, list):
                 queue[:0] = verdict
-            elif verdict == "cannot_run":
-                yield from (Timing(*pair, stage, verdict) for pair in left)
             else:
-                faults.append(Timing(*next(left), stage, verdict))
+                inquiry.outcomes |= dict.fromkeys(left, verdict)
+            if verdict in CRASHES:
+                if result.fault:  # This crash is the pair's answer.
+                    inquiry.open.pop()
+                kernel = self._kernel_of(TimingRequest(left[0], stage))
+                faults.append(Timing(left[0].size, kernel, stage, inquiry.outcomes[left[0]]))
                 held, words = [*held, faults[-1]], result.words
+            elif verdict == "cannot_run":
+                yield from (Timing(*pair, stage, "cannot_run") for pair in left)
             if self._controls.like(wanted[0]) is not None:
+                inquiry.settle()
                 yield from held
                 held = []
         if held:
+            for timing in held:
+                self._crashes.add(timing._replace(kernel=None))
             raise ProgramFails(f"nothing could be timed: {words}")

@@ -12,6 +12,8 @@ from mlp_select.tuning.backends.gpus import parse_devices
 INITIALIZATIONS = ("trig_float", "hpl", "rand_int", "special", "zero", "norm_dist", "uniform_01")
 _INT32_MAX = 2**31 - 1  # The bench keeps its counts in 32 bits.
 _BENCH_ONLY = ("bench", "library", "rotating", "iterations", "initialization")
+# A tuned library records these options, so that `check` times it in the same way.
+TIMED_WITH = ("rotating", "iterations", "initialization", "gpu")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class BackendOptions:
     bench: Path | None = None
     library: Path | None = None
     workspace: int | None = None  # In bytes.
+    callers_workspace: int | None = None  # The least that logs state. It is not a flag.
     command: str | None = None
     kernels: Path | None = None
     space: Space = GEMM

@@ -16,6 +16,7 @@ from mlp_select.gemm.problem import Problem, listing
 from mlp_select.inference.selector import Selector
 from mlp_select.space.space import Space
 from mlp_select.tuning.backends.backend import Deployed, Logged, Timer
+from mlp_select.tuning.backends.crashes import Crashes
 
 
 def timing_of(pair: Pair, stage: Stage, answer: Any, space: Space) -> Timing:
@@ -43,7 +44,7 @@ class OwnKernels(ABC):
         self._kernels, self._space = tuple(kernels), space
 
     @abstractmethod
-    def _runner(self, earlier: Sequence[Timing]) -> Runner:
+    def _runner(self, earlier: Sequence[Timing], crashes: Crashes) -> Runner:
         """Return the runner, given the earlier timings of kernels that are still in the list."""
 
     def problems(self, found: Sequence[Problem]) -> list[Problem]:
@@ -67,7 +68,8 @@ class OwnKernels(ABC):
             for x in earlier
             if x.kernel and x.kernel.key in own
         ]
-        return Timer(problem, self._kernels, self._runner(known), rivals=self._kernels)
+        crashes = Crashes()
+        return Timer(problem, self._kernels, self._runner(known, crashes), self._kernels, crashes)
 
     def describe(self, benchmarks: Benchmarks) -> Benchmarks:
         return benchmarks

@@ -37,7 +37,7 @@ def refuted(timer: Timer, timings: Sequence[Timing]) -> list[Timing]:
 
     `timings` are those of one problem type, in the order in which they were taken.
     """
-    streaks = _streaks(timings)
+    streaks = _streaks([x for x in timings if x.stage != "retried"])
     kernels = {kernel.key: kernel for kernel in timer.kernels}
     named = [
         [
@@ -51,6 +51,7 @@ def refuted(timer: Timer, timings: Sequence[Timing]) -> list[Timing]:
     trials: list[tuple[Stage, list[Pair]]] = [("search", _samples(named))]
     if timer.has_stock:
         trials.append(("stock", _samples(stock)))
-    if any(x.seconds for stage, pairs in trials if pairs for x in list(timer.run(pairs, stage))):
+    run = timer.crashes.noting(timer.run)
+    if any(x.seconds for stage, pairs in trials if pairs for x in list(run(pairs, stage))):
         return list(itertools.chain.from_iterable(streaks))
     return []

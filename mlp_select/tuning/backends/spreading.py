@@ -8,6 +8,7 @@ from contextlib import closing
 from statistics import median, median_low
 
 from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.backends.gpus import Gpus, side_by_side
 from mlp_select.tuning.backends.isolation import ProgramFails
 
@@ -67,8 +68,8 @@ class Spreading:
     The final check divides the sizes anew, since it has other sizes than the search.
     """
 
-    def __init__(self, gpus: Gpus, runners: Mapping[str, Runner]) -> None:
-        self._gpus, self._runners = gpus, runners
+    def __init__(self, gpus: Gpus, runners: Mapping[str, Runner], crashes: Crashes) -> None:
+        self._gpus, self._runners, self._crashes = gpus, runners, crashes
         self._homes: dict[tuple[bool, Size], str] = {}
         self._stock_homes: dict[Size, str] = {}
         self._probes: list[Pair] = []
@@ -78,7 +79,7 @@ class Spreading:
     def _time_on_all(self, pairs: Sequence[Pair]) -> dict[str, dict[Pair, float]]:
         """Time the same pairs on every GPU, and return the seconds of those that ran."""
         stage: Stage = "stock" if pairs[0].kernel is None else "search"
-        jobs = {gpu: self._runners[gpu](pairs, stage) for gpu in self._gpus.in_use}
+        jobs = {x: self._crashes.noting(self._runners[x])(pairs, stage) for x in self._gpus.in_use}
         seconds: dict[str, dict[Pair, float]] = defaultdict(dict)
         errors = {}
         for gpu, item in side_by_side(jobs):
@@ -117,7 +118,7 @@ class Spreading:
     def _divide(self, pairs: Sequence[Pair], stage: Stage) -> dict[str, list[Pair]]:
         """Return each GPU's pairs. A size that has no GPU yet gets one now."""
         gpus = self._gpus.in_use
-        if stage == "verify":  # These are all of one size, and their times are not compared.
+        if stage == "verify":  # These times are not compared.
             return {gpu: list(pairs[i :: len(gpus)]) for i, gpu in enumerate(gpus[: len(pairs)])}
         counts, is_check = Counter(pair.size for pair in pairs), stage in _CHECK
         loads = dict.fromkeys(gpus, 0)

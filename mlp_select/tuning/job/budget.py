@@ -2,28 +2,42 @@
 
 import math
 import time
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
-from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
+from mlp_select.data.timings.timing import Pair, Stage, Timing
+from mlp_select.errors import InputError, option
 from mlp_select.gemm.problem import Problem
+from mlp_select.tuning.backends.backend import Timer
 from mlp_select.tuning.candidates import UNSEEN, Calls, Row
 
 SCREENING_ROUNDS = 4  # These rounds of the check decide which sizes are handed back.
-REPORTED_ROUNDS = 6  # These give the reported figures. Fewer cannot give a 95% interval.
-_TIMINGS_TO_CHECK = 2 * (SCREENING_ROUNDS + REPORTED_ROUNDS)
+# These give the reported figures. They have 70 balanced orders, so a disturbance favours one side
+# in all rounds with a chance of at most 2 in 70. Six rounds have only 20, too few for 95%.
+REPORTED_ROUNDS = 8
+_ROUNDS = SCREENING_ROUNDS + REPORTED_ROUNDS
 
-_CHECK_SHARE = 0.5  # The check of the workload's sizes may take this share of the budget.
-_LEAST_COVERED, _LEAST_UNSEEN = 32, 6  # This many sizes are checked however short the budget is.
-_SEARCH_SHARES = (0.3, 0.8)  # The search gets what the check leaves, within these shares.
+# A run keeps its budget within a fifth. So what it must do may be planned to take the first of
+# these times the budget, and rounds that it can do without end by the second.
+OVERRUN, LAST_OPTIONAL = 1.15, 1.1
+_CHECK_SHARE = 0.55  # The check may take this share of the budget.
+_LEAST_COVERED, _LEAST_UNSEEN = 8, 6  # This many sizes are checked however short the budget is.
+# Finding the kernels gets what the check leaves, up to the first share. The search among its steps
+# gets the second, which is fixed so that more GPUs mean more timings.
+_MOST_SHARE_TO_FIND, SEARCH_SHARE = 0.8, 0.38
+# A problem type's shortest search has one round and the check of its winners' results.
+_LEAST_LAUNCHES, _LEAST_TIMINGS = 5, 60
+_CPU_SECONDS = 10  # After a short search, training and writing take about this long.
 # A problem type with less than this share of the workload's time is searched only if its part of
 # the budget comes to this many seconds.
 _SMALL_SHARE, _LEAST_SECONDS = 0.01, 60
 _BLOCKS = (16, 256)  # The check times between this many sizes in one process.
 _TIMING_TO_LAUNCH = 4  # Within that, a process times for this many times as long as it starts up.
+# These stages run at the pace of the check. The search is quicker, or waits for a compiler.
+_LIKE_THE_CHECK = ("stock", "confirm", "before", "after")
 
 
 @dataclass
@@ -38,27 +52,29 @@ class Pace:
     batches: int = 0
     timings: int = 0
 
-    def watch(self, run: Runner) -> Runner:
-        """Return a runner that does the same, and updates this pace."""
+    def watch(self, timer: Timer) -> Timer:
+        """Return a timer that does the same, and updates this pace unless the program crashes."""
 
         def watched(pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
-            start, arrivals = time.monotonic(), []
+            start, arrivals, crashes = time.monotonic(), [], timer.crashes.count
+            is_usual = stage in _LIKE_THE_CHECK
             try:
-                with closing(run(pairs, stage)) as timings:
+                with closing(timer.run(pairs, stage)) as timings:
                     for timing in timings:
+                        is_usual &= not timing.is_crash
                         if timing.seconds:
                             arrivals.append(time.monotonic() - start)
                         yield timing
             finally:
-                if len(arrivals) > 1 and stage != "verify":  # That stage waits for the CPU.
+                if arrivals and is_usual and timer.crashes.count == crashes:
                     self._add(arrivals)
 
-        return watched
+        return timer._replace(run=watched)
 
     def _add(self, arrivals: Sequence[float]) -> None:
         gaps = len(arrivals) - 1
         self.batches, self.timings = self.batches + 1, self.timings + gaps
-        self.each += (arrivals[-1] - arrivals[0] - gaps * self.each) / self.timings
+        self.each += (arrivals[-1] - arrivals[0] - gaps * self.each) / max(self.timings, 1)
         self.launch += (max(arrivals[0] - self.each, 0) - self.launch) / self.batches
 
     @property
@@ -66,22 +82,46 @@ class Pace:
         """How many sizes one side of the check times before the other has its turn."""
         return int(np.clip(_TIMING_TO_LAUNCH * self.launch / max(self.each, 1e-9), *_BLOCKS))
 
-    def affordable(self, budget: float) -> int:
+    @property
+    def least_search(self) -> float:
+        """The seconds of one problem type's shortest search."""
+        return _LEAST_LAUNCHES * self.launch + _LEAST_TIMINGS * self.each
+
+    def round_seconds(self, counts: Iterable[int]) -> float:
+        """Return the time of one round of the check, given the sizes of each problem type."""
+        return 2 * sum(math.ceil(x / self.block) * self.launch + x * self.each for x in counts)
+
+    def affordable(self, budget: float, types: int) -> int:
         """Return how many sizes the check can time within its share of the budget."""
-        for_one = _TIMINGS_TO_CHECK * (self.each + self.launch / self.block)
-        return max(int(_CHECK_SHARE * budget / max(for_one, 1e-9)), _LEAST_COVERED)
+        for_sizes = _CHECK_SHARE * budget / _ROUNDS - self.round_seconds([_LEAST_UNSEEN] * types)
+        for_one = self.round_seconds([self.block]) / self.block
+        return max(int(for_sizes / max(for_one, 1e-9)), _LEAST_COVERED)
 
     def unseen(self, budget: float, types: int) -> int:
         """Return how many unseen sizes the check times for each of the problem types."""
-        return int(np.clip(self.affordable(budget) // (4 * types), _LEAST_UNSEEN, UNSEEN))
+        return int(np.clip(self.affordable(budget, types) // (4 * types), _LEAST_UNSEEN, UNSEEN))
 
-    def search_seconds(self, budget: float, covered: Sequence[int]) -> float:
-        """Return the part of the budget that the check leaves, given each type's covered sizes."""
-        unseen = 2 * SCREENING_ROUNDS * self.unseen(budget, len(covered)) * len(covered)
-        launches = _TIMINGS_TO_CHECK * sum(math.ceil(x / self.block) for x in covered)
-        timings = (_TIMINGS_TO_CHECK + 1) * sum(covered) + unseen
-        left = 1 - (launches * self.launch + timings * self.each) / budget
-        return budget * float(np.clip(left, *_SEARCH_SHARES))
+    def after_search(self, budget: float, covered: Sequence[int]) -> float:
+        """Return the seconds to train and to check, given each checked type's covered sizes."""
+        unseen = self.unseen(budget, max(len(covered), 1))
+        return _CPU_SECONDS + _ROUNDS * self.round_seconds(x + unseen for x in covered)
+
+    def search_seconds(self, budget: float, covered: Sequence[int], spent: float = 0) -> float:
+        """Return the part of the budget that is left to search, once `spent` seconds are gone."""
+        left = budget - spent - self.after_search(budget, covered)
+        return float(np.clip(left, 0, _MOST_SHARE_TO_FIND * budget))
+
+
+def require_enough(budget: float, needed: Callable[[float], float]) -> None:
+    """Refuse a budget that cannot be kept. `needed` gives the least seconds of a run under one."""
+    if needed(least := budget) <= OVERRUN * budget:
+        return
+    while needed(least) > least:
+        least = 10 * math.ceil(needed(least) / 10)
+    raise InputError(
+        f"{option('budget')} of {budget:g} s is too short to tune this workload and check the "
+        f"result on this machine. The least that will do is {option('budget', f'{least:g}s')}"
+    )
 
 
 def operands(problem: Problem) -> tuple[str, str]:
@@ -121,3 +161,11 @@ def budget_shares(work: Sequence[float], budget: float) -> np.ndarray:
     is_small = np.array(work) < min(_SMALL_SHARE * sum(work), max(work))
     roots = np.where(is_small & (shares * budget < _LEAST_SECONDS), 0, np.sqrt(work))
     return roots / roots.sum()
+
+
+def checked_counts(
+    types: Sequence[Calls], covered: Sequence[Sequence[Row]], shares: np.ndarray
+) -> list[int]:
+    """Return the number of covered sizes of each type that is searched, or meets one that is."""
+    tuned = {operands(calls.problem) for calls, share in zip(types, shares, strict=True) if share}
+    return [len(y) for x, y in zip(types, covered, strict=True) if operands(x.problem) in tuned]

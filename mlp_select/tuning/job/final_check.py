@@ -4,10 +4,11 @@ Dropping the losers of a measurement makes the rest of it look better than it is
 that decide what is handed back are never the ones that are reported.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from mlp_select.data.timings.restarts import SELECTORS
 from mlp_select.errors import InputError, first_few
 from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.gemm.problem import Problem
@@ -17,13 +18,18 @@ from mlp_select.tuning.backends.backend import Backend, Deployed
 from mlp_select.tuning.candidates import Calls
 from mlp_select.tuning.job.budget import REPORTED_ROUNDS, SCREENING_ROUNDS, Pace, operands
 from mlp_select.tuning.job.fitting import FittedType
-from mlp_select.tuning.job.folder import SELECTORS, TRIAL
+from mlp_select.tuning.job.folder import TRIAL
 from mlp_select.tuning.job.hand_back import HandBacks, Key, loses, margin, network_loses
 from mlp_select.tuning.job.measuring import Stopwatch, rows_of
+from mlp_select.tuning.job.sound_kernels import restricted, sound_kernels
 from mlp_select.tuning.job.tasks import Say
 from mlp_select.tuning.paired import Compared
 
 _ATTEMPTS = 3  # A library is measured this often before the run gives up on it.
+
+
+class _Unsound(Exception):
+    """A kernel that the selectors on trial may pick has failed."""
 
 
 class Checked(NamedTuple):
@@ -52,10 +58,9 @@ def _screen(rows: Sequence[Compared], watch: Stopwatch, hand_backs: HandBacks) -
     for problem in dict.fromkeys(row.problem for row in unseen):
         if network_loses([row for row in unseen if row.problem == problem], noise):
             hand_backs.drop_network(problem)
-    hand_backs.add(row for row in unseen if loses(row, noise))
-    hand_backs.add(
-        row for row in rows if row.role != "unseen" and (loses(row, 0) or not row.speedup)
-    )
+    losers = [row for row in unseen if loses(row, noise)]
+    losers += [row for row in rows if row.role != "unseen" and (loses(row, 0) or not row.speedup)]
+    hand_backs.add(losers, rows)
     return unseen
 
 
@@ -63,6 +68,7 @@ def _losers(rows: Sequence[Compared], watch: Stopwatch, hand_backs: HandBacks) -
     """Return the rows that lose, and lose again when they are timed once more.
 
     Among hundreds of sizes, some look slower by chance. Those stay in the report as they are.
+    With no time to tell, all that look slower count as losers.
     """
     noise = margin(rows)
 
@@ -70,8 +76,85 @@ def _losers(rows: Sequence[Compared], watch: Stopwatch, hand_backs: HandBacks) -
         is_unchecked = not row.speedup and row.role != "unseen" and row.key not in hand_backs.lost
         return loses(row, noise) or is_unchecked
 
-    again = watch.rounds([row.afresh() for row in rows if is_suspect(row)], REPORTED_ROUNDS)
-    return [row for row in again if is_suspect(row)]
+    suspects = [row for row in rows if is_suspect(row)]
+    if watch.affords(suspects, REPORTED_ROUNDS):
+        suspects = watch.rounds([row.afresh() for row in suspects], REPORTED_ROUNDS)
+    return list({x.key: x for x in (*watch.unproven(rows), *filter(is_suspect, suspects))}.values())
+
+
+def _still_valid(
+    rows: Sequence[Compared], losers: Sequence[Compared], watch: Stopwatch
+) -> list[Compared] | None:
+    """Time one round after the losers were handed back, and return the rows that kept their kernel.
+
+    The others must have the stock pick now, and so count as no faster. If not, return None.
+    """
+    lost, now = {row.key for row in losers}, watch.rounds([row.afresh() for row in rows], 1)
+    kept = {
+        old.key: old
+        for old, new in zip(rows, now, strict=True)
+        if old.key not in lost and old.after.key == new.after.key
+    }
+    return None if any(x.changed and x.key not in kept for x in now) else list(kept.values())
+
+
+def _against_stock(
+    rows: Sequence[Compared],
+    hand_backs: HandBacks,
+    deploy: Callable[[], Deployed],
+    watch: Stopwatch,
+    say: Say,
+) -> Checked:
+    """Screen the rows through the library on trial, hand back the losers, and measure the rest."""
+    screened = _screen(rows, watch, hand_backs)
+    for attempt in range(_ATTEMPTS):
+        if hand_backs.lost:
+            say(f"handing {len(hand_backs.lost):,} sizes back to stock")
+        deployed = deploy()
+        say("timing both libraries for the report")
+        as_screened = {row.key: row for row in screened if hand_backs.is_untouched(row)}
+        measured = watch.measure([row for row in rows if row.key not in as_screened])
+        passed: list[Compared] | None = [*measured, *as_screened.values()]
+        if losers := _losers(measured, watch, hand_backs):
+            hand_backs.add(losers, [*screened, *measured])
+            passed = None
+            if not watch.affords(measured, REPORTED_ROUNDS):
+                deployed = deploy()
+                passed = _still_valid([*measured, *as_screened.values()], losers, watch)
+        if passed is not None:
+            return Checked(hand_backs.selectors(), deployed.deployment, passed, hand_backs.lost)
+        if attempt:  # The GPU is too unsteady for close calls, so only clear gains stay.
+            hand_backs.add([x for x in measured if x.changed and (x.interval or [0])[0] < 1], ())
+    raise InputError(
+        "the new library did not pass the check, so it was not written: "
+        f"{first_few(label(row.size) for row in losers)} stayed slower than with the stock "
+        "library, or did not run. Make sure that nothing else uses the GPU, and run the same "
+        "command again"
+    )
+
+
+def _check(
+    types: Sequence[FittedType],
+    untimed: Sequence[Calls],
+    deploy: Callable[[Mapping[Problem, Selector]], Deployed],
+    unseen: int,
+    watch: Stopwatch,
+    say: Say,
+) -> Checked:
+    selectors = {x.task.problem: x.selector for x in types if x.selector is not None}
+    if not selectors:
+        return Checked({}, None, ())
+    tuned = {operands(problem) for problem in selectors}
+    # A problem type with no selector can still meet the rows that a library has for another.
+    affected = [x for x in types if x.task.timer.has_stock and operands(x.task.problem) in tuned]
+    if not affected:  # There is no stock pick to hand a size back to.
+        deployed = deploy(selectors)
+        rows = [row for x in types if x.rival for row in rows_of(x.task, deployed, x.rival, unseen)]
+        return Checked(selectors, deployed.deployment, watch.measure(rows))
+    hand_backs = HandBacks(types, untimed)
+    deployed = deploy(hand_backs.selectors())
+    rows = [row for x in affected for row in rows_of(x.task, deployed, unseen=unseen)]
+    return _against_stock(rows, hand_backs, lambda: deploy(hand_backs.selectors()), watch, say)
 
 
 def check(
@@ -80,57 +163,35 @@ def check(
     backend: Backend,
     folder: Path,
     pace: Pace,
+    deadline: float,
     say: Say,
 ) -> Checked:
     """Put the selectors on trial, hand back what loses, and time the workload for the report.
 
-    `untimed` are the workload's problem types that the backend cannot time.
+    `untimed` are the workload's problem types that the backend cannot time. No optional round runs
+    past the monotonic `deadline`. If a kernel proves unsound, the check starts again without it.
 
     Raises:
         InputError: Sizes stay slower than with the stock library, though they were handed back.
     """
-    selectors = {x.task.problem: x.selector for x in types if x.selector is not None}
-    if not selectors:
-        return Checked({}, None, ())
-    tuned = {operands(problem) for problem in selectors}
-    # A problem type with no selector can still meet the rows that a library has for another.
-    affected = [x for x in types if x.task.timer.has_stock and operands(x.task.problem) in tuned]
-    watch = Stopwatch([x.task for x in types], pace, say)
-    unseen = pace.unseen(types[0].task.options.budget, len(selectors))
+    tasks = [x.task for x in types]
+    watch = Stopwatch(tasks, pace, say, deadline)
+    unseen = pace.unseen(tasks[0].options.budget, sum(x.selector is not None for x in types) or 1)
 
     def deploy(selectors: Mapping[Problem, Selector]) -> Deployed:
+        require_sound()
         return backend.deploy(named(selectors, folder), folder / TRIAL)
 
-    say(f"timing the picks beside {backend.rival}")
-    if not affected:  # There is no stock pick to hand a size back to.
-        deployed = deploy(selectors)
-        rows = [row for x in types if x.rival for row in rows_of(x.task, deployed, x.rival, unseen)]
-        return Checked(selectors, deployed.deployment, watch.measure(rows))
+    def require_sound() -> None:
+        if any(own - sound_kernels(task) for task, own in zip(tasks, sound, strict=True)):
+            raise _Unsound
 
-    hand_backs = HandBacks(types, untimed)
-    deployed = deploy(hand_backs.selectors())
-    rows = [row for x in affected for row in rows_of(x.task, deployed, unseen=unseen)]
-    screened = {row.key: row for row in _screen(rows, watch, hand_backs)}
-    for attempt in range(_ATTEMPTS):
-        if hand_backs.lost or not all(map(hand_backs.has_network, selectors)):
-            say(f"handing {len(hand_backs.lost):,} sizes back to stock")
-            deployed = deploy(hand_backs.selectors())
-        say("timing both libraries for the report")
-        as_screened = {
-            key: row
-            for key, row in screened.items()
-            if key not in hand_backs.lost and hand_backs.has_network(row.problem)
-        }
-        measured = watch.measure([row for row in rows if row.key not in as_screened])
-        if not (losers := _losers(measured, watch, hand_backs)):
-            rows = [*measured, *as_screened.values()]
-            return Checked(hand_backs.selectors(), deployed.deployment, rows, hand_backs.lost)
-        hand_backs.add(losers)
-        if attempt:  # The GPU is too unsteady for close calls, so only clear gains stay.
-            hand_backs.add(x for x in measured if x.changed and (x.interval or [0])[0] < 1)
-    raise InputError(
-        "the new library did not pass the check, so it was not written: "
-        f"{first_few(label(row.size) for row in losers)} stayed slower than with the stock "
-        "library, or did not run. Make sure that nothing else uses the GPU, and run the same "
-        "command again"
-    )
+    say(f"timing the picks beside {backend.rival}")
+    while True:
+        sound = list(map(sound_kernels, tasks))
+        try:
+            checked = _check([*map(restricted, types, sound)], untimed, deploy, unseen, watch, say)
+            require_sound()
+            return checked
+        except _Unsound:
+            say("a kernel has failed, so the check starts again without it")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -18,17 +18,17 @@ from mlp_select.inference.selector import Selector
 from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
 from mlp_select.tuning.backends.backend import Backend
+from mlp_select.tuning.candidates import Row
 from mlp_select.tuning.confirm import confirm_finalists
-from mlp_select.tuning.job.budget import Pace, budget_shares
+from mlp_select.tuning.job.budget import OVERRUN, SEARCH_SHARE, Pace
 from mlp_select.tuning.job.folder import BudgetLog
-from mlp_select.tuning.job.tasks import Say, TypeTask, with_coverage
+from mlp_select.tuning.job.tasks import Say, TypeTask, division, with_coverage
 from mlp_select.tuning.neighbours import try_winners
 from mlp_select.tuning.rival import best_single_kernel
 from mlp_select.tuning.search import search
+from mlp_select.tuning.verify import verify, verify_winners
 
-# The search gets a fixed share of the budget, so that more GPUs mean more timings. Only a costly
-# check cuts into that: the search never takes more than the second share of what the check leaves.
-_SEARCH_SHARE, _MOST_SEARCH_SHARE = 0.38, 0.65
+_MOST_SEARCH_SHARE = 0.65  # The search never takes more than this of what the check leaves.
 _WINNERS_SHARE = 0.55  # Trying the winners gets this share of the rest, and confirming the other.
 
 
@@ -38,6 +38,9 @@ class _Limits(NamedTuple):
     search_seconds: float
     seconds: float  # This includes the search.
     max_timings: float
+    # This monotonic time ends the check of results, which may overrun since nothing is deployed
+    # without it.
+    last_verified: float
 
 
 class FittedType(NamedTuple):
@@ -47,6 +50,7 @@ class FittedType(NamedTuple):
     selector: Selector | None = None
     reason: str | None = None  # This says why there is no selector.
     rival: Kernel | None = None  # The selector is compared with this. None is the stock pick.
+    keep_stock: Collection[Row] = ()  # No kernel that may be deployed beats the stock pick here.
 
 
 @contextmanager
@@ -83,6 +87,7 @@ def _take_timings(
     tasks: Sequence[TypeTask],
     number: int,
     limits: _Limits,
+    pace: Pace,
     workers: int,
     budget_log: BudgetLog,
     say: Say,
@@ -99,6 +104,10 @@ def _take_timings(
         budget_log.record(key, time.monotonic() - start)
         say(f"{name}: {used:,} timings at {len(task.searched):,} sizes")
 
+    def check_results() -> None:
+        if task.timer.verifies:
+            verify_winners(task.campaign, limits.last_verified)
+
     try:
         if not is_finished:
             search(
@@ -109,15 +118,18 @@ def _take_timings(
                 on_round=on_round,
                 workers=workers,
             )
-            # Where there is no stock pick to time, the search is the first to show the pace.
-            task = with_coverage([x.with_measured_times() for x in tasks], budget_log.pace)[number]
+            # Where there is no stock pick to time, the search shows which sizes are heavy.
+            measured = [x.with_measured_times() for x in tasks]
+            task = with_coverage(measured, pace, options.budget)[number]
             say(f"{name}: trying the winners at the other sizes")
             winners_end = search_end + _WINNERS_SHARE * (end - search_end)
-            try_winners(task.campaign, winners_end, limits.max_timings)
+            try_winners(task.campaign, winners_end, limits.max_timings, last=end)
             say(f"{name}: confirming the finalists")
-            confirm_finalists(task.campaign, end, verify=task.timer.verifies)
-        if try_winners(task.campaign, -math.inf):  # Confirming can bring up new winners.
-            confirm_finalists(task.campaign, end, verify=task.timer.verifies)
+            check_results()
+            confirm_finalists(task.campaign, end)
+        if try_winners(task.campaign, -math.inf, last=end):  # Confirming can bring up new winners.
+            confirm_finalists(task.campaign, end)
+        check_results()
         rival = _rival(task, -math.inf if is_finished else end, limits.max_timings)
     except KeyboardInterrupt:
         budget_log.record(key, time.monotonic() - start, asked if is_finished else None)
@@ -127,23 +139,31 @@ def _take_timings(
 
 
 def fit_all(
-    tasks: Sequence[TypeTask], backend: Backend, budget_log: BudgetLog, say: Say
+    tasks: Sequence[TypeTask],
+    backend: Backend,
+    budget_log: BudgetLog,
+    pace: Pace,
+    start: float,
+    say: Say,
 ) -> list[FittedType]:
-    """Search and fit the tasks in their order. What one leaves of its time goes to the next."""
-    options, pace = tasks[0].options, budget_log.pace
-    shares = budget_shares([task.calls.work.sum() for task in tasks], options.budget)
-    left = pace.search_seconds(options.budget, [len(task.covered) for task in tasks])
-    if pace == Pace():  # Nothing has been timed yet, and a guess must not cut the search short.
-        left = max(left, options.budget * _SEARCH_SHARE / _MOST_SEARCH_SHARE)
+    """Search and fit the tasks in their order. What one leaves of its time goes to the next.
+
+    `start` is the monotonic time at which the run began.
+    """
+    options, least = tasks[0].options, pace.least_search
+    shares, counts = division(tasks, options.budget)
+    left = pace.search_seconds(options.budget, counts, time.monotonic() - start)
+    last = start + OVERRUN * options.budget - pace.after_search(options.budget, counts)
     fitted, futures = [], {}
     with _trainer(options.config) as train:
         for i, task in enumerate(tasks):
             if shares[i]:
                 timings = np.ceil((options.max_timings or math.inf) * shares[i])
-                seconds = left * shares[i] / shares[i:].sum()
-                usual = _SEARCH_SHARE * options.budget * shares[i]
-                limits = _Limits(min(usual, _MOST_SEARCH_SHARE * seconds), seconds, timings)
-                found = _take_timings(tasks, i, limits, backend.workers, budget_log, say)
+                spare = max(left - least * np.count_nonzero(shares[i:]), 0)
+                seconds = least + spare * shares[i] / shares[i:].sum()
+                usual = SEARCH_SHARE * options.budget * shares[i]
+                limits = _Limits(min(usual, _MOST_SEARCH_SHARE * seconds), seconds, timings, last)
+                found = _take_timings(tasks, i, limits, pace, backend.workers, budget_log, say)
                 left -= budget_log.seconds(BudgetLog.key(task.calls, task.timer))
                 reason = "no kernel could run any of its sizes"
             else:  # It keeps the tuning of an earlier run, if there was one.
@@ -157,4 +177,7 @@ def fit_all(
                 fitted[i] = fitted[i]._replace(selector=future.result(), reason=None)
             except (InputError, TrainingError) as error:
                 fitted[i] = fitted[i]._replace(reason=str(error))
+    for task, selector, *_ in fitted:
+        if selector is not None and task.timer.verifies:
+            verify(task.campaign, selector.solutions, last)
     return fitted

@@ -1,17 +1,17 @@
 """The folder that `tune` writes, and how a run finds out where the last one stopped."""
 
 import hashlib
-import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlp_select.data.timings.csv_format import Changed
-from mlp_select.data.timings.timing import Timing
+from mlp_select.data.timings.restarts import SELECTORS, TIMINGS, WORKLOAD, set_aside, was_restarted
+from mlp_select.data.timings.timing import RANKING_STAGES, Timing
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import check_folder, write_file
 from mlp_select.files.lock import exclusive
@@ -19,26 +19,23 @@ from mlp_select.gemm.problem import Problem
 from mlp_select.space.space import Space
 from mlp_select.tuning.backends.backend import Timer
 from mlp_select.tuning.candidates import CalledSize, Calls, as_workload, by_problem
-from mlp_select.tuning.job.budget import Pace
 from mlp_select.tuning.timings_file import TimingsFile, open_timings
 from mlp_select.workloads.workload import read_workload
 from mlp_select.workloads.workload_file import write_workload
 
 log = logging.getLogger(__name__)
 
-TIMINGS, PROGRESS, REPORT = "timings.csv", "progress.json", "report.html"
-SELECTORS, LIBRARY, WORKLOAD = "selectors", "library", "workload.csv"
+PROGRESS, REPORT, LIBRARY = "progress.json", "report.html", "library"
 TRIAL = ".unchecked-library"  # A library is checked here, and written to LIBRARY once it passes.
 
 
 class BudgetLog:
-    """`progress.json`: how much of the budget has gone, at what pace, and on which library."""
+    """`progress.json`: how much of the budget has gone, on which library and with what settings."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._state: dict[str, Any] = {"library": None, "seconds": {}, "finished": {}}
         self._state["settings"] = {}
-        self.pace = Pace()
         if path.exists():
             try:
                 stored = json.loads(path.read_text())
@@ -46,13 +43,16 @@ class BudgetLog:
                 self._state["seconds"] = {x: float(y) for x, y in stored["seconds"].items()}
                 self._state["finished"] = dict(stored["finished"])
                 self._state["settings"] = dict(stored.get("settings", {}))
-                self.pace = Pace(*map(float, stored.get("pace", ())[:2]))  # type: ignore[arg-type]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise InputError(f"{path}: damaged; remove it, which loses no timing") from None
 
     def _save(self) -> None:
-        state = {**self._state, "pace": astuple(self.pace)[:2]}
-        write_file(self._path, json.dumps(state, indent=2).encode(), force=True)
+        write_file(self._path, json.dumps(self._state, indent=2).encode(), force=True)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """How the last run took its timings."""
+        return self._state["settings"]
 
     @staticmethod
     def key(calls: Calls, timer: Timer) -> str:
@@ -92,20 +92,19 @@ class BudgetLog:
 
 
 def _set_aside(folder: Path) -> None:
-    """Rename the timings, and the workload that they served, so that a run starts from nothing."""
-    number = next(x for x in itertools.count(1) if not (folder / f"timings-{x}.csv").exists())
+    """Rename the timings and all that came of them, so that a run starts from nothing."""
     (folder / PROGRESS).unlink(missing_ok=True)
-    if (folder / WORKLOAD).exists():
-        kept = (folder / WORKLOAD).rename(folder / f"workload-{number}.csv")
+    # The timings go last, so that the same command finishes this after a kill.
+    if kept := set_aside(folder, (WORKLOAD, SELECTORS, TIMINGS)).get(WORKLOAD):
         log.warning("the tuning of the sizes in %s is dropped, unless this run has them", kept)
-    (folder / TIMINGS).rename(folder / f"timings-{number}.csv")
 
 
 @contextmanager
 def opened(folder: Path, space: Space, *, restart: bool) -> Iterator[tuple[TimingsFile, BudgetLog]]:
     """Open the folder for this run alone. `restart` sets its timings aside under another name."""
     check_folder(folder)
-    is_ours, names = (folder / TIMINGS).exists(), (REPORT, SELECTORS, LIBRARY, PROGRESS, WORKLOAD)
+    is_ours = (folder / TIMINGS).exists() or was_restarted(folder)
+    names = (REPORT, SELECTORS, LIBRARY, PROGRESS, WORKLOAD)
     if not is_ours and (taken := [name for name in names if (folder / name).exists()]):
         raise InputError(
             f"{folder}: has {taken[0]} but no {TIMINGS}, so tune did not write it; "
@@ -133,7 +132,7 @@ def checked_calls(timings: Mapping[Problem, Sequence[Timing]]) -> list[Calls]:
     """
     types = []
     for problem, own in timings.items():
-        seen = {x.size for x in own if x.stage not in ("before", "after")}
+        seen = {x.size for x in own if x.stage in RANKING_STAGES}
         before = {x.size: x.seconds for x in own if x.stage == "before" and x.seconds}
         sizes = [(x, CalledSize(1, before[x], is_counted=False)) for x in before if x in seen]
         types += [Calls.of(problem, sizes)] if sizes else []

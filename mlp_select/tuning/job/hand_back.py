@@ -9,19 +9,23 @@ import numpy as np
 from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.gemm.workspace import workspace_of
+from mlp_select.gemm.sizes import DIMENSIONS, INT32_MAX, Size
+from mlp_select.gemm.workspace import WORKSPACE_ENTRY, workspace_of
 from mlp_select.inference.selector import Selector
+from mlp_select.network.ranges import Box
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.candidates import Calls, Row
 from mlp_select.tuning.job.budget import operands
 from mlp_select.tuning.job.fitting import FittedType
+from mlp_select.tuning.job.sound_kernels import sound_kernels
 from mlp_select.tuning.job.tasks import TypeTask
 from mlp_select.tuning.paired import Compared
 
 # A loss counts if it exceeds two standard errors. That margin stays within these bounds, so that a
 # noisy GPU does not excuse a real loss.
 _MARGINS = (0.01, 0.03)
+_CLEAR_LOSS = 0.05  # A size that loses more than this share casts doubt on its neighbours.
+_NEAR = 1.5  # Those differ from it by up to this factor in each dimension.
 
 Key = tuple[Problem, Row]
 
@@ -68,9 +72,43 @@ def _unbounded_winners(task: TypeTask) -> dict[Size, Kernel]:
     kernels = {
         size: table.solutions[i] for size, i, best in winners if best > 0 and size in covered
     }
+    sound = sound_kernels(task)
     return {
-        cast(Size, size): x for size, x in kernels.items() if not workspace_of(x.shape).is_bounded
+        cast(Size, size): x
+        for size, x in kernels.items()
+        if x.key in sound and not workspace_of(x.shape).is_bounded
     }
+
+
+def _stock_picks(task: TypeTask) -> dict[Size, Kernel]:
+    """Return the kernel that the stock library was last seen to pick at each covered size."""
+    covered = set(task.covered)
+    seen = (x for x in task.campaign.timings if x.stage in ("stock", "before") and x.seconds)
+    return {cast(Size, x.size): x.kernel for x in seen if x.kernel and x.size in covered}
+
+
+def _around(size: Row, dimension: str | None, passed: Iterable[Row]) -> Box:
+    """Return the sizes near one that has lost.
+
+    Along `dimension` they reach up to the nearest sizes of its shape that have `passed`, since
+    nothing tells where the loss ends between them.
+    """
+    low, high = np.ceil(np.array(size) / _NEAR), np.floor(np.array(size) * _NEAR)
+    if dimension is not None:
+        axis = DIMENSIONS.index(dimension)
+        line = [x[axis] for x in passed if np.delete(np.subtract(x, size) == 0, axis).all()]
+        below = max((x for x in line if x < size[axis]), default=0)
+        above = min((x for x in line if x > size[axis]), default=INT32_MAX + 1)
+        low[axis], high[axis] = min(low[axis], below + 1), max(high[axis], above - 1)
+    return Box(*(cast(Size, as_size(x.clip(1, INT32_MAX).astype(np.int64))) for x in (low, high)))
+
+
+def _with_workspace(selector: Selector, task: TypeTask) -> Selector:
+    """Record what the callers give, if that is known, so that a later `deploy` keeps within it."""
+    known = (task.options.workspace, task.options.callers_workspace)
+    if (workspace := next((x for x in known if x is not None), None)) is None:
+        return selector
+    return selector.replace(metadata=selector.metadata.set(WORKSPACE_ENTRY, workspace))
 
 
 class HandBacks:
@@ -79,7 +117,12 @@ class HandBacks:
     def __init__(self, types: Sequence[FittedType], untimed: Sequence[Calls]) -> None:
         self._types = {x.task.problem: x for x in types if x.selector is not None}
         self._overrides = {
-            x: Overrides(exact=_unbounded_winners(y.task)) for x, y in self._types.items()
+            problem: Overrides(
+                cast(set[Size], x.keep_stock),
+                exact=_unbounded_winners(x.task),
+                stock_picks=_stock_picks(x.task),
+            )
+            for problem, x in self._types.items()
         }
         self.lost: dict[Key, Compared] = {}
         for task, *_ in types:  # The check cannot afford these sizes, so they may not change.
@@ -102,12 +145,28 @@ class HandBacks:
                 own, keep_stock={*own.keep_stock, *cast(set[Size], sizes)}
             )
 
-    def add(self, rows: Iterable[Compared]) -> None:
-        """Hand sizes back. If a size's own selector is not to blame, all that may be give it up."""
+    def add(self, rows: Iterable[Compared], timed: Sequence[Compared]) -> None:
+        """Hand sizes back. If a size's own selector is not to blame, all that may be give it up.
+
+        The sizes around a clear loss go too, and those around any loss of an unseen size, which
+        stands for them. `timed` are all the sizes that were timed beside these.
+        """
         for row in rows:
             is_own = row.problem in self._types and row.key not in self.lost
             self._keep_stock([row.problem] if is_own else self._sharing(row.problem), {row.size})
             self.lost.setdefault(row.key, row)
+            if row.before.ran and (row.role == "unseen" or loses(row, _CLEAR_LOSS)):
+                self._take_out_around(row, timed)
+
+    def _take_out_around(self, row: Compared, timed: Sequence[Compared]) -> None:
+        unseen = (x for x in timed if x.problem == row.problem and x.role == "unseen")
+        passed = [x.size for x in unseen if x.speedup and not loses(x, _CLEAR_LOSS)]
+        reaches_far = row.role == "unseen" and loses(row, _CLEAR_LOSS)
+        for problem in self._sharing(row.problem):
+            task, own = self._types[problem].task, self._overrides[problem]
+            box = _around(row.size, task.candidates.dimension if reaches_far else None, passed)
+            self._overrides[problem] = replace(own, no_network=[*own.no_network, box])
+            self._keep_stock([problem], set(filter(box.holds, task.searched - {*task.covered})))
 
     def drop_network(self, problem: Problem) -> None:
         """Let only the sizes that the check times change, for this type and those it meets."""
@@ -116,12 +175,16 @@ class HandBacks:
             self._keep_stock([other], task.searched - {*task.covered})
             self._overrides[other] = replace(self._overrides[other], exact_only=True)
 
-    def has_network(self, problem: Problem) -> bool:
-        return not any(self._overrides[other].exact_only for other in self._sharing(problem))
+    def is_untouched(self, row: Compared) -> bool:
+        """Return whether nothing that was handed back or taken out bears on a size."""
+        overrides = (self._overrides[other] for other in self._sharing(row.problem))
+        return row.key not in self.lost and not any(
+            x.exact_only or any(box.holds(row.size) for box in x.no_network) for x in overrides
+        )
 
     def selectors(self) -> dict[Problem, Selector]:
         return {
-            problem: with_overrides(x.selector, self._overrides[problem])
+            problem: with_overrides(_with_workspace(x.selector, x.task), self._overrides[problem])
             for problem, x in self._types.items()
             if x.selector is not None
         }

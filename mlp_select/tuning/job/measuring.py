@@ -1,7 +1,9 @@
 """Timing a workload before and after tuning, as `tune` and `check` both do at their end."""
 
 import math
-from collections import defaultdict
+import random
+import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from mlp_select.data.timings.faults import impossible
@@ -11,12 +13,14 @@ from mlp_select.gemm.problem import Problem
 from mlp_select.tuning.backends.backend import Deployed
 from mlp_select.tuning.candidates import Row
 from mlp_select.tuning.job.budget import REPORTED_ROUNDS, Pace
+from mlp_select.tuning.job.sound_kernels import sound_kernels
 from mlp_select.tuning.job.tasks import Say, TypeTask
 from mlp_select.tuning.paired import Compared, Role, Side, time_rounds, total
+from mlp_select.tuning.verify import verify
 
-# While the interval's ends are further apart than this factor, that many more rounds are timed, up
-# to twice. Four more rounds let the interval ignore one more disturbed round at each end.
-_WIDE, _MORE_ROUNDS, _MOST_EXTENSIONS = 1.05, 4, 2
+# If the interval's ends are further apart than this factor, that many more rounds are timed. They
+# let the interval ignore two disturbed rounds at each end.
+_WIDE, _MORE_ROUNDS = 1.05, 6
 _TOO_FAST = 10  # A time is not believed if it beats the same pair's earlier ones by this factor.
 
 
@@ -38,9 +42,16 @@ def rows_of(
 
 
 class Stopwatch:
-    """Times comparisons of any of these tasks, and records every timing in their file."""
+    """Times comparisons of any of these tasks, and records every timing in their file.
 
-    def __init__(self, tasks: Sequence[TypeTask], pace: Pace, say: Say) -> None:
+    It adds rounds of its own accord only if they end before the monotonic `deadline`.
+    """
+
+    def __init__(
+        self, tasks: Sequence[TypeTask], pace: Pace, say: Say, deadline: float = math.inf
+    ) -> None:
+        self._deadline = deadline
+        self._rng = random.Random(time.monotonic())  # An order that misled one run is not repeated.
         self._tasks, self._pace, self._say = {x.problem: x for x in tasks}, pace, say
         self._earlier: dict[tuple[Problem, Row], list[Timing]] = defaultdict(list)
         for task in tasks:
@@ -71,15 +82,30 @@ class Stopwatch:
 
     def rounds(self, rows: Sequence[Compared], count: int) -> list[Compared]:
         """Return the rows with `count` more rounds."""
-        return time_rounds(rows, count, self._time, self._pace.block)
+        return time_rounds(rows, count, self._time, self._pace.block, self._rng)
+
+    def affords(self, rows: Sequence[Compared], count: int) -> bool:
+        """Return whether there is time for `count` rounds of these rows."""
+        seconds = count * self._pace.round_seconds(Counter(x.problem for x in rows).values())
+        return time.monotonic() + seconds <= self._deadline
+
+    def unproven(self, rows: Sequence[Compared]) -> list[Compared]:
+        """Check the results of the rows' new kernels, and return the rows whose kernel fails."""
+        failed = []
+        for problem, task in self._tasks.items():
+            new = [(x, x.after.kernel) for x in rows if x.problem == problem and x.changed]
+            kernels = [(row, kernel) for row, kernel in new if kernel and row.after.ran]
+            verify(task.campaign, (kernel for _, kernel in kernels))
+            sound = sound_kernels(task)
+            failed += [row for row, kernel in kernels if kernel.key not in sound]
+        return failed
 
     def measure(self, rows: Sequence[Compared]) -> list[Compared]:
         """Time the rows afresh for the report, with more rounds if the GPU is unsteady."""
         rows = self.rounds([row.afresh() for row in rows], REPORTED_ROUNDS)
-        for _ in range(_MOST_EXTENSIONS):
-            whole = total([row for row in rows if row.role == "workload"])
-            if whole is None or whole.interval[1] < _WIDE * whole.interval[0]:
-                break
-            self._say("the timings vary, so the check takes more of them")
-            rows = self.rounds(rows, _MORE_ROUNDS)
-        return rows
+        whole = total([row for row in rows if row.role == "workload"])
+        is_wide = whole is not None and whole.interval[1] >= _WIDE * whole.interval[0]
+        if not (is_wide and self.affords(rows, _MORE_ROUNDS)):
+            return rows
+        self._say("the timings vary, so the check takes more of them")
+        return self.rounds(rows, _MORE_ROUNDS)

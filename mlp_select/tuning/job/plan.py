@@ -5,7 +5,7 @@ from typing import Any
 
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.candidates import Calls, candidates_for
-from mlp_select.tuning.job.budget import Pace, budget_shares, covered_sizes
+from mlp_select.tuning.job.budget import Pace, budget_shares, checked_counts, covered_sizes
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.job.tasks import completed, named_by
 
@@ -14,9 +14,10 @@ def plan(types: Sequence[Calls], backend: Backend, options: TuneOptions) -> dict
     """Return the plan as plain data. Its times are guesses, which a run replaces by timings."""
     setup, pace = backend.setup(), Pace()
     types, skipped = completed(named_by(backend, [x for x in types if x.counted]), backend)
-    covered = covered_sizes(types, pace.affordable(options.budget))
+    covered = covered_sizes(types, pace.affordable(options.budget, len(types)))
     work = [float(calls.work.sum()) for calls in types]
-    seconds = pace.search_seconds(options.budget, [*map(len, covered)]) if types else 0
+    shares = budget_shares(work, options.budget)
+    seconds = pace.search_seconds(options.budget, checked_counts(types, covered, shares))
 
     def entry(calls: Calls, checked: Sequence[Any] = (), share: float = 0) -> dict[str, Any]:
         candidates = candidates_for(calls, options.vary, options.config.seed, space=options.space)
@@ -38,14 +39,13 @@ def plan(types: Sequence[Calls], backend: Backend, options: TuneOptions) -> dict
             "reason": None,
         }
 
-    shares = budget_shares(work, options.budget).tolist()
     problems: list[dict[str, Any]] = [
         entry(calls, sizes if share else (), share)
         | {
             "guessed_share": own / sum(work),
             "kernels": len(backend.kernels(calls.problem)[1]) or None,
         }
-        for calls, sizes, own, share in zip(types, covered, work, shares, strict=True)
+        for calls, sizes, own, share in zip(types, covered, work, shares.tolist(), strict=True)
     ]
     problems += [
         entry(calls) | {"reason": f"{calls.problem.type_label}: {why}"} for calls, why in skipped

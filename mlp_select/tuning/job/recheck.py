@@ -6,20 +6,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mlp_select.data.timings.csv_format import parse_file
+from mlp_select.data.timings.restarts import TIMINGS, WORKLOAD
 from mlp_select.errors import InputError, within
 from mlp_select.gemm.device import Device
 from mlp_select.space.space import GEMM
+from mlp_select.tensile.stock.manifest import read_manifest
 from mlp_select.tuning.backends.backend import Backend
+from mlp_select.tuning.backends.options import TIMED_WITH
 from mlp_select.tuning.candidates import Calls, as_workload
 from mlp_select.tuning.job.budget import Pace
-from mlp_select.tuning.job.folder import LIBRARY, TIMINGS, WORKLOAD, checked_calls
+from mlp_select.tuning.job.folder import LIBRARY, PROGRESS, BudgetLog, checked_calls
 from mlp_select.tuning.job.measuring import Stopwatch, rows_of
 from mlp_select.tuning.job.options import TuneOptions
-from mlp_select.tuning.job.result import TunedType, TunedWorkload
-from mlp_select.tuning.job.tasks import Say, named_by, start_tasks
+from mlp_select.tuning.job.result import TunedType, TunedWorkload, with_untimed
+from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks
+from mlp_select.tuning.paired import Compared
 from mlp_select.tuning.timings_file import TimingsFile
+from mlp_select.tuning.verify import unsound
 from mlp_select.workloads.workload import Workload, read_workload
 
 log = logging.getLogger(__name__)
@@ -39,6 +45,22 @@ def library_in(folder: Path) -> Path:
     return folder
 
 
+def own_options(library: Path) -> dict[str, Any]:
+    """Return the options with which `tune` timed a library, as far as they were given."""
+    manifest = read_manifest(library)
+    if manifest is not None and isinstance(stored := manifest.details.get("timed_with"), dict):
+        return {name: stored.get(name) for name in TIMED_WITH}
+    if library.name != LIBRARY:
+        return {}
+    settings = BudgetLog(library.parent / PROGRESS).settings  # An earlier release has only these.
+    iterations = settings.get("iterations")
+    return {
+        "rotating": settings.get("rotating_mib"),
+        "iterations": iterations if isinstance(iterations, int) else None,
+        "initialization": settings.get("initialization"),
+    }
+
+
 def own_workload(folder: Path) -> Workload:
     """Return the workloads that the folder was tuned for."""
     if (folder / WORKLOAD).exists():
@@ -54,6 +76,22 @@ def own_workload(folder: Path) -> Workload:
     return as_workload(types)
 
 
+def _result_of(task: TypeTask, rows: Sequence[Compared], unproven: Sequence[Compared]) -> TunedType:
+    timings = task.campaign.timings
+    faults = unsound(timings)
+    kernels = {x.after.key: x.after.kernel for x in unproven if x.problem == task.problem}
+    return TunedType(
+        task.calls,
+        network=True,
+        dimension=task.candidates.dimension,
+        timings=len(timings),
+        left_out=list(faults.values()),
+        crashes=[x for x in timings if x.is_crash],
+        unverified=[x for x in kernels.values() if x and x.key not in faults],
+        rows=[row for row in rows if row.problem == task.problem],
+    )
+
+
 def recheck(
     types: Sequence[Calls], folder: Path, backend: Backend, options: TuneOptions, say: Say
 ) -> TunedWorkload:
@@ -65,24 +103,17 @@ def recheck(
     tasks = [replace(task, covered=list(task.calls.by_size)) for task in tasks]
     rows = [row for task in tasks for row in rows_of(task, deployed)]
     say(f"timing {len(rows):,} sizes through both libraries")
-    rows = Stopwatch(tasks, pace, say).measure(rows)
-    results = [
-        TunedType(
-            task.calls,
-            network=True,
-            dimension=task.candidates.dimension,
-            timings=len(file.of(task.problem)),
-            rows=[row for row in rows if row.problem == task.problem],
-        )
-        for task in tasks
-    ]
+    watch = Stopwatch(tasks, pace, say)
+    rows = watch.measure(rows)
+    unproven = watch.unproven(rows)
     return TunedWorkload(
         folder,
         file.device or Device(),
         options.space,
         backend.rival,
-        [*results, *(TunedType(calls, why, is_supported=False) for calls, why in skipped)],
+        with_untimed([_result_of(task, rows, unproven) for task in tasks], skipped),
         backend.settings,
         backend.notes,
         time.monotonic() - start,
+        job="check",
     )

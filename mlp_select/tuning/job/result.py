@@ -6,19 +6,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from mlp_select.data.timings.restarts import TIMINGS
 from mlp_select.data.timings.timing import Timing
+from mlp_select.errors import option
 from mlp_select.exporters.deploy.result import Deployment
 from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.sizes import DIMENSIONS
+from mlp_select.report.tune import HALF_SPEED, LEAST_GAIN
 from mlp_select.space.space import Space
 from mlp_select.tuning.candidates import CalledSize, Calls, Row
-from mlp_select.tuning.job.folder import TIMINGS
 from mlp_select.tuning.paired import Compared, Side, total
+from mlp_select.workloads.work import guessed_seconds
 
 _MICRO = 1e6
 
@@ -29,13 +32,15 @@ class TunedType:
 
     calls: Calls
     reason: str | None = None  # This says why it keeps the stock picks.
-    is_supported: bool = True  # The time of a type that the backend cannot run is not counted.
+    is_supported: bool = True  # Whether the backend can time it. If not, its time is a guess.
     selector: Path | None = None
     network: bool = False  # Whether sizes that were not timed get the network's pick.
     dimension: str | None = None  # This one is the token count.
     timings: int = 0
     searched: Collection[Row] = ()
     left_out: Sequence[Timing] = ()  # These are the faults of the kernels that were left out.
+    crashes: Sequence[Timing] = ()  # There is one for each time that the program crashed or hung.
+    unverified: Sequence[Kernel] = ()  # These would be picked, but have no check of their result.
     rows: Sequence[Compared] = ()
     handed_back: Mapping[Row, Compared] = field(default_factory=dict)
 
@@ -58,8 +63,6 @@ class TunedType:
     @cached_property
     def work(self) -> dict[Row, float]:
         """The time of each size's calls before tuning. It is estimated where it was not timed."""
-        if not self.is_supported:
-            return dict.fromkeys(self.calls.counted, 0.0)
         calls = self.calls.with_seconds({row.size: row.seconds[0] or 0 for row in self.timed})
         # A call that fails with the stock library takes none of the workload's GEMM time.
         failing = {x.size for x in self.rows if x.before.is_given_up and not x.before.ran}
@@ -68,6 +71,27 @@ class TunedType:
     @property
     def left_alone(self) -> set[Row]:
         return self.work.keys() - {row.size for row in self.timed}
+
+    @property
+    def faulty_picks(self) -> list[Compared]:
+        """The sizes whose new kernel has given a wrong result, or brought the program down."""
+        faulty = {x.kernel.key for x in self.left_out if x.kernel}
+        return [x for x in self.rows if x.changed and (x.after.has_fault or x.after.key in faulty)]
+
+
+def with_untimed(
+    timed: Sequence[TunedType], untimed: Sequence[tuple[Calls, str]]
+) -> list[TunedType]:
+    """Add the types that could not be timed, with their guessed times scaled to this GPU."""
+    rows = [row for x in timed for row in x.timed]
+    guesses = guessed_seconds(np.array([row.size for row in rows])) if untimed and rows else ()
+    guessed = sum(row.calls * x for row, x in zip(rows, guesses, strict=False))
+    factor = sum(row.calls * (row.seconds[0] or 0) for row in rows) / guessed if guessed else 1
+
+    def scaled(calls: Calls) -> Calls:
+        return calls.with_seconds({size: factor * x.seconds for size, x in calls.by_size.items()})
+
+    return [*timed, *(TunedType(scaled(x), why, is_supported=False) for x, why in untimed)]
 
 
 def _totals(types: Sequence[TunedType]) -> dict[str, Any]:
@@ -86,7 +110,9 @@ def _totals(types: Sequence[TunedType]) -> dict[str, Any]:
         "left_alone": part([x.left_alone for x in types]),
     }
     figures: dict[str, Any] = {"timed": None, "unseen": None, "coverage": coverage}
-    if whole := total(timed, coverage["left_alone"]["share"] * all_work):  # type: ignore[index]
+    left_alone = sum(x.work[size] for x in types for size in x.left_alone)
+    guessed = sum(sum(x.work.values()) for x in types if not x.is_supported)
+    if whole := total(timed, left_alone, min(guessed, left_alone)):
         figures["timed"] = {
             **_figures(timed, whole.before, whole.after),
             "speedup": whole.speedup,
@@ -157,6 +183,11 @@ def _row(row: Compared, result: TunedType, space: Space) -> dict[str, Any]:
     }
 
 
+def _fault(timing: Timing, space: Space) -> dict[str, Any]:
+    place = {"size": space.decode(timing.size), "label": space.label(timing.size)}
+    return {**_kernel(timing.kernel), "why": timing.status, **place}
+
+
 def _problem(result: TunedType, space: Space) -> dict[str, Any]:
     return {
         "problem_type": result.calls.problem.type_label,
@@ -166,15 +197,10 @@ def _problem(result: TunedType, space: Space) -> dict[str, Any]:
         "network": result.network,
         "varies": result.dimension,
         "timings": result.timings,
-        "left_out": [
-            {
-                **_kernel(x.kernel),
-                "why": x.status,
-                "size": space.decode(x.size),
-                "label": space.label(x.size),
-            }
-            for x in result.left_out
-        ],
+        "left_out": [_fault(x, space) for x in result.left_out],
+        "crashes": [_fault(x, space) for x in result.crashes],
+        "unverified": list(map(_kernel, result.unverified)),
+        "faulty_picks": len(result.faulty_picks),
         **_totals([result]),
         "handed_back": len(result.handed_back),
         "sizes": [_row(x, result, space) for x in result.rows if x.role != "other"],
@@ -186,8 +212,8 @@ def _problem(result: TunedType, space: Space) -> dict[str, Any]:
 class TunedWorkload:
     """The result of `tune_workload` and of `check_tuned`.
 
-    `speedup`, `interval` and `line` answer the usual questions. `to_dict()` has every figure, as
-    `--json` prints it.
+    `speedup`, `interval`, `passed` and `line` answer the usual questions. `to_dict()` has every
+    figure, as `--json` prints it.
     """
 
     folder: Path
@@ -200,6 +226,7 @@ class TunedWorkload:
     seconds: float
     deployment: Deployment | None = None
     report: Path | None = None
+    job: Literal["tune", "check"] = "tune"
 
     @cached_property
     def _whole(self) -> dict[str, Any]:
@@ -225,15 +252,45 @@ class TunedWorkload:
         """The sizes that ran before tuning, and do not run after it."""
         return [x.size for own in self.types for x in own.rows if x.before.ran and not x.after.ran]
 
+    def failures(self, min_speedup: float | None = None) -> list[str]:
+        """Return why the result should not be used. There is no reason if it has passed.
+
+        Without `min_speedup`, it is too slow if the timed sizes clearly lose as a whole, or if one
+        clearly runs at less than half speed.
+        """
+        timed = [row for x in self.types for row in x.timed]
+        if self.speedup is None or (whole := total(timed)) is None:
+            return ["nothing could be compared"]
+        counts = {
+            "no longer run": len(self.failing),
+            "get a kernel that is wrong or crashes": sum(len(x.faulty_picks) for x in self.types),
+        }
+        if min_speedup is None:
+            highs = (row.interval[1] for row in timed if row.changed and row.interval)
+            counts["run at less than half speed"] = sum(x < HALF_SPEED for x in highs)
+        found = [f"{count:,} of the sizes {what}" for what, count in counts.items() if count]
+        if min_speedup is None and whole.interval[1] < 1 / LEAST_GAIN:
+            found.append(f"the workload is slower than with {self.baseline}")
+        if min_speedup is not None and self.speedup < min_speedup:
+            found.append(f"the speed-up is below {option('min_speedup')} {min_speedup:g}")
+        return found
+
+    @property
+    def passed(self) -> bool:
+        """Whether there are no `failures`, which is when `mlp-select check` exits with 0."""
+        return not self.failures()
+
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data. docs/tuning.md explains the keys."""
         rivals = (row.before.asked for x in self.types for row in x.rows)
         return {
+            "job": self.job,
             "folder": str(self.folder),
             "timings_file": str(self.folder / TIMINGS),
             "report": self.report and str(self.report),
             "libpath": self.deployment and str(self.deployment.libpath),
             "line": self.line,
+            "least_workspace": self.deployment and self.deployment.least_workspace,
             "gpu": self.device.label,
             "build": self.device.revision or None,
             "baseline": self.baseline,

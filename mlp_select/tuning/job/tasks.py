@@ -1,4 +1,4 @@
-"""The start of `tune`: a task for each problem type, with the stock picks timed."""
+"""A task for each problem type of a workload, and the sizes that its check covers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +24,7 @@ from mlp_select.tuning.candidates import (
     candidates_for,
     heaviest_first,
 )
-from mlp_select.tuning.job.budget import Pace, covered_sizes
+from mlp_select.tuning.job.budget import Pace, budget_shares, checked_counts, covered_sizes
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.timings_file import TimingsFile
 
@@ -92,6 +92,7 @@ class TypeTask:
             groups=self.timer.shards,
             space=self.file.space,
             prior=self.prior,
+            crashes=self.timer.crashes,
         )
 
 
@@ -130,14 +131,13 @@ def start_tasks(
         except Unsupported as error:
             skipped.append((calls, str(error)))
         else:
-            timer = timer._replace(run=pace.watch(timer.run))
-            tasks.append(TypeTask(calls, timer, file, options))
+            tasks.append(TypeTask(calls, pace.watch(timer), file, options))
     if not any(task.calls.counted for task in tasks):
         raise InputError("\n".join(f"{x.problem.type_label}: {why}" for x, why in skipped))
     return tasks, skipped
 
 
-def with_coverage(tasks: Sequence[TypeTask], pace: Pace) -> list[TypeTask]:
+def with_coverage(tasks: Sequence[TypeTask], pace: Pace, budget: float) -> list[TypeTask]:
     """Give each task as many sizes to cover as the check can afford at this pace."""
     checked_before = {
         (task.problem, x.size)
@@ -145,19 +145,15 @@ def with_coverage(tasks: Sequence[TypeTask], pace: Pace) -> list[TypeTask]:
         for x in task.file.of(task.problem)
         if x.stage == "after" and x.size in task.calls.by_size
     }
-    count = pace.affordable(tasks[0].options.budget)
-    covered = covered_sizes([task.calls for task in tasks], count, checked_before)
+    types = [task.calls for task in tasks]
+    shares = budget_shares([calls.work.sum() for calls in types], budget)
+    count = pace.affordable(budget, int(np.count_nonzero(shares)))
+    covered = covered_sizes(types, count, checked_before)
     return [replace(task, covered=sizes) for task, sizes in zip(tasks, covered, strict=True)]
 
 
-def with_stock_times(tasks: Sequence[TypeTask], pace: Pace, say: Say) -> list[TypeTask]:
-    """Time the stock picks at the covered sizes, and order the tasks by the time that they take."""
-    for is_first in (True, False):  # The first pass shows the pace, which may allow more sizes.
-        timed = []
-        for task in with_coverage(tasks, pace):
-            if is_first and task.timer.has_stock:
-                say(f"{task.problem.type_label}: timing the stock picks")
-            task.campaign.time_stock(np.array(task.covered))
-            timed.append(task.with_measured_times())
-        tasks = timed
-    return with_coverage(sorted(tasks, key=lambda task: -task.calls.work.sum()), pace)
+def division(tasks: Sequence[TypeTask], budget: float) -> tuple[np.ndarray, list[int]]:
+    """Return each task's share of the search, and the sizes of each type that will be checked."""
+    types = [task.calls for task in tasks]
+    shares = budget_shares([calls.work.sum() for calls in types], budget)
+    return shares, checked_counts(types, [task.covered for task in tasks], shares)

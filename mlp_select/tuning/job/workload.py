@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.priors import prior_for
-from mlp_select.data.timings.faults import faulty
+from mlp_select.data.timings.restarts import SELECTORS, set_aside
 from mlp_select.errors import first_few, option
 from mlp_select.files.atomic import write_file
 from mlp_select.gemm.device import Device
@@ -19,7 +19,9 @@ from mlp_select.store.folder import save
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.backends.recovery import refuted
 from mlp_select.tuning.candidates import Calls
+from mlp_select.tuning.job.budget import LAST_OPTIONAL, Pace
 from mlp_select.tuning.job.final_check import Checked, check, named
+from mlp_select.tuning.job.first_timings import with_first_timings
 from mlp_select.tuning.job.fitting import FittedType, fit_all
 from mlp_select.tuning.job.folder import (
     LIBRARY,
@@ -31,8 +33,9 @@ from mlp_select.tuning.job.folder import (
     store_calls,
 )
 from mlp_select.tuning.job.options import TuneOptions
-from mlp_select.tuning.job.result import TunedType, TunedWorkload
-from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks, with_stock_times
+from mlp_select.tuning.job.result import TunedType, TunedWorkload, with_untimed
+from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks
+from mlp_select.tuning.verify import unsound, verified
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,7 @@ def run_job(
     on_step: OnStep = lambda text, left: None,
 ) -> TunedWorkload:
     """Tune these calls into `folder`, going on from whatever earlier runs have left there."""
-    start, used_before = time.monotonic(), 0.0
+    start, used_before, pace = time.monotonic(), 0.0, Pace()
 
     def say(text: str) -> None:
         on_step(text, max(options.budget - used_before - (time.monotonic() - start), 0))
@@ -62,21 +65,20 @@ def run_job(
         budget_log.on_library(backend.start(file.on_device), file)
         notes = budget_log.on_settings(backend.settings)
         types = [*types, *earlier_calls(folder, file)]
-        every_task, skipped = start_tasks(types, backend, file, options, budget_log.pace)
+        every_task, skipped = start_tasks(types, backend, file, options, pace)
         # Without a library, the problem types of other workloads have nothing to do with this one.
         tasks = [task for task in every_task if task.calls.counted or task.timer.has_stock]
         _forget_false_refusals(tasks, budget_log, say)
         used_before = sum(budget_log.seconds(BudgetLog.key(x.calls, x.timer)) for x in tasks)
-        tasks = with_stock_times(_with_priors(tasks, priors), budget_log.pace, say)
-        fitted = fit_all(tasks, backend, budget_log, say)
-        untimed = [calls for calls, _ in skipped]
+        tasks = with_first_timings(_with_priors(tasks, priors), pace, backend.workers, start, say)
+        fitted = fit_all(tasks, backend, budget_log, pace, start, say)
+        untimed, deadline = [calls for calls, _ in skipped], start + LAST_OPTIONAL * options.budget
         try:
-            checked = check(fitted, untimed, backend, folder, budget_log.pace, say)
+            checked = check(fitted, untimed, backend, folder, pace, deadline, say)
         finally:
             shutil.rmtree(folder / TRIAL, ignore_errors=True)
 
-        results = [_result_of(x, checked, folder) for x in fitted]
-        results += [TunedType(calls, why, is_supported=False) for calls, why in skipped]
+        results = with_untimed([_result_of(x, checked, folder) for x in fitted], skipped)
         result = TunedWorkload(
             folder,
             file.device or Device(),
@@ -116,7 +118,14 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
     task, problem = fitted.task, fitted.task.problem
     path, reason, network = None, fitted.reason, problem in checked.selectors
     handed_back = {x.size: x for x in checked.handed_back.values() if x.problem == problem}
-    if problem in checked.selectors:
+    timings = task.campaign.timings
+    wanted = {x.kernel.key: x.kernel for x in timings if x.kernel and x.stage == "verify"}
+    if fitted.selector and task.timer.verifies:
+        wanted |= {x.key: x for x in fitted.selector.solutions}
+    settled = verified(timings) | unsound(timings).keys()
+    if problem not in checked.selectors:
+        reason = reason or "none of its best kernels proved to be right and to run without a crash"
+    else:
         position = list(checked.selectors).index(problem)
         path = Path(named(checked.selectors, folder)[position][0])
         if checked.deployment is not None:
@@ -129,9 +138,11 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
         selector=path,
         network=network,
         dimension=task.candidates.dimension,
-        timings=len(task.campaign.timings),
+        timings=len(timings),
         searched=task.searched,
-        left_out=list(faulty(task.campaign.timings).values()),
+        left_out=list(unsound(timings).values()),
+        crashes=[x for x in timings if x.is_crash],
+        unverified=[kernel for key, kernel in wanted.items() if key not in settled],
         rows=[row for row in checked.rows if row.problem == problem],
         handed_back=handed_back,
     )
@@ -168,6 +179,9 @@ def _published(result: TunedWorkload, checked: Checked, backend: Backend) -> Tun
     selectors = named(checked.selectors, folder)
     backend.deploy(selectors, folder / LIBRARY, final=True)
     write_file(folder / REPORT, page, force=True)
+    # A later `deploy` of the folder's selectors must give this library, and no unchecked type.
+    if deployment and {*(folder / SELECTORS).glob("[!.]*/")} - {Path(x) for x, _ in selectors}:
+        set_aside(folder, [SELECTORS])
     for path, selector in selectors:
         save(selector, Path(path), force=True)
     return result

@@ -19,8 +19,9 @@ from mlp_select.gemm.device import Device
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.inference.selector import Selector
+from mlp_select.limits import MIB
 from mlp_select.tensile.stock import Lookup, StockLibrary, find_library, open_library
-from mlp_select.tensile.stock.call import parse_problem
+from mlp_select.tensile.stock.call import Switches, parse_problem
 from mlp_select.tensile.stock.catalogue import completed
 from mlp_select.tensile.stock.staleness import staleness
 from mlp_select.tensile.stock.version import too_old
@@ -31,7 +32,7 @@ from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench, find_be
 from mlp_select.tuning.backends.hipblaslt.runner import BenchRunner, Subject
 from mlp_select.tuning.backends.hipblaslt.trial import run_trial
 from mlp_select.tuning.backends.isolation import ProgramFails
-from mlp_select.tuning.backends.options import BackendOptions
+from mlp_select.tuning.backends.options import TIMED_WITH, BackendOptions
 from mlp_select.tuning.backends.spreading import Spreading
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class HipblasltBackend:
         self._options = options
         names = ("workspace", "rotating", "iterations", "initialization")
         given = {x: value for x in names if (value := getattr(options, x)) is not None}
+        if options.workspace is None and options.callers_workspace is not None:
+            given["workspace"] = options.callers_workspace
         self._settings = BenchSettings(**given)
         self._stated = parse_problem(None, options.gpu).device
         self._device = self._stated
@@ -143,7 +146,22 @@ class HipblasltBackend:
             else:
                 self._gpus.identify(gpu, found)
         self._gpus.announce()
+        if switches := Switches.of_environment().settings:
+            self._note(
+                f"{' and '.join(switches)} makes the library pick from other tables. The figures "
+                "hold only for a program that runs with the same setting"
+            )
+        stated, given = self._options.callers_workspace, self._options.workspace
+        if stated is not None and given is not None and given > stated:
+            self._note(
+                f"{option('workspace')} is {given / MIB:g} MiB, but the workload has calls that "
+                f"give {stated / MIB:g} MiB. Those may fail with the tuned library"
+            )
         return self._install.fingerprint(self._install.architecture(self._device.architecture))
+
+    def _note(self, text: str) -> None:
+        self.notes.append(text)
+        log.warning("%s", text)
 
     def _after(self) -> Path:
         assert self._libpath is not None, "the stage 'after' needs a call of deploy or load"
@@ -164,8 +182,7 @@ class HipblasltBackend:
             for failed, failure in failures.items():
                 self._gpus.drop(failed, str(failure))
             if note is not None:
-                self.notes.append(note)
-                log.warning("%s", note)
+                self._note(note)
             return
         raise Unsupported(
             f"the bench runs none of its calls. Check the GPU, and that {option('bench')} and "
@@ -183,17 +200,19 @@ class HipblasltBackend:
         except InputError as error:
             raise Unsupported(str(error)) from None
         subject = Subject(
-            *(self._bench, self._gpus, self._install, lookup, entries),
+            *(self._bench, self._gpus, self._install, problem, lookup, entries),
             tuned=self._after,
             timeout=self._options.timeout,
         )
         self._try(subject, problem, logged)
         shards = {x.name: name for name in lookup.open_shards for x in lookup.shards[name]}
+        runners = {gpu: BenchRunner(subject, gpu) for gpu in self._gpus.in_use}
         return Timer(
             replace(problem, device=Device()),
             tuple(kernel for name in lookup.open_shards for kernel in lookup.shards[name]),
-            Spreading(self._gpus, {gpu: BenchRunner(subject, gpu) for gpu in self._gpus.in_use}),
+            Spreading(self._gpus, runners, subject.crashes),
             rivals=(None,),
+            crashes=subject.crashes,
             verifies=True,
             shards=shards,
         )
@@ -204,9 +223,15 @@ class HipblasltBackend:
     def deploy(
         self, selectors: Sequence[tuple[str, Selector]], folder: Path, *, final: bool = False
     ) -> Deployed:
-        workspace = self._options.workspace
+        options = self._options
         deployment = deploy_selectors(
-            selectors, folder, self._install, workspace=workspace, check=False, link=not final
+            selectors,
+            folder,
+            self._install,
+            workspace=options.workspace,
+            check=False,
+            link=not final,
+            timed_with={name: getattr(options, name) for name in TIMED_WITH},
         )
         self._libpath = folder
         return Deployed(_own_picks, deployment)

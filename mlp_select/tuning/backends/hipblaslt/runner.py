@@ -6,15 +6,19 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from mlp_select.data.timings.timing import Pair, Stage, Timing
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.probe import probe_copy
+from mlp_select.gemm.kernels import Kernel
+from mlp_select.gemm.problem import Problem
 from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
-from mlp_select.tensile.stock import Lookup, StockLibrary
+from mlp_select.tensile.stock import Lookup, StockLibrary, open_library
+from mlp_select.tuning.backends.backend import Unsupported
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.backends.gpus import Gpus
 from mlp_select.tuning.backends.hipblaslt.entries import Entries
 from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench
@@ -38,10 +42,12 @@ class Subject:
     bench: Bench
     gpus: Gpus
     install: StockLibrary
+    problem: Problem
     lookup: Lookup
     entries: Entries
     tuned: Callable[[], Path]  # Returns the library that the stage "after" goes through.
     timeout: float | None = None  # None adapts to the bench's pace.
+    crashes: Crashes = field(default_factory=Crashes)
 
     @cached_property
     def controls(self) -> Controls:
@@ -55,6 +61,14 @@ class Subject:
     @property
     def stock(self) -> Path:
         return self.install.folders[self.lookup.call.device.architecture]
+
+    def pick(self, libpath: Path, size: Size) -> Kernel | None:
+        """Return the kernel that the library in `libpath` picks, if that can be worked out."""
+        lookup = self.lookup
+        if libpath != self.stock:
+            lookup = open_library(libpath).lookup(self.problem, workspace=lookup.workspace)
+        index = lookup.pick(size)
+        return None if index is None else self.lookup.by_index.get(index)
 
     @contextmanager
     def pinning(self, solutions: Mapping[Size, int]) -> Iterator[Path]:
@@ -97,6 +111,11 @@ class BenchRunner:
         kernel = request.pair.kernel or kernel
         if stage == "stock":
             self.rows[row.size] = row
+        if stage == "verify" and not row.is_checked:
+            raise Unsupported(
+                f"{program} prints no norm_error when it is asked to check a result, so no kernel "
+                f"can be shown to be right. Name another with {option('bench')}"
+            )
         if row.failed:
             return Timing(row.size, kernel, stage, "wrong")
         if not 0 < row.microseconds < math.inf:
@@ -135,16 +154,23 @@ class BenchRunner:
     ) -> Generator[Timing, None, None]:
         """Time pairs with the library in `libpath`, which picks the `pinned` solutions itself."""
 
+        def is_asked(request: TimingRequest) -> bool:
+            return request.stage == stage and request.pair in asked
+
         def attempt(
             requests: Sequence[TimingRequest],
         ) -> Generator[tuple[TimingRequest, Timing], None, str]:
             # A control alone asks whether the bench works, whatever is wrong with that library.
-            if requests[0].stage != stage or requests[0].pair not in asked:
-                return self._attempt(requests, self._subject.stock, {})
+            if not is_asked(requests[0]):
+                return self._attempt(requests, subject.stock, {})
             return self._attempt(requests, libpath, pinned)
 
-        asked = set(pairs)
-        return Isolating(attempt, self._subject.controls)(pairs, stage)
+        def kernel_of(request: TimingRequest) -> Kernel | None:
+            size, kernel = request.pair
+            return kernel or subject.pick(libpath if is_asked(request) else subject.stock, size)
+
+        subject, asked = self._subject, set(pairs)
+        return Isolating(attempt, subject.controls, subject.crashes, kernel_of)(pairs, stage)
 
     def __call__(self, pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
         """Time `pairs`. What the library's predicates or the workspace rule out is not launched.

@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
-from mlp_select.data.timings.timing import Pair, Timing
+from mlp_select.data.timings.timing import Pair, Runner, Timing
 from mlp_select.errors import InputError, option
 from mlp_select.gemm.problem import Problem
 from mlp_select.gemm.sizes import label
@@ -20,6 +21,7 @@ from mlp_select.tuning.backends.backend import Logged, Unsupported
 from mlp_select.tuning.backends.hipblaslt.entries import is_block_scaled, layout_of
 from mlp_select.tuning.backends.hipblaslt.runner import BenchRunner, Size, Subject
 from mlp_select.tuning.backends.isolation import ProgramFails
+from mlp_select.tuning.verify import small_size
 
 _SIZES = 6  # The trial times this many of the heaviest sizes.
 _KERNELS = 12  # It tries this many kernels before it gives up on finding one that runs.
@@ -146,10 +148,10 @@ def _other_kernels(subject: Subject, stock: Sequence[Timing]) -> list[Pair]:
     return list(itertools.islice(pairs, _KERNELS))
 
 
-def _that_run(runner: BenchRunner, pairs: list[Pair]) -> Iterator[Pair]:
+def _that_run(run: Runner, pairs: list[Pair]) -> Iterator[Pair]:
     """Yield those of `pairs` that run. The bench is stopped after each, so that the GPU is idle."""
     while pairs:
-        with closing(runner(pairs, "search")) as timings:
+        with closing(run(pairs, "search")) as timings:
             timing = next((x for x in timings if x.seconds), None)
         if timing is None:
             return
@@ -167,8 +169,9 @@ def _require_a_copy_to_load(subject: Subject, runner: BenchRunner, pairs: Iterab
         assert kernel is not None
         assert kernel.index is not None
         with subject.pinning({size: kernel.index}) as libpath:
-            timings = list(runner.through(libpath, [Pair(size)], "after"))
-        picked = next((x.kernel.index for x in timings if x.kernel), "none")
+            run = subject.crashes.noting(partial(runner.through, libpath))
+            timings = list(run([Pair(size)], "after"))
+        picked = next((x.kernel.index for x in timings if x.kernel and not x.is_crash), "none")
         if picked == kernel.index:
             return True
         fact = f"it names solution {kernel.index} for {label(size)}, but the bench ran {picked}"
@@ -195,17 +198,19 @@ def run_trial(
     The log may have been taken with one of the `tuned` libraries.
     """
     runner, sizes = BenchRunner(subject, gpu), _trial_sizes(logged)
-    failure = None
+    run, failure = subject.crashes.noting(runner), None
     try:
-        timings = list(runner([Pair(size) for size in sizes], "stock"))
+        timings = list(run([Pair(size) for size in sizes], "stock"))
     except ProgramFails as error:  # A library of exact entries alone has no pick at most sizes.
         timings, failure = [Timing(size, None, "stock", "cannot_run") for size in sizes], error
     _require_the_logged_call(subject, runner.rows)
     _require_known_picks(subject, runner.rows)
-    others = _that_run(runner, _other_kernels(subject, timings))
+    others = _that_run(run, _other_kernels(subject, timings))
     if not _require_a_copy_to_load(subject, runner, others):
         own = [Pair(x.size, x.kernel) for x in timings if x.seconds]
-        if not any(_that_run(runner, own)):
+        if not any(_that_run(run, own)):
             raise failure or ProgramFails(f"{subject.bench.program} times no solution by its index")
+    with suppress(ProgramFails):  # A bench that does not check results raises `Unsupported`.
+        list(run([Pair(small_size(sizes[0]))], "verify"))
     indices = {x: y for x in sizes if (y := logged_index(logged[x])) is not None and match_log}
     return _require_the_logged_picks(subject, problem, indices, runner.rows, tuned)

@@ -1,0 +1,101 @@
+"""Checking a kernel's result against the CPU's, at a size that the kernel runs.
+
+The CPU is slow, so the size is a small one wherever the kernel accepts that.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from mlp_select.data.timings.faults import faulty
+from mlp_select.data.timings.timing import Pair, Timing
+from mlp_select.gemm.kernels import Kernel, KernelKey
+from mlp_select.gemm.predicates import can_run
+from mlp_select.tuning.campaign import Campaign, as_size
+from mlp_select.tuning.candidates import Row
+
+_SMALL = np.array([512, 512, 1, 4096])  # The CPU multiplies this size in under a second.
+_REMAINDERS = np.array([256, 256, 2, 256])  # The tiles of common kernels divide these.
+_LARGEST = 50 * _SMALL.prod()  # No size with more products is checked, lest the bench time out.
+_SMALL_TRIES, _REAL_TRIES = 3, 2  # A kernel is asked for this many sizes of each kind.
+
+
+def small_size(size: Sequence[int]) -> Row:
+    """Return a size that the CPU can check, with the same remainders at the edges of the tiles.
+
+    >>> small_size((768, 8192, 1, 50257))
+    (512, 512, 1, 4177)
+    """
+    return as_size(np.minimum(size, _SMALL + np.array(size) % _REMAINDERS))
+
+
+def unsound(timings: Sequence[Timing]) -> dict[KernelKey, Timing]:
+    """Return the kernels that must not be deployed, each with the timing that shows it.
+
+    A wrong result counts here even if the check may be to blame for it.
+    """
+    return {x.kernel.key: x for x in timings if x.kernel and x.status == "wrong"} | faulty(timings)
+
+
+def verified(timings: Iterable[Timing]) -> set[KernelKey]:
+    """Return the kernels that have given a right result."""
+    return {x.kernel.key for x in timings if x.kernel and (x.stage, x.status) == ("verify", "ok")}
+
+
+def _sizes_for(kernel: Kernel, usual: Row, ran: Iterable[Row]) -> list[Row]:
+    """Return the sizes to try: small ones like those that the kernel ran, and then those."""
+    ran = sorted(ran, key=lambda size: (math.prod(size), size))
+    small = dict.fromkeys([usual, *map(small_size, reversed(ran))])
+    accepted = [size for size in small if can_run(kernel.rule, size)]
+    real = [size for size in ran if math.prod(size) <= _LARGEST]
+    return [*accepted[:_SMALL_TRIES], *real[:_REAL_TRIES]]
+
+
+def _next_pairs(campaign: Campaign, kernels: Iterable[Kernel], asked: set[Pair]) -> Iterator[Pair]:
+    """Yield the next size to try for each of the kernels that has no verdict yet."""
+    ran, tried = defaultdict(set), set()
+    for x in campaign.timings:
+        if x.kernel and x.stage == "verify":
+            tried.add((x.size, x.kernel.key))
+        elif x.kernel and x.seconds:
+            ran[x.kernel.key].add(x.size)
+    settled = verified(campaign.timings) | unsound(campaign.timings).keys()
+    usual = small_size(campaign.sizes[0])
+    for kernel in (x for x in kernels if x.key not in settled):
+        for size in _sizes_for(kernel, usual, ran[kernel.key]):
+            if (size, kernel.key) not in tried and Pair(size, kernel) not in asked:
+                yield Pair(size, kernel)
+                break
+
+
+def verify(campaign: Campaign, kernels: Iterable[Kernel], deadline: float = math.inf) -> None:
+    """Check the results of those kernels that have no verdict yet.
+
+    Where none passes, the library's own pick is checked as a control. If that fails too, the check
+    may be at fault, and no kernel is blamed for it.
+    """
+    own = {kernel.key: kernel for kernel in campaign.kernels}
+    kernels = [own[key] for key in dict.fromkeys(x.key for x in kernels) if key in own]
+    asked: set[Pair] = set()
+    while time.monotonic() <= deadline and (pairs := [*_next_pairs(campaign, kernels, asked)]):
+        asked.update(pairs)
+        failed = {x.size for x in campaign.time(pairs, "verify", deadline) if x.is_fault}
+        failed -= {x.size for x in campaign.timings if (x.stage, x.status) == ("verify", "ok")}
+        campaign.time([Pair(size) for size in sorted(failed)], "verify")
+
+
+def verify_winners(campaign: Campaign, deadline: float = math.inf) -> None:
+    """Check the best kernel of each size, and the next best where that one does not pass."""
+    refused: set[KernelKey] = set()
+    while len((table := campaign.benchmarks()).sizes):
+        speed = np.where([x.key in refused for x in table.solutions], 0, np.fmax(table.speed, 0))
+        columns = speed.argmax(axis=1)[speed.any(axis=1)]  # The heaviest sizes come first.
+        winners = [table.solutions[column] for column in columns]
+        verify(campaign, winners, deadline)
+        passed = verified(campaign.timings) - unsound(campaign.timings).keys()
+        if not (failed := {x.key for x in winners} - passed) or time.monotonic() > deadline:
+            return
+        refused |= failed
