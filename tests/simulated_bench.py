@@ -65,7 +65,9 @@ class Machine:
 
     hang: list = field(default_factory=list)
     crash: list = field(default_factory=list)
+    flaky: dict = field(default_factory=dict)  # The share of its runs in which a solution crashes.
     wrong: list = field(default_factory=list)
+    refuse_below: dict = field(default_factory=dict)  # The least M that a solution supports.
     refuse: list = field(default_factory=list)  # They are unsupported, whatever their predicates.
     refused_share: float = 0  # So is this share of all pairs.
     quiet_after: float = math.inf  # From this count on it finds no solution, and exits with 0.
@@ -73,6 +75,8 @@ class Machine:
     stop_after: int = -1  # After this many lines the user presses Ctrl-C; only in this process.
 
     ignores_workspace: bool = False  # By index, newer builds do; older ones drop the solution.
+    strict_stream_k: bool = False  # Around ROCm 7.0, Stream-K fails without its workspace.
+    checks_results: bool = True  # Whether it prints the error of a result when asked to.
     ignores_any_stride: bool = False
     fixed_library: str | None = None  # A wrapper script names this, whatever the variable says.
     system_yaml: bool = True  # Whether the system's Python has PyYAML.
@@ -82,11 +86,13 @@ class Machine:
     sleeps: bool = False
 
     log: list = field(default_factory=list)  # A dict for each timing: the run, and what came of it.
+    crashes: list = field(default_factory=list)  # The solution that was running at each crash.
     counts: dict = field(default_factory=dict)  # By GPU.
     clocks: dict = field(default_factory=dict)
 
     def query(self, size, **call):
-        return Query(tuple(size), architecture=self.architecture, cu_count=self.cu_count, **call)
+        build = {"architecture": self.architecture, "strict_stream_k": self.strict_stream_k}
+        return Query(tuple(size), cu_count=self.cu_count, **build | call)
 
     def seconds(self, solution, query):
         """Return the true time. Tiles run in waves, unless Stream-K has the workspace it wants."""
@@ -104,7 +110,8 @@ class Machine:
 
     def refuses(self, index, size):
         drawn = self.refused_share and random.Random(f"{self.seed} {index} {size}").random()
-        return index in self.refuse or drawn < self.refused_share
+        is_small = size[0] < self.refuse_below.get(index, 0)
+        return index in self.refuse or is_small or drawn < self.refused_share
 
     def _library(self, folder):
         """A test may name the library by its folder, or by any folder above it."""
@@ -115,6 +122,9 @@ class Machine:
         """Return the index that the library in `folder` picks. `call` has fields of `Query`."""
         solution = self._library(folder).pick(self.query(size, **call))
         return solution and solution["index"]
+
+    def all_solutions(self, folder, size):
+        return self._library(folder).all_solutions(self.query(size))
 
     def true_seconds(self, folder, size, index=None, **call):
         """Return what a program would get from a solution, or else from the library's pick.
@@ -250,6 +260,8 @@ def output(arguments, environment, machine, rng, errors, wait):
     is_mixed = len({x["solution_index"] for x in runs}) > 1
     for given in runs:
         run = _with_layout(given, "--any_stride" in arguments and not machine.ignores_any_stride)
+        if not machine.checks_results:
+            run |= {"norm_check": 0, "allclose_check": 0}
         if run["scaleA"] >= 3 and run["initialization"] not in ("hpl", "trig_float", "uniform_01"):
             yield f"Microscaling data cannot be initialized with {run['initialization']}"
             continue
@@ -262,6 +274,7 @@ def output(arguments, environment, machine, rng, errors, wait):
             scale=run["scaleA"],
             workspace=run["user_allocated_workspace"],
             prediction_only=environment.get("TENSILE_PREDICTION_LIB", "0") != "0",
+            selection_method=int(environment.get("TENSILE_SOLUTION_SELECTION_METHOD", 0)),
         )
         try:
             solutions, query = _candidates(run, query, library, machine, environment)
@@ -276,7 +289,9 @@ def output(arguments, environment, machine, rng, errors, wait):
             index, count = solution["index"], machine.counts.get(gpu, 0)
             if index in machine.hang:
                 raise Ends(None, "")
-            if index in machine.crash or count >= machine.crash_after:
+            is_unlucky = index in machine.flaky and rng.random() < machine.flaky[index]
+            if index in machine.crash or is_unlucky or count >= machine.crash_after:
+                machine.crashes.append(index)
                 raise Ends(-6, "Memory access fault by GPU node-2")
             is_wrong = index in machine.wrong
             if is_wrong and run["norm_check"] and run["norm_check_assert"]:

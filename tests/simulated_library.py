@@ -31,6 +31,8 @@ class Query(NamedTuple):
     architecture: str = "gfx942"
     cu_count: int = 304
     prediction_only: bool = False  # TENSILE_PREDICTION_LIB is set.
+    selection_method: int = 0  # This is TENSILE_SOLUTION_SELECTION_METHOD.
+    strict_stream_k: bool = False  # As around ROCm 7.0, Stream-K cannot do without its workspace.
 
     @property
     def operation(self):
@@ -62,8 +64,10 @@ def holds(predicate, query):
             return value == query.cu_count
         case "EqualityMatching" | "RangeMatching" | "GridBasedMatching" | "FreeSizeMatching":
             return not query.prediction_only
-        case "ExperimentalMLP" | "ExperimentalStreamK":
-            return False
+        case "ExperimentalMLP":
+            return query.selection_method == 1
+        case "ExperimentalStreamK":
+            return query.selection_method == 2
         case "OperationIdentifierEqual":
             return value == query.operation
         case "TypesEqual":
@@ -109,9 +113,9 @@ def workspace_wanted(solution, query):
 
 
 def usable(solution, query):
-    """Return whether a solution passes its predicates. Stream-K can do without workspace."""
+    """Return whether a solution passes its predicates. Later Stream-K needs no workspace."""
     fits = workspace_wanted(solution, query) <= query.workspace
-    is_stream_k = solution["sizeMapping"].get("streamK")
+    is_stream_k = solution["sizeMapping"].get("streamK") and not query.strict_stream_k
     return holds(solution["problemPredicate"], query) and bool(fits or is_stream_k)
 
 
@@ -144,6 +148,23 @@ def _grid(table, solutions, query):
         start = group[-1] + 1
     backwards = (solutions[x["index"]] for x in reversed(rows))
     return next((x for x in backwards if usable(x, query)), None)
+
+
+def _exact(table, query):
+    """Search by halves for the first entry of a key, with no test for the end of an empty table."""
+    if not table:
+        raise OutOfBounds
+    return [x["index"] for x in table if tuple(x["key"]) == query.size][:1]
+
+
+def _range(table, query):
+    """A key has the least and the greatest of each dimension, or -1. The first that holds wins."""
+
+    def contains(key):
+        bounds = zip(query.size, key[::2], key[1::2], strict=True)
+        return all(low <= x and (high < 0 or x <= high) for x, low, high in bounds)
+
+    return [x["index"] for x in sorted(table, key=lambda x: x["key"]) if contains(x["key"])][:1]
 
 
 def _network(node, solutions, query):
@@ -193,6 +214,11 @@ class Library:
         leaves = self._leaves(self._top, {}, query)
         return {x: y for node, own in leaves if node["type"] == "Shard" for x, y in own.items()}
 
+    def all_solutions(self, query):
+        """Return what `getAllAlgos` lists, which is only the solutions that some table names."""
+        tables = (node.get("table", ()) for node, _ in self._leaves(self._top, {}, query))
+        return {x["index"] if isinstance(x, dict) else x for table in tables for x in table}
+
     def solution(self, index, query):
         found = (own[index] for _, own in self._leaves(self._top, {}, query) if index in own)
         return next(found, None)
@@ -206,7 +232,9 @@ class Library:
             elif node.get("distance") == "GridBased":
                 found = _grid(node["table"], solutions, query)
             elif node.get("distance") == "Equality":
-                indices = [x["index"] for x in node["table"] if tuple(x["key"]) == query.size]
+                indices = _exact(node["table"], query)
+            elif node.get("distance") == "Range":
+                indices = _range(node["table"], query)
             elif node["type"] == "Prediction":  # The first stands in for an analytical model.
                 indices = node["table"]
             runnable = (solutions[x] for x in indices if usable(solutions[x], query))

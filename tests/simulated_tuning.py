@@ -37,6 +37,22 @@ def call(size, *, b="f16_r", transposes="NN", more=""):
     )
 
 
+def traced_call(size, workspace):
+    """A line of hipBLASLt's trace log, which states the workspace that the caller gave."""
+    m, n, _, k = size
+    operands = {"A": (m, k), "B": (k, n), "C": (m, n), "D": (m, n)}
+    described = (
+        f"{name}=0x10 {name}desc=[type=R_16F rows={rows} cols={columns} ld={rows}]"
+        for name, (rows, columns) in operands.items()
+    )
+    return (
+        f"[2026-03-04 05:06:07][HIPBLASLT][9][Trace][rocblaslt_matmul] {' '.join(described)} "
+        "computeDesc=[computeType=COMPUTE_32F scaleType=R_32F transA=OP_N transB=OP_N "
+        f"epilogue=EPILOGUE_DEFAULT] workSpace=0x20 workSpaceSizeInBytes={workspace} "
+        "alpha=1 beta=0\n"
+    )
+
+
 def untrained(benchmarks, *_, **__):
     """Stand in for `fit`: a network that always picks the kernel that wins most often."""
     columns, wins = np.unique(benchmarks.winners, return_counts=True)

@@ -80,7 +80,10 @@ def export(
         Path | None, Option(help="The install, against which each row's solution is checked.")
     ] = None,
     workspace: Annotated[
-        str | None, Option(help="The least workspace that any caller gives. [default: 32MiB]")
+        str | None,
+        Option(
+            help="The least workspace that any caller gives. [default: 32MiB, or less if logged]"
+        ),
     ] = None,
     shapes: Annotated[
         list[str] | None,

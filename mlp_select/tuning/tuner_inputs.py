@@ -93,7 +93,7 @@ class GrowingSpace:
             found = (Dimension(x.name, (str(y),) if x.categories else ()) for x, y in pairs)
             space = self.current | Space(tuple(found))
         else:
-            space = Space(tuple(map(Dimension.of, self.current.names, ([x] for x in values))))
+            space = Space(tuple(map(Dimension.typed, self.current.names, ([x] for x in values))))
         row = space.row(values)
         self._become(space)
         self._is_typed = True

@@ -7,9 +7,12 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import UNTRIED
 from mlp_select.data.timings.faults import faulty
 from mlp_select.data.timings.timing import Pair, Timing
 from mlp_select.gemm.kernels import Kernel, KernelKey
@@ -87,15 +90,21 @@ def verify(campaign: Campaign, kernels: Iterable[Kernel], deadline: float = math
         campaign.time([Pair(size) for size in sorted(failed)], "verify")
 
 
-def verify_winners(campaign: Campaign, deadline: float = math.inf) -> None:
-    """Check the best kernel of each size, and the next best where that one does not pass."""
+def verify_winners(campaign: Campaign, deadline: float = math.inf) -> Benchmarks:
+    """Check the best kernel of each size, and the next best where that one does not pass.
+
+    Return the campaign's benchmarks without the times of the kernels that have not passed.
+    """
     refused: set[KernelKey] = set()
-    while len((table := campaign.benchmarks()).sizes):
-        speed = np.where([x.key in refused for x in table.solutions], 0, np.fmax(table.speed, 0))
-        columns = speed.argmax(axis=1)[speed.any(axis=1)]  # The heaviest sizes come first.
-        winners = [table.solutions[column] for column in columns]
+    while True:
+        table = campaign.benchmarks()
+        is_refused = np.array([x.key in refused for x in table.solutions], bool)
+        table = replace(table, speed=np.where(is_refused, UNTRIED, table.speed))
+        if not len((table := table.take(table.best > 0)).sizes):
+            return table
+        winners = [table.solutions[column] for column in table.winners]  # The heaviest come first.
         verify(campaign, winners, deadline)
         passed = verified(campaign.timings) - unsound(campaign.timings).keys()
-        if not (failed := {x.key for x in winners} - passed) or time.monotonic() > deadline:
-            return
+        if not (failed := {x.key for x in winners} - passed):
+            return table
         refused |= failed

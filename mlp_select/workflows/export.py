@@ -178,7 +178,8 @@ def export(
             and winners are copied. By default they are the workload's.
         revision: For "override", hipBLASLt's git revision, if the selector does not know it.
         library: The install against which each row's solution is checked.
-        workspace: The least workspace that any caller gives. The default is 32 MiB.
+        workspace: The least workspace that any caller gives. The default is 32 MiB, or less if
+            a log or the selector states less.
         prefix: For "c", what the names start with.
         solutions: For "logic", as in `export_logic`. So are `architecture`, `cu_count` and
             `tensile_version`.

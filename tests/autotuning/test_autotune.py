@@ -287,3 +287,67 @@ def test_a_missing_triton_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ms.InputError, match=r"pip install triton$"):
         autotune(CONFIGS, ["M"])
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("HIP out of memory"), MemoryError(), OSError(28, "")]
+)
+def test_an_error_that_may_pass_is_not_kept(gpu, error):
+    launch_all(decorated(configs=CONFIGS[::6], cache_results=False), gpu, SIZES[:1])
+    best = gpu.launches[-1]["BLOCK_M"]
+    gpu.refuses = lambda BLOCK_M, **_: error if best == BLOCK_M else None
+    launch_all(decorated(configs=CONFIGS[::6]), gpu, SIZES[:1])
+    assert gpu.launches[-1]["BLOCK_M"] != best
+    gpu.refuses = lambda **_: None
+    launch_all(decorated(configs=CONFIGS[::6]), gpu, SIZES[:1])
+    assert gpu.launches[-1]["BLOCK_M"] == best
+
+
+def test_added_configs_do_as_well_as_with_an_empty_cache(gpu):
+    narrow = [x for x in CONFIGS if x.kwargs["BLOCK_M"] <= 32]
+    before = launch_all(decorated(configs=narrow), gpu, SIZES[:20])
+    empty = launch_all(decorated(cache_results=False), gpu, SIZES[:20])
+    assert np.mean(before) < np.mean(empty) - 0.03
+    assert np.mean(launch_all(decorated(), gpu, SIZES[:20])) > np.mean(empty) - 0.01
+
+
+def test_other_compiler_switches_or_another_build_start_afresh(gpu, monkeypatch):
+    def timings():
+        gpu.timed.clear()
+        launch_all(decorated(), gpu, SIZES[:1])
+        return len(gpu.timed)
+
+    fresh = timings()
+    with monkeypatch.context() as patch:
+        patch.setenv("DISABLE_LLVM_OPT", "1")
+        assert (timings(), timings()) == (fresh, 0)
+    assert timings() == 0
+    homes = [
+        x for x in (triton.runtime.cache, triton.compiler.compiler) if hasattr(x, "triton_key")
+    ]
+    monkeypatch.setattr(homes[0], "triton_key", lambda: "built from source")
+    assert timings() == fresh
+
+
+def test_a_mistake_in_the_call_shows_at_the_first_config(gpu):
+    gpu.refuses = lambda **_: TypeError("a wrong argument")
+    with pytest.raises(TypeError):
+        launch_all(decorated(), gpu, SIZES[:1])
+    assert len(gpu.launches) == 1
+
+
+def test_configs_that_differ_only_in_a_lambda_are_all_tried_and_hooks_see_nargs(gpu):
+    seen = {}
+    hooks = [lambda _, x=x: seen.update({x: kernel.nargs["M"]}) for x in range(3)]
+    kernel = decorated(configs=[triton.Config(CONFIGS[0].kwargs, pre_hook=x) for x in hooks])
+    launch_all(kernel, gpu, SIZES[:1])
+    assert seen == dict.fromkeys(range(3), SIZES[0][0])
+
+
+def test_a_program_that_replaces_tritons_choice_reaches_our_kernels(gpu, monkeypatch):
+    def first_config(self, *arguments, **options):
+        return self.fn.run(*arguments, **options, **self.configs[0].all_kwargs())
+
+    monkeypatch.setattr(triton.runtime.Autotuner, "run", first_config)
+    launch_all(decorated(), gpu, SIZES[:1])
+    assert [x["BLOCK_M"] for x in gpu.launches] == [16]

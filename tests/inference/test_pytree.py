@@ -63,7 +63,7 @@ def test_the_leaves_are_the_weights_under_their_own_names():
     leaves = {jax.tree_util.keystr(x): y for x, y in jax.tree.leaves_with_path(selector)}
     assert len(leaves) == 2 + 2 * len(selector.network.layers) + 2
     assert leaves[".contents.network.dense.bias"] is selector.network.dense.bias
-    assert leaves[".contents.ranges.res"] is selector.ranges.res
+    assert leaves[".contents.ranges.contents.res"] is selector.ranges.res
 
 
 def test_a_selector_is_a_dataclass_that_compares_by_identity():
@@ -72,3 +72,8 @@ def test_a_selector_is_a_dataclass_that_compares_by_identity():
     assert (other.table, other.network) == ((3, 2, 1, 0), selector.network)
     assert len({selector, selector, other, selector.replace()}) == 3
     assert not hasattr(selector, "missing")
+
+
+def test_a_selector_is_one_value_to_a_format_string():
+    selector = random_selector()
+    assert "%s" % selector == str(selector)  # noqa: UP031

@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import pytest
+import samples
 import yaml
 from samples import random_selector, random_sizes
 
@@ -211,3 +212,12 @@ def test_a_link_that_loops_and_a_folder_of_other_files_are_named_as_such(cli, fo
         assert "form a loop" in cli("train", "simulated", "-o", target).err
     assert "form a loop" in cli("export", folder, "-o", target).err
     assert "holds other files, no selector" in cli("train", "simulated", "-o", tmp_path).err
+
+
+def test_a_library_file_picks_as_tensile_would_wherever_it_lies(tmp_path):
+    selector, sizes = samples.with_ranges(samples.random_selector()), samples.random_sizes(300)
+    ms.save(selector, tmp_path / "selector")
+    (tmp_path / "copy.yaml").write_bytes((tmp_path / "selector/library.yaml").read_bytes())
+    beside, copy = (ms.load(tmp_path / x) for x in ("selector/library.yaml", "copy.yaml"))
+    assert beside.kernels == selector.kernels
+    assert beside.pick(sizes).tolist() == copy.pick(sizes).tolist() != selector.pick(sizes).tolist()

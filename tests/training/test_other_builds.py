@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import stock
 from samples import TINY
 
 import mlp_select as ms
@@ -87,3 +88,13 @@ def test_a_prior_without_a_kernel_in_common_is_reported(two_gpus, caplog):
     few = two_gpus[0].take(slice(12))
     ms.fit(few, QUICK.replace(samples=100), prior=ms.simulate(10, 3))
     assert "the prior is not used" in caplog.text
+
+
+@pytest.mark.parametrize(("revision", "is_same"), [("1a2b3c4", True), ("1a2b3c5", False)])
+def test_a_shortened_hash_is_the_same_build(tmp_path, revision, is_same):
+    logs = [
+        stock.bench_log(tmp_path / f"{name}.log", stock.timings([size]), revision=name)
+        for name, size in (("1a2b3c4d", (64, 64, 1, 640)), (revision, (512, 64, 1, 640)))
+    ]
+    notes = " ".join(map(str, ms.read_benchmarks(logs).notes))
+    assert ("builds" not in notes) == is_same

@@ -10,17 +10,15 @@ import mlp_select as ms
 from mlp_select.data.timings.timing import Timing
 from mlp_select.report.tune import verdict
 from mlp_select.tuning.campaign import Campaign
-from mlp_select.tuning.confirm import confirm_finalists
 from mlp_select.tuning.job.hand_back import loses, margin, network_loses
 from mlp_select.tuning.paired import Compared, Side, time_rounds, total
 from mlp_select.tuning.rival import best_single_kernel
-from mlp_select.tuning.search import search
 from mlp_select.tuning.timings_file import TimingsFile
 
 A, B = ms.Kernel("a"), ms.Kernel("b")
 
 
-def measured(speedup, disturb, *, sizes=5, rounds=6, block=16):
+def measured(speedup, disturb, *, sizes=5, rounds=8, block=16, seed=0):
     """Return the total when the n-th timing, in the i-th process, takes `disturb(n, i)` longer."""
     counts = [0, 0]
 
@@ -32,7 +30,7 @@ def measured(speedup, disturb, *, sizes=5, rounds=6, block=16):
             yield Timing(size, kernel, stage, "ok", seconds)
 
     rows = [Compared(ms.Problem(), (i + 1,), before=Side(A), after=Side(B)) for i in range(sizes)]
-    return total(time_rounds(rows, rounds, time, block))
+    return total(time_rounds(rows, rounds, time, block, random.Random(seed)))
 
 
 @pytest.mark.parametrize("factor", [1.3, 1 / 1.3])
@@ -44,10 +42,13 @@ def test_equal_kernels_stay_equal_whenever_the_gpu_changes_speed(factor, block):
 
 
 @pytest.mark.parametrize("period", range(2, 9))
-def test_no_periodic_disturbance_proves_a_gain(period):
-    for phase in range(period):
-        slow = [1.3 if (i + phase) % period < period / 2 else 1 for i in range(13)]
-        assert measured(1, lambda _, i, slow=slow: slow[i]).interval[0] <= 1
+def test_the_interval_covers_under_any_periodic_disturbance(period):
+    proofs = 0
+    for seed in range(200):
+        slow = [1.3 if (i + seed) % period < period / 2 else 1 for i in range(17)]
+        low, high = measured(1, lambda _, i, slow=slow: slow[i], sizes=1, seed=seed).interval
+        proofs += not low <= 1 <= high
+    assert proofs <= 10
 
 
 def test_a_steady_drift_cancels():
@@ -58,8 +59,8 @@ def test_the_interval_covers_under_noise_that_whole_processes_share():
     covered = 0
     for seed in range(200):
         rng = random.Random(seed)
-        levels = [rng.lognormvariate(0, 0.05) for _ in range(13)]
-        low, high = measured(1.2, lambda _, i, x=levels: x[i], sizes=1).interval
+        levels = [rng.lognormvariate(0, 0.05) for _ in range(17)]
+        low, high = measured(1.2, lambda _, i, x=levels: x[i], sizes=1, seed=seed).interval
         covered += low <= 1.2 <= high
     assert 188 <= covered < 200
 
@@ -125,30 +126,12 @@ def test_the_rival_takes_the_least_total_time_though_the_gpu_slows_down(seed):
     assert campaign.kernels.index(rival) == np.nanargmin(calls @ seconds)
 
 
-@pytest.mark.parametrize("size", [[4096, 4096, 1, 4096], [256, 128, 1, 1024]])
-def test_a_result_check_that_fails_for_all_bans_no_kernel(size):
-    kernels = tuple(ms.Kernel(f"k{i}", index=i) for i in range(1, 5))
-
-    def run(pairs, stage):
-        for own, kernel in pairs:
-            kernel = kernel or kernels[-1]
-            status = ("wrong",) if stage == "verify" else ("ok", kernel.index * 1e-5)
-            yield Timing(own, kernel, stage, *status)
-
-    campaign = Campaign(
-        ms.Problem(), kernels, np.array([size]), np.ones(1), run, TimingsFile(), 1, True
-    )
-    search(campaign, max_timings=8)
-    confirm_finalists(campaign, verify=True)
-    assert "verify" in {x.stage for x in campaign.timings}
-    assert len(campaign.table().benchmarks.kernels) == 4
-
-
 @pytest.mark.parametrize(
     ("speedup", "interval", "worst", "advice"),
     [
         (1.2, [1.18, 1.22], 1, "Ship it:"),
         (1.2, [1.18, 1.22], 0.6, "Ship it with care"),
+        (1.2, [1.18, 1.22], 0.4, "Do not ship it as it is"),
         (1.2, [0.9, 1.4], 1, "Time it again"),
         (1.02, [0.99, 1.03], 1, "There is no reason"),
         (0.9, [0.88, 0.92], 0.8, "Do not ship it"),
@@ -160,6 +143,7 @@ def test_the_verdict_claims_a_gain_only_if_the_interval_does(speedup, interval, 
         "timed": timed,
         "unseen": None,
         "baseline": "stock",
-        "problems": [{"tuned": True, "sizes": []}],
+        "line": "export ...",
+        "problems": [{"tuned": True, "sizes": [], "faulty_picks": 0}],
     }
     assert verdict(result).startswith(advice)

@@ -204,3 +204,39 @@ tuner.ask((20, 8, 1, 8))
 print(*{"jax", "sklearn", "pandas"} & set(sys.modules))
 """
     assert python("-c", program).out.strip() == ""
+
+
+def test_a_settled_pick_heeds_a_failure_that_another_process_records(tmp_path):
+    one, other = (Tuner(["a", "b"], timings=tmp_path) for _ in range(2))
+    settle(one, SIZE, {"a": 1e-3, "b": 2e-3}.get)
+    assert one.best(SIZE) == "a"
+    other.tell(SIZE, "a", None)
+    assert one.best(SIZE) == "b"
+
+
+ODD_TIMINGS = {
+    "equal": lambda rng: 1e-3,
+    "nearly equal": lambda rng: 1e-3 * (1 + 1e-12 * rng.random()),
+    "of any magnitude": lambda rng: 10 ** rng.uniform(-300, 300),
+    "at the limits of a float": lambda rng: rng.choice([5e-324, 1.7e308, 1e-3, math.inf]),
+    "mostly failing": lambda rng: 1e-3 if rng.random() < 0.05 else None,
+}
+
+
+@pytest.mark.parametrize("kind", ODD_TIMINGS)
+def test_no_timings_make_it_raise(kind):
+    rng = np.random.default_rng(0)
+    names = [f"BLOCK_M={m},BLOCK_N={n}" for m in (1, 16, 64, 2**20) for n in (0, 16, 256)]
+    tuner = Tuner(names, dims=["n", "mask"])
+    for n in (0, 1, 2, 64, 65, 4096, 2**31 - 1) * 2:
+        problem = n, str(rng.choice(["full", "causal"]))
+        settle(tuner, problem, lambda _: ODD_TIMINGS[kind](rng))
+        tuner.tell(problem, names[0], ODD_TIMINGS[kind](rng))
+        assert tuner.best(problem) in (*names, None)
+
+
+def test_real_timings_whose_covariance_is_nearly_singular(shared):
+    table = ms.read_benchmarks(shared / "data/large-spaces/h100-experts.csv", dims=["num_tokens"])
+    tuner = Tuner(table.kernels, dims=["num_tokens"], seed=1)
+    efficiency, _ = replay(table, tuner, np.random.default_rng(1).permutation(18))
+    assert efficiency.mean() > 0.9

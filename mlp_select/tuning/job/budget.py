@@ -52,7 +52,7 @@ class Pace:
     batches: int = 0
     timings: int = 0
 
-    def watch(self, timer: Timer) -> Timer:
+    def watch(self, timer: Timer, workers: int) -> Timer:
         """Return a timer that does the same, and updates this pace unless the program crashes."""
 
         def watched(pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
@@ -67,14 +67,15 @@ class Pace:
                         yield timing
             finally:
                 if arrivals and is_usual and timer.crashes.count == crashes:
-                    self._add(arrivals)
+                    self._add(arrivals, workers)
 
         return timer._replace(run=watched)
 
-    def _add(self, arrivals: Sequence[float]) -> None:
-        gaps = len(arrivals) - 1
+    def _add(self, arrivals: Sequence[float], workers: int) -> None:
+        gaps = max(len(arrivals) - workers, 0)  # Each GPU's first timing comes with the launch.
         self.batches, self.timings = self.batches + 1, self.timings + gaps
-        self.each += (arrivals[-1] - arrivals[0] - gaps * self.each) / max(self.timings, 1)
+        if gaps:
+            self.each += (arrivals[-1] - arrivals[0] - gaps * self.each) / self.timings
         self.launch += (max(arrivals[0] - self.each, 0) - self.launch) / self.batches
 
     @property

@@ -14,16 +14,16 @@ from mlp_select.tuning.job.budget import SEARCH_SHARE, Pace, require_enough
 from mlp_select.tuning.job.tasks import Say, TypeTask, division, with_coverage
 from mlp_select.tuning.search import search
 
-_SAMPLE = 4  # This many timings of each problem type show the pace.
+_SAMPLE = 4  # This many timings of each problem type on each GPU show the pace.
 
 
-def _stock_runs(task: TypeTask) -> bool:
+def _stock_runs(task: TypeTask, workers: int) -> bool:
     """Time the stock picks at the heaviest sizes, and return whether they run any of the workload.
 
     If none of those runs, sizes from all over the workload are tried.
     """
     counted = list(task.calls.counted)
-    heaviest = list(map(as_size, task.campaign.sizes[:_SAMPLE]))
+    heaviest = list(map(as_size, task.campaign.sizes[: _SAMPLE * workers]))
     spread = [x for x in counted[:: -max(len(counted) // _SAMPLE, 1)] if x not in heaviest]
     batches = (task.campaign.time([*map(Pair, x)], "stock") for x in (heaviest, spread))
     return any(x.seconds and x.size in task.calls.counted for batch in batches for x in batch)
@@ -44,15 +44,17 @@ def _first_round(task: TypeTask, workers: int) -> None:
     own = {kernel.key: kernel for kernel in task.campaign.table().benchmarks.solutions}
     ran = (x for x in task.campaign.timings if x.seconds and x.kernel and x.kernel.key in own)
     pairs = dict.fromkeys(Pair(x.size, own[x.kernel.key]) for x in ran if x.kernel)
-    list(task.timer.crashes.noting(task.timer.run)(list(pairs)[:_SAMPLE], "confirm"))
+    list(task.timer.crashes.noting(task.timer.run)(list(pairs)[: _SAMPLE * workers], "confirm"))
 
 
-def _with_stock_times(tasks: Sequence[TypeTask], pace: Pace, say: Say) -> list[TypeTask]:
+def _with_stock_times(
+    tasks: Sequence[TypeTask], pace: Pace, workers: int, say: Say
+) -> list[TypeTask]:
     """Time the stock picks at the sizes that the check will cover."""
     runs = []
     for task in tasks:
         say(f"{task.problem.type_label}: timing the stock picks")
-        runs.append(_stock_runs(task))
+        runs.append(_stock_runs(task, workers))
     if not any(runs):
         failed = (label(x.size) for task in tasks for x in reversed(task.campaign.timings))
         raise InputError(
@@ -78,7 +80,7 @@ def with_first_timings(
     """
     budget = tasks[0].options.budget
     if tasks[0].timer.has_stock:
-        tasks = _with_stock_times(tasks, pace, say)
+        tasks = _with_stock_times(tasks, pace, workers, say)
     else:
         for task in with_coverage(tasks, pace, budget):
             _first_round(task, workers)

@@ -38,9 +38,7 @@ class _Limits(NamedTuple):
     search_seconds: float
     seconds: float  # This includes the search.
     max_timings: float
-    # This monotonic time ends the check of results, which may overrun since nothing is deployed
-    # without it.
-    last_verified: float
+    last_verified: float  # After this monotonic time, the check of results would break the budget.
 
 
 class FittedType(NamedTuple):
@@ -75,6 +73,18 @@ def _trainer(
         pool.shutdown(cancel_futures=True)
 
 
+def _verify_until(last: float, pace: Pace) -> float:
+    """Return when to stop checking results. That always gets some time, or nothing is deployed."""
+    return max(last, time.monotonic() + pace.least_search / 2)
+
+
+def _sound_benchmarks(task: TypeTask, last: float, pace: Pace) -> Benchmarks:
+    """Return what to fit a selector to, after a check of the winners' results if there is one."""
+    if not task.timer.verifies:
+        return task.campaign.benchmarks()
+    return verify_winners(task.campaign, _verify_until(last, pace))
+
+
 def _rival(task: TypeTask, deadline: float, max_timings: float) -> Kernel | None:
     if task.timer.has_stock:
         return None
@@ -104,10 +114,6 @@ def _take_timings(
         budget_log.record(key, time.monotonic() - start)
         say(f"{name}: {used:,} timings at {len(task.searched):,} sizes")
 
-    def check_results() -> None:
-        if task.timer.verifies:
-            verify_winners(task.campaign, limits.last_verified)
-
     try:
         if not is_finished:
             search(
@@ -125,11 +131,10 @@ def _take_timings(
             winners_end = search_end + _WINNERS_SHARE * (end - search_end)
             try_winners(task.campaign, winners_end, limits.max_timings, last=end)
             say(f"{name}: confirming the finalists")
-            check_results()
+            _sound_benchmarks(task, limits.last_verified, pace)  # A wrong one is no finalist.
             confirm_finalists(task.campaign, end)
         if try_winners(task.campaign, -math.inf, last=end):  # Confirming can bring up new winners.
             confirm_finalists(task.campaign, end)
-        check_results()
         rival = _rival(task, -math.inf if is_finished else end, limits.max_timings)
     except KeyboardInterrupt:
         budget_log.record(key, time.monotonic() - start, asked if is_finished else None)
@@ -165,11 +170,12 @@ def fit_all(
                 limits = _Limits(min(usual, _MOST_SEARCH_SHARE * seconds), seconds, timings, last)
                 found = _take_timings(tasks, i, limits, pace, backend.workers, budget_log, say)
                 left -= budget_log.seconds(BudgetLog.key(task.calls, task.timer))
-                reason = "no kernel could run any of its sizes"
+                reason = "no kernel ran any of its sizes and gave a right result"
             else:  # It keeps the tuning of an earlier run, if there was one.
                 found, reason = FittedType(task), "it takes too little time for this budget"
-            if task.searched and len((benchmarks := found.task.campaign.benchmarks()).sizes):
-                futures[i] = train(backend.describe(benchmarks), task.prior)
+            table = _sound_benchmarks(found.task, last, pace) if task.searched else None
+            if table is not None and len(table.sizes):
+                futures[i] = train(backend.describe(table), task.prior)
             fitted.append(found._replace(reason=reason))
         say("training")
         for i, future in futures.items():
@@ -179,5 +185,5 @@ def fit_all(
                 fitted[i] = fitted[i]._replace(reason=str(error))
     for task, selector, *_ in fitted:
         if selector is not None and task.timer.verifies:
-            verify(task.campaign, selector.solutions, last)
+            verify(task.campaign, selector.solutions, _verify_until(last, pace))
     return fitted

@@ -259,8 +259,6 @@ class TunedWorkload:
         clearly runs at less than half speed.
         """
         timed = [row for x in self.types for row in x.timed]
-        if self.speedup is None or (whole := total(timed)) is None:
-            return ["nothing could be compared"]
         counts = {
             "no longer run": len(self.failing),
             "get a kernel that is wrong or crashes": sum(len(x.faulty_picks) for x in self.types),
@@ -269,6 +267,8 @@ class TunedWorkload:
             highs = (row.interval[1] for row in timed if row.changed and row.interval)
             counts["run at less than half speed"] = sum(x < HALF_SPEED for x in highs)
         found = [f"{count:,} of the sizes {what}" for what, count in counts.items() if count]
+        if self.speedup is None or (whole := total(timed)) is None:
+            return [*found, "nothing could be compared"]
         if min_speedup is None and whole.interval[1] < 1 / LEAST_GAIN:
             found.append(f"the workload is slower than with {self.baseline}")
         if min_speedup is not None and self.speedup < min_speedup:

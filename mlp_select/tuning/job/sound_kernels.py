@@ -18,6 +18,8 @@ from mlp_select.tuning.job.fitting import FittedType
 from mlp_select.tuning.job.tasks import TypeTask
 from mlp_select.tuning.verify import unsound, verified
 
+_AS_FAST = 0.99  # A kernel with this share of the stock pick's speed may take its place.
+
 
 def sound_kernels(task: TypeTask) -> set[KernelKey]:
     """Return the kernels that a task's selector may pick, by all timings so far."""
@@ -41,7 +43,7 @@ def restricted(fitted: FittedType, kept: Collection[KernelKey]) -> FittedType:
         is_kept = np.array([kernel.key in kept for kernel in whole.solutions])
         part = replace(whole, speed=np.where(is_kept, whole.speed, UNTRIED))
         stock = 0 if whole.baseline is None else np.nan_to_num(whole.baseline)
-        losers = set(map(as_size, whole.sizes[(part.best < whole.best) & (part.best <= stock)]))
+        losers = set(map(as_size, whole.sizes[part.best < _AS_FAST * stock]))
         provenance = replace(provenance, packed_timings=pack_timings(part.take(part.best > 0)))
     dense = Layer(*(np.asarray(x)[..., columns] for x in network.dense))
     kernels = tuple(selector.solutions[i] for i in columns)

@@ -131,7 +131,7 @@ def start_tasks(
         except Unsupported as error:
             skipped.append((calls, str(error)))
         else:
-            tasks.append(TypeTask(calls, pace.watch(timer), file, options))
+            tasks.append(TypeTask(calls, pace.watch(timer, backend.workers), file, options))
     if not any(task.calls.counted for task in tasks):
         raise InputError("\n".join(f"{x.problem.type_label}: {why}" for x, why in skipped))
     return tasks, skipped

@@ -104,6 +104,8 @@ def test_a_split_beside_an_index_is_a_launch_that_no_library_makes(path):
         ("errRatio", 0.051, 0.05),
         ("norm_error", "-nan", ""),
         ("status", "Timed out", "OK"),
+        ("status", "2 errors", "no errors"),
+        ("status", "not ok", "0 failed"),
         ("passed", "False", "True"),
         ("failed", 1, 0),
         ("error", "bad launch", ""),

@@ -146,9 +146,8 @@ def test_a_bench_that_finds_no_solution_for_anything_is_an_error(gpu):
 def test_the_settings_reach_every_timing_and_the_report(gpu):
     backend, timer = start(rotating=0, iterations=50, initialization="HPL")
     list(timer.run(pairs(timer, (100, 101)), "confirm"))
-    assert {(x["rotating"], x["iters"], x["initialization"]) for x in gpu.log[1:]} == {
-        (0, 50, "hpl")
-    }
+    timed = [x for x in gpu.log[1:] if not x["norm_check"]]
+    assert {(x["rotating"], x["iters"], x["initialization"]) for x in timed} == {(0, 50, "hpl")}
     shown = {"rotating_mib": 0, "iterations": 50, "initialization": "hpl"}
     assert backend.settings.items() >= shown.items()
 
@@ -156,7 +155,7 @@ def test_the_settings_reach_every_timing_and_the_report(gpu):
 def test_a_call_that_the_bench_changes_is_not_tuned(gpu):
     log = stock.call((256, 64, 8, 512), "--stride_a 0 --stride_b 64")
     start(log)
-    assert (gpu.log[-1]["stride_a"], gpu.log[-1]["stride_b"]) == (0, 64)
+    assert {(x["stride_a"], x["stride_b"]) for x in gpu.log if x["batch_count"] == 8} == {(0, 64)}
     gpu.ignores_any_stride = True
     with pytest.raises(Unsupported, match="stride_a 131072 instead of 0"):
         start(log)

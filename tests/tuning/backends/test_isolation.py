@@ -10,6 +10,7 @@ from mlp_select.data.timings.timing import Pair, Timing
 from mlp_select.gemm.kernels import Kernel
 from mlp_select.gemm.problem import Problem
 from mlp_select.tuning.backends.backend import Timer
+from mlp_select.tuning.backends.crashes import Crashes
 from mlp_select.tuning.backends.isolation import Isolating, ProgramFails
 from mlp_select.tuning.backends.process import Fault
 from mlp_select.tuning.backends.recovery import refuted
@@ -103,7 +104,7 @@ def test_no_outage_leaves_a_false_fact(start, length, how):
 
 def test_refusals_of_an_earlier_run_are_forgotten_only_if_they_are_false():
     def timer(behaviour):
-        return Timer(Problem(), KERNELS, runner(behaviour), KERNELS)
+        return Timer(Problem(), KERNELS, runner(behaviour), KERNELS, Crashes())
 
     good = [Timing(*x, "search", "ok", 1.0) for x in PAIRS[:2]]
     refusals = [Timing(*x, "search", "cannot_run") for x in PAIRS[2:]]
