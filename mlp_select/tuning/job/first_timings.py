@@ -85,7 +85,8 @@ def with_first_timings(
         for task in with_coverage(tasks, pace, budget):
             _first_round(task, workers)
     tasks = sorted(tasks, key=lambda task: -task.calls.work.sum())
-    spent = time.monotonic() - start
+    # Waiting for a kernel that hangs is no cost that a budget could be chosen for.
+    spent = 0 if any(x.timer.crashes.count for x in tasks) else time.monotonic() - start
 
     def needed(budget: float) -> float:
         shares, counts = division(with_coverage(tasks, pace, budget), budget)
