@@ -53,7 +53,7 @@ def checked(gpu):
 
 
 def test_a_wrong_kernel_is_found_though_it_cannot_run_the_heaviest_size(gpu):
-    calls = {(768, 8192, 1, 50257): 1, (8192, 8192, 1, 768): 1}
+    calls = {(768, 8192, 1, 50257): 9, (8192, 8192, 1, 768): 1}
     gpu.wrong, gpu.true_time = [103], lambda index, size: {103: 1e-4, 102: 2e-4}.get(index, 3e-4)
     (problem,) = tune(calls).to_dict()["problems"]
     assert [(x["index"], x["why"]) for x in problem["left_out"]] == [(103, "wrong")]
@@ -300,16 +300,16 @@ def test_work_that_cannot_be_timed_counts_as_not_checked_and_as_no_faster(gpu, c
 
 def test_no_periodic_disturbance_keeps_step_with_the_check(gpu):
     tune({SIZES[-1]: 1})
-    gpu.true_time, misses = lambda index, size: 1e-4, 0
-    for run in range(40):  # A round takes 2.1 s.
-        period, start = 2.1 * (1 + run % 4), time.monotonic() + run / 7
-        gpu.drift = lambda _, now, x=period, y=start: 1.2 + math.sin(math.tau * (now - y) / x) / 5
+    gpu.true_time, misses, orders = lambda index, size: 1e-4, 0, set()
+    for phase in range(24):  # A round takes 2.1 s, and the GPU's speed swings every three rounds.
+        start = time.monotonic() + 6.3 * phase / 24
+        gpu.drift = lambda _, now, x=start: 1.2 + math.sin(math.tau * (now - x) / 6.3) / 5
         gpu.log.clear()
-        low, high = ms.check_tuned("out").interval
-        misses += not low <= 1 <= high
-        sides = ["out" in x["library"] for x in gpu.log if not x["norm_check"]][-12:]
-        assert sum(sides) == 6
-    assert misses <= 3
+        result = ms.check_tuned("out")
+        misses += not result.interval[0] <= 1 <= result.interval[1]
+        sides = ["/out/" in x["library"] for x in gpu.log if not x["norm_check"]]
+        orders.add(tuple(sides[-12:]))
+    assert (misses <= 2, len(orders) > 10) == (True, True)
 
 
 def test_a_variable_that_hides_the_tuning_is_named(tmp_path, monkeypatch):

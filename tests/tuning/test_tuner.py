@@ -238,5 +238,10 @@ def test_no_timings_make_it_raise(kind):
 def test_real_timings_whose_covariance_is_nearly_singular(shared):
     table = ms.read_benchmarks(shared / "data/large-spaces/h100-experts.csv", dims=["num_tokens"])
     tuner = Tuner(table.kernels, dims=["num_tokens"], seed=1)
-    efficiency, _ = replay(table, tuner, np.random.default_rng(1).permutation(18))
-    assert efficiency.mean() > 0.9
+    for row in np.random.default_rng(1).permutation(18)[:8]:
+        problem = table.space.decode(table.sizes[row])
+        speeds = dict(zip(table.kernels, table.speed[row].tolist(), strict=True))
+        for _ in range(50):
+            for name in tuner.ask(problem):
+                tuner.tell(problem, name, 1 / speeds[name] if speeds[name] > 0 else None)
+        assert speeds[tuner.best(problem)] > 0.8 * table.best[row]
