@@ -144,9 +144,11 @@ class LearningAutotuner(triton.runtime.Autotuner):
             return self._launch(pruned[0], args, kwargs)
         problem = {name: dimension_value(named.get(name)) for name in self.keys}
         problem[DTYPES] = dtypes_of(named)
-        learner, kernels = self._learner_for(problem), kernels_of([*self.configs, *pruned])
-        learner.add(kernels)
-        configs = {x.name: y for x, y in zip(kernels[len(self.configs) :], pruned, strict=True)}
+        every = {id(config): config for config in (*self.configs, *pruned)}  # Pruning may invent.
+        kernel_of = dict(zip(every, kernels_of(every.values()), strict=True))
+        learner = self._learner_for(problem)
+        learner.add(kernel_of.values())
+        configs = {kernel_of[id(config)].name: config for config in pruned}
         search = KeySearch(learner, problem, configs)
 
         while True:

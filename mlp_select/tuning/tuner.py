@@ -112,16 +112,21 @@ class Tuner:
         self._read_folder()
         if allowed.tobytes() in self._settled.get(size, ()):
             return []
-        column = self._next_column(size, allowed)
-        if column is None:
-            pick = self._pick(self.belief(size, allowed))
-            self._settled.setdefault(size, {})[allowed.tobytes()] = pick
+        due, is_open = self._left_by_earlier_runs(size, allowed)
+        if len(due):
+            belief = self.belief(size, due)
+            position: int | None = belief.pick
+        else:
+            belief, tried = self.belief(size, allowed), len(self._times.get(size, ()))
+            position = self._policy.next_timing(size, belief, tried, is_open=is_open)
+        if position is None:
+            self._settled.setdefault(size, {})[allowed.tobytes()] = self._pick(belief)
             if self._searches:
                 self._searches.end(self._by_name(size), allowed)
             return []
         if self._searches:
             self._searches.begin(self._by_name(size))
-        return [self.kernels[column].name]
+        return [self.kernels[belief.columns[position]].name]
 
     def tell(self, problem: Values, kernel: str, seconds: float | None) -> None:
         """Record a timing. It need not have been asked for, and repeats count by their median.
@@ -208,20 +213,21 @@ class Tuner:
         space = self._space.current
         return dict(zip(space.names, space.decode(size), strict=True))
 
-    def _next_column(self, size: Row, allowed: np.ndarray) -> int | None:
-        """Return the column to time next. Kernels that earlier runs did not have come first."""
-        tried, is_open = np.array([*self._times.get(size, ())], np.int64), False
-        if self._searches:
-            added = self._searches.added(problem := self._by_name(size), allowed)
-            failed = [x for x, times in self._times.get(size, {}).items() if math.inf in times]
-            is_open = not np.isin(added, failed).all() or self._searches.is_unfinished(problem)
-            ever_tried = self._model.history.everything()[1]
-            if len(added) and len(due := self._policy.due(added, tried, ever_tried)):
-                belief = self.belief(size, due)
-                return int(belief.columns[belief.pick])
-        belief = self.belief(size, allowed)
-        position = self._policy.next_timing(size, belief, len(tried), is_open=is_open)
-        return None if position is None else int(belief.columns[position])
+    def _left_by_earlier_runs(self, size: Row, allowed: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Return the columns that earlier runs lacked and of which one must be timed now.
+
+        Also return whether their search of the problem is still open, as `Policy` means it.
+        """
+        if not self._searches:
+            return allowed[:0], False
+        problem, times = self._by_name(size), self._times.get(size, {})
+        added = self._searches.added(problem, allowed)
+        failed = [column for column, own in times.items() if math.inf in own]
+        is_open = not np.isin(added, failed).all() or self._searches.is_unfinished(problem)
+        if not len(added):
+            return added, is_open
+        ever_tried = self._model.history.everything()[1]
+        return self._policy.due(added, np.array([*times], np.int64), ever_tried), is_open
 
     def _column(self, name: str) -> int:
         name = name.name if isinstance(name, Kernel) else name

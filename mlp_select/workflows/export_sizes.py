@@ -50,11 +50,19 @@ class Encoded(NamedTuple):
     left: int  # The calls that are left to the library's own choice.
 
 
-def _workspace(given: int | str | None, selectors: Named, workload: Sources | None) -> int:
+def _read(workload: Sources | None) -> Workload | None:
+    if workload is None:
+        return None
+    read = read_workload(workload)
+    warn_about(() if isinstance(workload, Workload) else read.notes)
+    return read
+
+
+def _workspace(given: int | str | None, selectors: Named, workload: Workload | None) -> int:
     """Return the workspace that is given, or else the least that any caller is known to give."""
     if given is not None:
         return as_bytes(given)
-    logged = None if workload is None else read_workload(workload).least_workspace()
+    logged = None if workload is None else workload.least_workspace()
     known = callers_workspace(selector for _, selector in selectors)
     return min(x for x in (LEAST_WORKSPACE, logged, *known) if x is not None)
 
@@ -97,14 +105,12 @@ def _serving(call: Call, offered: Sequence[Chooser]) -> Chooser | None:
     return min(fitting, key=distance, default=None)
 
 
-def _calls(workload: Sources | None, offered: Sequence[Chooser]) -> Iterator[Served]:
+def _calls(workload: Workload | None, offered: Sequence[Chooser]) -> Iterator[Served]:
     """Yield a workload's calls, or the measured ones. An untyped size is for every selector."""
     if workload is None:
         yield from ((call, own) for own in offered for call in own.measured_calls())
         return
-    read = read_workload(workload)
-    warn_about(() if isinstance(workload, Workload) else read.notes)
-    for call in read.distinct_calls():
+    for call in workload.distinct_calls():
         problem = call.problem
         if not (problem.transposes and problem.types):
             agreeing = [x for x in offered if problem.is_compatible(x.problem)]
@@ -165,8 +171,9 @@ def override_file(
     workspace: int | str | None = None,
 ) -> Encoded:
     """Return hipBLASLt's override file. It checks each row's solution, so a prediction is safe."""
-    offered = _choosers(selectors, library, _workspace(workspace, selectors, workload))
-    calls, revision = list(_calls(workload, offered)), _revision(offered, revision)
+    read = _read(workload)
+    offered = _choosers(selectors, library, _workspace(workspace, selectors, read))
+    calls, revision = list(_calls(read, offered)), _revision(offered, revision)
     chosen = [(call, choice) for call, own in calls if own and (choice := own.best(call))]
     ours, theirs = defaultdict(list), defaultdict(list)
     for call, choice in sorted(chosen, key=lambda pair: -pair[0].number):
@@ -223,7 +230,7 @@ def _warn_of_doubts(offered: Sequence[Chooser], choices: Sequence[Choice]) -> No
 
 
 def _keyed(
-    workload: Sources | None,
+    workload: Workload | None,
     listed: Sequence[TunableFile],
     offered: Sequence[Chooser],
     validators: dict[str, str],
@@ -262,13 +269,14 @@ def tunableop_file(
     workspace: int | str | None = None,
 ) -> Encoded:
     """Return TunableOp's result file. By default its validators are the workload's own."""
+    read = _read(workload)
     # PyTorch refuses a kernel that needs all of its workspace.
-    offered = _choosers(selectors, library, max(_workspace(workspace, selectors, workload) - 1, 0))
+    offered = _choosers(selectors, library, max(_workspace(workspace, selectors, read) - 1, 0))
     listed = {path: _tunable(path) for path in _files(workload)}
     files = listed if validators is None else {Path(validators): _tunable(validators)} | listed
     stated = (file.validators for file in files.values() if file.validators or validators)
     target = next(stated, {})
-    keyed = _keyed(workload, list(listed.values()), offered, target)
+    keyed = _keyed(read, list(listed.values()), offered, target)
     for own in offered:
         tunableop.check_build(target, own)
     theirs = _own_tunable_rows(files, target)
