@@ -7,9 +7,8 @@ only in the biases of that block.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from operator import le
+from typing import NamedTuple, cast
 
 from mlp_select.gemm.predicates import Number
 from mlp_select.gemm.sizes import INT32_MAX, Size
@@ -33,8 +32,8 @@ class Box(NamedTuple):
 
     def intersection(self, other: "Box") -> "Box | None":
         """Return the sizes that are in both boxes, or None if there are none."""
-        low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
-        return Box(tuple(low.tolist()), tuple(high.tolist())) if (low <= high).all() else None
+        low, high = tuple(map(max, self.low, other.low)), tuple(map(min, self.high, other.high))
+        return Box(cast(Size, low), cast(Size, high)) if all(map(le, low, high)) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,6 +48,12 @@ def verified(timings: Iterable[Timing]) -> set[KernelKey]:
     return {x.kernel.key for x in timings if x.kernel and (x.stage, x.status) == ("verify", "ok")}
 
 
+def without_verdict(kernels: Iterable[Kernel], timings: Sequence[Timing]) -> list[Kernel]:
+    """Return those of the kernels that have neither given a right result nor proved unsound."""
+    settled = verified(timings) | unsound(timings).keys()
+    return [kernel for kernel in kernels if kernel.key not in settled]
+
+
 def _sizes_for(kernel: Kernel, usual: Row, ran: Iterable[Row]) -> list[Row]:
     """Return the sizes to try: small ones like those that the kernel ran, and then those."""
     ran = sorted(ran, key=lambda size: (math.prod(size), size))
@@ -65,9 +71,8 @@ def _next_pairs(campaign: Campaign, kernels: Iterable[Kernel], asked: set[Pair])
             tried.add((x.size, x.kernel.key))
         elif x.kernel and x.seconds:
             ran[x.kernel.key].add(x.size)
-    settled = verified(campaign.timings) | unsound(campaign.timings).keys()
     usual = small_size(campaign.sizes[0])
-    for kernel in (x for x in kernels if x.key not in settled):
+    for kernel in without_verdict(kernels, campaign.timings):
         for size in _sizes_for(kernel, usual, ran[kernel.key]):
             if (size, kernel.key) not in tried and Pair(size, kernel) not in asked:
                 yield Pair(size, kernel)

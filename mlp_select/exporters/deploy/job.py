@@ -103,12 +103,13 @@ def deploy_selectors(
 
     `timed_with` are the options with which `tune` has timed the folder, which the manifest keeps.
     """
-    for_network = workspace
-    if workspace is None or for_network is None:
+    if workspace is None:
         # The runtime passes over an exact entry that needs more than its caller gives, so entries
         # may count on the usual workspace. It never checks a network's pick, so that may not.
         workspace = _usual_workspace([selector for _, selector in selectors])
         for_network = min(workspace, LEAST_WORKSPACE)
+    else:
+        for_network = workspace
     replaces = replaceable_files(Path(output), install, force=force)
     device = parse_problem(None, gpu)
     entries: dict[int, SelectorResult] = {}

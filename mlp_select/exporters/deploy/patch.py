@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from operator import le
 
 import numpy as np
 
@@ -70,10 +69,6 @@ def _outside(box: Box) -> Predicate:
     return {"type": "Not", "value": _all_of(_within(box))}
 
 
-def _overlap(first: Box, second: Box) -> bool:
-    return all(map(le, first.low, second.high)) and all(map(le, second.low, first.high))
-
-
 def _network_node(placement: Placement, solutions: tuple[int, ...], tier: Tier) -> Node:
     selector = placement.selector
     network = selector.network
@@ -93,7 +88,7 @@ def _network_row(plan: Plan, tier: Tier) -> Node:
     for index in solutions:
         solution = plan.placement.lookup.solution(index)
         predicates += [*problem_terms(solution), *launch_terms(solution)]
-    predicates += [_outside(box) for box in plan.left_out if _overlap(box, tier.box)]
+    predicates += [_outside(box) for box in plan.left_out if box.intersection(tier.box)]
     return {
         "predicate": _all_of(predicates),
         "library": _network_node(plan.placement, solutions, tier),
@@ -177,7 +172,7 @@ class Patch:
         for size, entry in exact.items():
             name = lookup.shard_of(entry[0])
             entries[name][size] = entry
-            for earlier in lookup.shard_names[: lookup.shard_names.index(name)]:
+            for earlier in lookup.shards_before(name):
                 self._removed[lookup.shard(earlier)].add(size)
         for name in (name for name in lookup.shard_names if name in entries):
             self._rows[lookup.shard(name)].append(_exact_row(entries[name], guards))

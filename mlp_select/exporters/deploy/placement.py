@@ -56,7 +56,7 @@ class Placement:
     @cached_property
     def answered_earlier(self) -> np.ndarray:
         """Whether an earlier shard answers before the network, at each measured size."""
-        earlier = self.lookup.shard_names[: self.lookup.shard_names.index(self.shard)]
+        earlier = self.lookup.shards_before(self.shard)
         shards = (None if x is None else self.lookup.shard_of(x) for x in self.stock_picks)
         return np.array([shard in earlier for shard in shards], bool)
 

@@ -85,10 +85,8 @@ def _hiding_notes(plan: Plan) -> Iterator[str]:
             f"with {' or '.join(sorted(settings))} the library answers from other tables first, so "
             "a program that runs with that gains nothing. 0 is the same as not set"
         )
-    earlier = map(lookup.shard, lookup.shard_names[: lookup.shard_names.index(shard)])
-    if plan.tiers and any(
-        is_ranges(x) for own in earlier for x in leaves(own.library, lookup.call)
-    ):
+    earlier = (lookup.shard(name).library for name in lookup.shards_before(shard))
+    if plan.tiers and any(is_ranges(x) for tree in earlier for x in leaves(tree, lookup.call)):
         yield (
             "a stock table of ranges comes before the network, so within those ranges only the "
             "measured sizes change"

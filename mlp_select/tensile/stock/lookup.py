@@ -135,6 +135,10 @@ class Lookup:
                     return self.shard_names[:count]
         return self.shard_names
 
+    def shards_before(self, name: str | None) -> tuple[str, ...]:
+        """Return the shards that a size meets before this one."""
+        return self.shard_names[: self.shard_names.index(name)]
+
     def shard_of(self, index: int) -> str | None:
         """Return the name of the shard that holds a solution, or None."""
         return next((x for x in self.shard_names if index in self.shard(x).solutions), None)

@@ -36,6 +36,11 @@ class BackendOptions:
     initialization: str | None = None
     match_log: bool = True
 
+    @property
+    def known_workspace(self) -> int | None:
+        """The workspace that the user has given, or else the least that logs state."""
+        return self.callers_workspace if self.workspace is None else self.workspace
+
     def __post_init__(self) -> None:
         if (self.command is None) != (self.kernels is None):
             raise InputError(f"{option('command')} and {option('kernels')} go together")

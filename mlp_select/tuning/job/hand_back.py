@@ -105,8 +105,7 @@ def _around(size: Row, dimension: str | None, passed: Iterable[Row]) -> Box:
 
 def _with_workspace(selector: Selector, task: TypeTask) -> Selector:
     """Record what the callers give, if that is known, so that a later `deploy` keeps within it."""
-    known = (task.options.workspace, task.options.callers_workspace)
-    if (workspace := next((x for x in known if x is not None), None)) is None:
+    if (workspace := task.options.known_workspace) is None:
         return selector
     return selector.replace(metadata=selector.metadata.set(WORKSPACE_ENTRY, workspace))
 

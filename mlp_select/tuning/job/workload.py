@@ -35,7 +35,7 @@ from mlp_select.tuning.job.folder import (
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.job.result import TunedType, TunedWorkload, with_untimed
 from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks
-from mlp_select.tuning.verify import unsound, verified
+from mlp_select.tuning.verify import unsound, without_verdict
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,6 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
     wanted = {x.kernel.key: x.kernel for x in timings if x.kernel and x.stage == "verify"}
     if fitted.selector and task.timer.verifies:
         wanted |= {x.key: x for x in fitted.selector.solutions}
-    settled = verified(timings) | unsound(timings).keys()
     if problem not in checked.selectors:
         reason = reason or "none of its best kernels proved to be right and to run without a crash"
     else:
@@ -142,7 +141,7 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
         searched=task.searched,
         left_out=list(unsound(timings).values()),
         crashes=[x for x in timings if x.is_crash],
-        unverified=[kernel for key, kernel in wanted.items() if key not in settled],
+        unverified=without_verdict(wanted.values(), timings),
         rows=[row for row in checked.rows if row.problem == problem],
         handed_back=handed_back,
     )

@@ -49,11 +49,9 @@ class HipblasltBackend:
 
     def __init__(self, options: BackendOptions) -> None:
         self._options = options
-        names = ("workspace", "rotating", "iterations", "initialization")
-        given = {x: value for x in names if (value := getattr(options, x)) is not None}
-        if options.workspace is None and options.callers_workspace is not None:
-            given["workspace"] = options.callers_workspace
-        self._settings = BenchSettings(**given)
+        given = {x: getattr(options, x) for x in ("rotating", "iterations", "initialization")}
+        given["workspace"] = options.known_workspace
+        self._settings = BenchSettings(**{x: y for x, y in given.items() if y is not None})
         self._stated = parse_problem(None, options.gpu).device
         self._device = self._stated
         self._gpus = Gpus(options.devices)
