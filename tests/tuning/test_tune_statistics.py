@@ -13,7 +13,9 @@ from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.job.hand_back import loses, margin, network_loses
 from mlp_select.tuning.paired import Compared, Side, time_rounds, total
 from mlp_select.tuning.rival import best_single_kernel
+from mlp_select.tuning.search import search
 from mlp_select.tuning.timings_file import TimingsFile
+from mlp_select.tuning.verify import verify_winners
 
 A, B = ms.Kernel("a"), ms.Kernel("b")
 
@@ -124,6 +126,25 @@ def test_the_rival_takes_the_least_total_time_though_the_gpu_slows_down(seed):
     )
     rival = best_single_kernel(campaign, calls)
     assert campaign.kernels.index(rival) == np.nanargmin(calls @ seconds)
+
+
+@pytest.mark.parametrize("size", [[4096, 4096, 1, 4096], [256, 128, 1, 1024]])
+def test_a_result_check_that_fails_for_all_bans_no_kernel_but_passes_none(size):
+    kernels = tuple(ms.Kernel(f"k{i}", index=i) for i in range(1, 5))
+
+    def run(pairs, stage):
+        for own, kernel in pairs:
+            kernel = kernel or kernels[-1]
+            status = ("wrong",) if stage == "verify" else ("ok", kernel.index * 1e-5)
+            yield Timing(own, kernel, stage, *status)
+
+    campaign = Campaign(
+        ms.Problem(), kernels, np.array([size]), np.ones(1), run, TimingsFile(), 1, True
+    )
+    search(campaign, max_timings=8)
+    assert not len(verify_winners(campaign).sizes)
+    assert "verify" in {x.stage for x in campaign.timings}
+    assert len(campaign.table().benchmarks.kernels) == 4
 
 
 @pytest.mark.parametrize(
