@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from quality import MAIN_TABLES, Run, five_fold
 
 import mlp_select as ms
-from mlp_select.evaluation.result import SELECTOR
+from mlp_select.evaluation.scores import SELECTOR
 
 BUDGETS = (3000, 7000, 15_000, 30_000, 100_000)
 LABELS = {"a100-waves": "a100-waves (simulated)", "simulated": "our simulated GPU"}

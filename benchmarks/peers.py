@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from mlp_select.network.weights import Layer, Network
+from mlp_select.model.network import Layer, Network
 
 PickFunction = Callable[[np.ndarray], np.ndarray]
 

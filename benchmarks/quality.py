@@ -26,8 +26,8 @@ from common import (
 )
 
 import mlp_select as ms
-from mlp_select.evaluation.baselines import baseline_outcomes
-from mlp_select.evaluation.result import PLAIN, SELECTOR, TITLES
+from mlp_select.evaluation.evaluate import baseline_outcomes
+from mlp_select.evaluation.scores import PLAIN, SELECTOR, TITLES
 
 FOLDS = 5
 MAIN_TABLES = ("a100-mixed", "a100-timm", "a100-waves", "simulated")

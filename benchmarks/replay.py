@@ -15,7 +15,7 @@ import numpy as np
 from common import ALL_TABLES, print_header, print_row, read_table
 
 import mlp_select as ms
-from mlp_select.gemm.sizes import find_rows, flops
+from mlp_select.problems.sizes import find_rows, flops
 
 FOLDS = 5
 WHOLE_ROWS = {"a100-mixed": 300, "a100-timm": 150}

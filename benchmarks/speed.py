@@ -33,9 +33,9 @@ from common import (
 import mlp_select as ms
 from mlp_select.data.raw_table import named_kernel
 from mlp_select.exporters.c_header import encode_c
-from mlp_select.network.sparse_forward import sparse_blocks
-from mlp_select.network.sparsity import without_unused_units
-from mlp_select.tensile.logic_reader import read_logic
+from mlp_select.model.jax_forward import sparse_blocks
+from mlp_select.model.sparsity import without_unused_units
+from mlp_select.rocm.logic_file import read_logic
 
 BUDGETS = (7_000, 30_000, 100_000)
 C_FLAGS = ("-O2", "-O2 -march=native")

@@ -6,11 +6,11 @@ import numpy as np
 from samples import constant_node, random_selector, random_sizes, with_ranges
 
 import mlp_select as ms
-from mlp_select.gemm.predicates import Rule
-from mlp_select.inference import numpy_pick
-from mlp_select.network.weights import Block, Layer
-from mlp_select.space.dimension import Dimension
-from mlp_select.tensile.library import decode_node
+from mlp_select.model import numpy_pick
+from mlp_select.model.network import Block, Layer
+from mlp_select.problems.predicates import Rule
+from mlp_select.problems.space import Dimension
+from mlp_select.rocm.mlp_classification import decode_node
 
 TOP = 2**31 - 1
 NAMES = (

@@ -27,12 +27,12 @@ from data.readers import (
     test_other_tools,
     test_tables,
 )
-from tensile import test_logic_reader
+from rocm import test_logic_reader
 
 import mlp_select as ms
 from mlp_select.data.options import ReadOptions
 from mlp_select.data.readers.calls import read_named_calls
-from mlp_select.workflows.inspect import summarise
+from mlp_select.evaluation.inspection import summarise
 
 TOKENS = [
     *b", ; \" ' : - [ ] { } # & * ! | > = ( ) . e x".split(),

@@ -4,10 +4,10 @@ import numpy as np
 import yaml
 
 import mlp_select as ms
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.network.flax_module import random_network
-from mlp_select.network.ranges import Box, Ranges
-from mlp_select.tensile.library import encode_node
+from mlp_select.model.flax_module import random_network
+from mlp_select.model.network import Box, Ranges
+from mlp_select.problems.kernel import Kernel
+from mlp_select.rocm.mlp_classification import encode_node
 
 FAMILY = "Cijk_Ailk_Bljk_HHS_BH"
 TINY = ms.Config(steps=200, samples=2000, trees=9, max_macs=15_000)

@@ -11,8 +11,8 @@ import simulated_bench
 import stock
 
 import mlp_select as ms
-from mlp_select.network.weights import Layer
-from mlp_select.training.provenance import measurements_of
+from mlp_select.model.network import Layer
+from mlp_select.training.fit import measurements_of
 
 SIZES = [(m, n, 1, k) for m, k in ((1024, 512), (4096, 4096)) for n in (8, 200, 2048)]
 # The (M, K) of Llama 3 70B's layers over eight GPUs, and their calls in one step.
@@ -67,7 +67,7 @@ def without_training(monkeypatch):
     """Spare a run the fit, the charts and most unseen sizes, which take most of its time."""
     monkeypatch.setattr("mlp_select.tuning.job.budget.UNSEEN", 6)
     monkeypatch.setattr("mlp_select.tuning.job.fitting.fit", untrained)
-    monkeypatch.setattr("mlp_select.report.tune_chart.shape_charts", lambda _: [])
+    monkeypatch.setattr("mlp_select.tuning.job.chart.shape_charts", lambda _: [])
 
 
 def machine_in(folder, monkeypatch, *, change=None, **fields):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import mlp_select as ms
-from mlp_select.gemm.kernels import Source
-from mlp_select.network.weights import Block, Layer, Network
-from mlp_select.tensile.library import decode_node, encode_node
-from mlp_select.tensile.solutions import kernel_of
+from mlp_select.model.network import Block, Layer, Network
+from mlp_select.problems.kernel import Source
+from mlp_select.rocm.mlp_classification import decode_node, encode_node
+from mlp_select.rocm.solutions import kernel_of
 
 FLOATS = st.floats(width=32, allow_nan=False, allow_infinity=False)
 WIDTHS = st.integers(1, 4)

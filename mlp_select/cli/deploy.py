@@ -12,7 +12,7 @@ from mlp_select.cli import flags, output
 from mlp_select.limits import MIB
 
 if TYPE_CHECKING:
-    from mlp_select.exporters.deploy.result import SelectorResult
+    from mlp_select.exporters.deploy.job import SelectorResult
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def deploy(
     json: flags.Json = False,
 ) -> None:
     """Write a copy of an installed library that picks with the networks."""
-    from mlp_select.workflows.deploy import deploy
+    from mlp_select.exporters.deploy.job import deploy
 
     deployment = deploy(
         selectors,

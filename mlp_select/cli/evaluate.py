@@ -13,8 +13,8 @@ from mlp_select.cli import flags, output
 
 if TYPE_CHECKING:
     from mlp_select.evaluation.comparison import Comparison
-    from mlp_select.evaluation.result import Evaluation
-    from mlp_select.space.space import Space
+    from mlp_select.evaluation.scores import Evaluation
+    from mlp_select.problems.space import Space
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ _LISTED_SIZES = 50
 
 
 def _print(evaluation: Evaluation) -> None:
-    from mlp_select.report.tables import problem_header, problem_label, score_tables
-    from mlp_select.workflows.evaluate import WORST_SIZES
+    from mlp_select.evaluation.job import WORST_SIZES
+    from mlp_select.evaluation.tables import problem_header, problem_label, score_tables
 
     output.print_scores(score_tables(evaluation))
     space = evaluation.benchmarks.space
@@ -44,7 +44,7 @@ def _print(evaluation: Evaluation) -> None:
 
 
 def _print_differences(comparison: Comparison, old: Path, space: Space) -> None:
-    from mlp_select.report.tables import problem_header, problem_label
+    from mlp_select.evaluation.tables import problem_header, problem_label
 
     print(
         f"\nAgainst {old}: the winner is picked at {comparison.old_mean:.1%} of the sizes before, "
@@ -63,7 +63,7 @@ def _print_differences(comparison: Comparison, old: Path, space: Space) -> None:
 
 
 def _print_comparison(comparison: Comparison, old: Path, space: Space) -> None:
-    from mlp_select.report.tables import problem_header, problem_label
+    from mlp_select.evaluation.tables import problem_header, problem_label
 
     print(
         f"\nAgainst {old}: mean {comparison.old_mean:.3f} before, {comparison.new_mean:.3f} now. "
@@ -114,8 +114,8 @@ def evaluate(
     json: flags.Json = False,
 ) -> None:
     """Score a selector against measurements and baselines."""
+    from mlp_select.evaluation.job import EvaluateOptions, assess, load_with_data
     from mlp_select.files.atomic import check_file, write_file
-    from mlp_select.workflows.evaluate import EvaluateOptions, assess, load_with_data
 
     options = EvaluateOptions(folds, against, max_slowdown)
     if report:
@@ -126,7 +126,7 @@ def evaluate(
     with output.progress_bar("Cross-validating") if folds else nullcontext() as progress:
         assessment = assess(loaded, benchmarks, options, progress)
     if report:
-        from mlp_select.report.html import render_report
+        from mlp_select.evaluation.report import render_report
 
         write_file(report, render_report(loaded, assessment.evaluation).encode(), force=force)
 

@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 from mlp_select.cli import flags, output
 
 if TYPE_CHECKING:
-    from mlp_select.workflows.export import Exported
+    from mlp_select.exporters.export import Exported
 
 _ADVICE = {
     "logic": output.HOW_TO_ENABLE,
@@ -104,7 +104,7 @@ def export(
     json: flags.Json = False,
 ) -> None:
     """Write a selector for hipBLASLt, PyTorch, vLLM, C or ONNX."""
-    from mlp_select.workflows.export import export
+    from mlp_select.exporters.export import export
 
     options = flags.given(context, context.params.keys() - {"selector", "path", "json"})
     exported = export(selector, path, **options)

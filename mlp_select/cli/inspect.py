@@ -1,18 +1,66 @@
-"""The command `mlp-select inspect`."""
+"""Print the summary of an installed or a deployed library.
+
+The command `mlp-select inspect`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit
 
 from mlp_select.cli import flags, output
-from mlp_select.cli.inspect_library import print_library
 
 if TYPE_CHECKING:
-    from mlp_select.store.summary import TypeResult
-    from mlp_select.workflows.inspect import Summary
+    from mlp_select.evaluation.inspection import Summary
+    from mlp_select.storage.folder import TypeResult
+
+
+def _print_deployment(deployment: dict[str, Any]) -> None:
+    print(
+        f"\nDeployed from {deployment['library']}, with {len(deployment['patched'])} files changed."
+    )
+    for entry in deployment.get("entries", ()):
+        state = "deployed" if entry.get("deployed") else f"skipped: {entry.get('reason')}"
+        print(f"  '{entry.get('problem_type')}' on '{entry.get('gpu')}': {state}")
+    if deployment["only_unsafe"]:
+        print("The install has not changed, but the folder is unsafe, so do not use it:")
+        print(*(f"  {change}" for change in deployment["changes"]), sep="\n")
+    elif deployment["stale"]:
+        print("It is stale, so do not use it; deploy again. Since then:")
+        print(*(f"  {change}" for change in deployment["changes"]), sep="\n")
+    else:
+        print("The folder is whole, and the install has not changed since. To use it:")
+        print(f"\n{deployment['line']}")
+
+
+def print_library(summary: dict[str, Any]) -> None:
+    """Print what `summarise_library` returned."""
+    print(
+        f"A hipBLASLt library with {summary['kernels']:,} kernels in {len(summary['shards'])} "
+        f"shards, for {', '.join(summary['devices']) or 'no such GPU or problem type'}."
+    )
+    rows = [
+        (
+            x["gpu"],
+            x["problem_type"],
+            "missing" if x["kernels"] is None else x["kernels"],
+            x["shard"],
+        )
+        for x in summary["shards"]
+    ]
+    if rows:
+        output.print_table(("GPU", "problem type", "kernels", "shard"), rows, left=(0, 1, 3))
+    if "solutions" in summary:
+        print("\nThe kernels that serve this problem type, by solution index:")
+        for solution in summary["solutions"]:
+            print(f"  {solution['index']}  {solution['name']}")
+    elif rows:
+        print("With --gpu and --problem-type, it lists that type's kernels.")
+    if summary["deployment"]:
+        _print_deployment(summary["deployment"])
+
 
 _MEANINGS = {
     "timings": "timings",
@@ -86,7 +134,7 @@ def _print_workload(summary: Summary) -> None:
 
 def print_results(results: Sequence[TypeResult]) -> None:
     """Print a row for each problem type of `train --all`."""
-    from mlp_select.report.index import HEADER, cells, tally
+    from mlp_select.evaluation.templates import HEADER, cells, tally
 
     output.print_table(HEADER, map(cells, results), left=(0, 1, 2))
     print(f"Scores are on held-out sizes. {tally(results)}")
@@ -95,7 +143,7 @@ def print_results(results: Sequence[TypeResult]) -> None:
 
 
 def _print_selectors(summary: Summary) -> None:
-    from mlp_select.store.summary import TypeResult
+    from mlp_select.storage.folder import TypeResult
 
     print_results([TypeResult(**result) for result in summary["results"]])
 
@@ -125,7 +173,7 @@ def inspect(
 
     The exit status is 1 for a deployed library that is stale or unsafe.
     """
-    from mlp_select.workflows.inspect import summarise
+    from mlp_select.evaluation.inspection import summarise
 
     summary = summarise(files, flags.read_options(context))
     (output.print_json if json else _print_summary)(summary)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mlp_select.data.benchmarks import Benchmarks
     from mlp_select.data.options import ReadOptions
-    from mlp_select.report.tables import ScoreTable
+    from mlp_select.evaluation.tables import ScoreTable
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def size_label(size: Sequence[int]) -> str:
 def read_and_warn(data: Sequence[str], options: ReadOptions) -> Benchmarks:
     """Read the table that the command's DATA names, and print its notes as warnings."""
     from mlp_select.data.notes import warn_about
-    from mlp_select.workflows.reading import read_table
+    from mlp_select.data.read import read_table
 
     benchmarks = read_table(data, options)
     if benchmarks.simulated:

@@ -15,8 +15,7 @@ from mlp_select.cli import flags, output
 from mlp_select.errors import InputError
 
 if TYPE_CHECKING:
-    from mlp_select.workflows.select import Selection
-    from mlp_select.workflows.select.network import PickRecord
+    from mlp_select.evaluation.picks import PickRecord, Selection
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ def select(
     json: flags.Json = False,
 ) -> None:
     """Show the kernel that is picked for each problem."""
-    from mlp_select.workflows.select import SelectOptions, select
+    from mlp_select.evaluation.picks import SelectOptions, select
 
     if csv and (json or explain):
         raise InputError("--csv does not go with --json or --explain")

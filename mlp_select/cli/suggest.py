@@ -14,9 +14,9 @@ from mlp_select.cli import flags, output
 if TYPE_CHECKING:
     import numpy as np
 
-    from mlp_select.data.timings.timing import Pair
-    from mlp_select.inference.selector import Selector
-    from mlp_select.space.space import Space
+    from mlp_select.data.timings import Pair
+    from mlp_select.model.selector import Selector
+    from mlp_select.problems.space import Space
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def _selector_or_workload(path: Path, problem_type: str | None, gpu: str | None) -> Selector | None:
     """Load a selector, or return None for a workload. For anything else, fail as `load` does."""
     from mlp_select.errors import InputError
-    from mlp_select.store.loading import load
+    from mlp_select.storage.loading import load
     from mlp_select.workloads.workload import read_workload
 
     try:
@@ -84,10 +84,10 @@ def suggest(
     """Name the sizes, or the pairs of size and kernel, most worth benchmarking next."""
     from mlp_select.data.options import ReadOptions
     from mlp_select.data.readers.calls import read_named_calls
-    from mlp_select.gemm.problem import Problem
-    from mlp_select.space.space import GEMM
+    from mlp_select.problems.problem_type import Problem
+    from mlp_select.problems.space import GEMM
     from mlp_select.tuning.backends.command import read_kernels
-    from mlp_select.workflows.suggest import calls_in, suggest, suggest_pairs
+    from mlp_select.tuning.suggest import calls_in, suggest, suggest_pairs
 
     is_table = bool(dims) and selector is not None and selector.is_file()
     loaded = (

@@ -16,9 +16,9 @@ from mlp_select.cli.inspect import print_results
 from mlp_select.errors import InputError
 
 if TYPE_CHECKING:
-    from mlp_select.inference.metadata import Metadata
+    from mlp_select.model.metadata import Metadata
     from mlp_select.training.config import Config
-    from mlp_select.workflows.train import Trained
+    from mlp_select.training.train import Trained
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ def _how_to_deploy(folder: Path, library: Path | None) -> str:
 
 
 def _print(trained: Trained, folder: Path, library: Path | None) -> None:
-    from mlp_select.report.tables import score_tables
-    from mlp_select.report.verdict import verdict
+    from mlp_select.evaluation.tables import score_tables, verdict
 
     if trained.held_out is None:
         print("No sizes were held out, so there is no figure for unseen sizes.\n")
@@ -88,11 +87,10 @@ def _train_all(
     context: Context, data: Sequence[str], folder: Path, config: Config, meta: Sequence[str]
 ) -> None:
     from mlp_select.data.notes import warn_about
-    from mlp_select.inference.metadata import Metadata
-    from mlp_select.store.summary import INDEX
-    from mlp_select.tensile.target import Target
-    from mlp_select.workflows.recipe import Recipe
-    from mlp_select.workflows.train_all import train_each
+    from mlp_select.model.metadata import Metadata
+    from mlp_select.rocm.logic_file import Target
+    from mlp_select.storage.folder import INDEX
+    from mlp_select.training.train_all import Recipe, train_each
 
     if context.params["init"]:
         raise InputError("--init fine-tunes one selector, so it cannot go with --all")
@@ -184,13 +182,13 @@ def train(
     json: flags.Json = False,
 ) -> None:
     """Fit, score on held-out sizes, and write a selector folder."""
-    from mlp_select.store.folder import replaceable_files
-    from mlp_select.store.loading import load
+    from mlp_select.evaluation.job import with_dimensions_of
+    from mlp_select.storage.folder import replaceable_files
+    from mlp_select.storage.loading import load
     from mlp_select.training.config import Config, load_config
-    from mlp_select.training.provenance import provenance_entries
-    from mlp_select.workflows.evaluate import with_dimensions_of
-    from mlp_select.workflows.priors import read_prior
-    from mlp_select.workflows.train import train
+    from mlp_select.training.fit import provenance_entries
+    from mlp_select.training.priors import read_prior
+    from mlp_select.training.train import train
 
     # Whatever can be refused is refused before the training, not after it.
     settings = load_config(config) if config else Config()

@@ -86,7 +86,7 @@ def _resumable(timings: Path) -> Iterator[None]:
 
 
 def _print_plan(plan: Mapping[str, Any]) -> None:
-    from mlp_select.report import tune as report
+    from mlp_select.tuning.job import report
 
     print(f"Program: {plan['program'] or 'not found'}")
     if plan["library"]:
@@ -109,7 +109,7 @@ def _print_plan(plan: Mapping[str, Any]) -> None:
 
 def print_result(result: Mapping[str, Any]) -> None:
     """Print the figures, the remarks and the verdict of `tune` or `check`."""
-    from mlp_select.report import tune as report
+    from mlp_select.tuning.job import report
 
     if rows := list(report.summary_rows(result)):
         output.print_table(report.HEADER, rows, left=(0, 1))
@@ -209,8 +209,8 @@ def tune(
     """Time kernels on this GPU for a workload, train, deploy, and check the result."""
     keep_jax_off_the_gpu()
 
-    from mlp_select.data.timings.restarts import TIMINGS
-    from mlp_select.workflows.tune import plan_tuning, tune_workload
+    from mlp_select.data.timings import TIMINGS
+    from mlp_select.tuning.job.entry import plan_tuning, tune_workload
 
     options = flags.given(context, (*BENCH_OPTIONS, *_TUNE_OPTIONS, "dims", "prior"))
     if dry_run:

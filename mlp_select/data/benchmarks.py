@@ -1,7 +1,10 @@
-"""`Benchmarks`: the table of measurements that every reader produces."""
+"""`Benchmarks`: the table of measurements that every reader produces.
+
+The fastest measured kernel that may run, which every export of exact picks writes.
+"""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -12,11 +15,10 @@ from numpy.typing import ArrayLike
 from mlp_select.data.cells import CANNOT_RUN, UNTRIED, Cells, Combined, combine
 from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, quote
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import find_rows
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import find_rows
+from mlp_select.problems.space import GEMM, Space
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -356,3 +358,13 @@ def comparable(benchmarks: Benchmarks) -> Benchmarks:
         size = benchmarks.space.label(sizes[rows.argmax()])
         raise InputError(f"the size {size} has several rows; merge them")
     return with_failed_apart(benchmarks)
+
+
+def fastest_runnable(speed: np.ndarray, may_run: Callable[[int], bool]) -> int | None:
+    """Return the column of the fastest timed kernel that `may_run` allows, or None.
+
+    >>> fastest_runnable(np.array([5.0, -1, 9.0, np.nan]), lambda column: column != 2)
+    0
+    """
+    timed = np.flatnonzero(speed > 0)
+    return next(filter(may_run, timed[np.argsort(-speed[timed], kind="stable")].tolist()), None)

@@ -9,8 +9,8 @@ import numpy as np
 
 from mlp_select import limits
 from mlp_select.data.identity import distinct_kernels
-from mlp_select.gemm.device import is_same_revision
-from mlp_select.gemm.kernels import Kernel, without_indices
+from mlp_select.problems.kernel import Kernel, without_indices
+from mlp_select.problems.problem_type import is_same_revision
 
 # A cell that holds no speed holds one of these. Tensile's own files use the first two.
 CANNOT_RUN = -1.0

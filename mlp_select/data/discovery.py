@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
-from mlp_select.data.timings.restarts import is_set_aside
+from mlp_select.data.timings import is_set_aside
 from mlp_select.errors import InputError, first_few
 from mlp_select.files.text import PathLike, ending, plain_path
 

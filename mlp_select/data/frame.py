@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mlp_select.data.cells import Cells
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.space import Space
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import Space
 
 
 def _problem_columns(sizes: np.ndarray, space: Space) -> pd.DataFrame:

@@ -8,9 +8,8 @@ import numpy as np
 
 from mlp_select.data.raw_table import RawTable
 from mlp_select.errors import InputError
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.dimension import Dimension
-from mlp_select.space.space import Space
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import Dimension, Space
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel, launched, with_distinct_names
+from mlp_select.problems.kernel import Kernel, launched, with_distinct_names
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -7,10 +7,9 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of, with_note
 from mlp_select.data.cells import Cells, combine
 from mlp_select.errors import InputError, first_few, quote
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.tensile.stock import Lookup, StockLibrary
-from mlp_select.tensile.stock.catalogue import completed
-from mlp_select.tensile.stock.naming import find_kernels
+from mlp_select.problems.kernel import Kernel
+from mlp_select.rocm.stock.folder import StockLibrary, completed
+from mlp_select.rocm.stock.lookup import Lookup, find_kernels
 
 # A network hides all later shards from the exact entries. So an earlier shard gets the network only
 # if its kernels reach a mean efficiency that is higher by this much.

@@ -13,9 +13,9 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, Kind, with_note, with_notes_of
 from mlp_select.data.cells import CANNOT_RUN, Cells, combine
 from mlp_select.data.raw_table import UNNAMED, RawTable
-from mlp_select.gemm.kernels import Kernel, match
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import find_rows
+from mlp_select.problems.kernel import Kernel, match
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import find_rows
 
 _Sizes = set[tuple[int, ...]]
 

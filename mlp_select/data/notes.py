@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, SupportsInt
 
 from mlp_select.errors import option
-from mlp_select.gemm.sizes import INT64_MAX
-from mlp_select.hipblaslt.columns import MOST_ERROR
+from mlp_select.problems.sizes import INT64_MAX
+from mlp_select.rocm.bench_output import MOST_ERROR
 
 log = logging.getLogger(__name__)
 

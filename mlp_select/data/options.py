@@ -8,10 +8,8 @@ from functools import cached_property
 from mlp_select.data.discovery import Frame, Paths
 from mlp_select.data.readers.tables.units import UNITS
 from mlp_select.errors import InputError, names_flags, option, within
-from mlp_select.files.fields import key
-from mlp_select.files.text import PathLike
-from mlp_select.space.dimension import Dimension
-from mlp_select.space.space import Space
+from mlp_select.files.text import PathLike, key
+from mlp_select.problems.space import Dimension, Space
 
 Names = str | Sequence[str]
 

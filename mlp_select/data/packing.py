@@ -15,9 +15,9 @@ from mlp_select import limits
 from mlp_select.data.benchmarks import Benchmarks, StridedWinner
 from mlp_select.data.cells import UNTRIED, check_extent
 from mlp_select.errors import InputError
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import GEMM, Space
 
 # This many cells make about a megabyte of card. Past it, each size keeps its fastest kernels.
 _MOST_CELLS = 250_000

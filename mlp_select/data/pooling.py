@@ -12,7 +12,7 @@ import pandas as pd
 from mlp_select.data.cells import CANNOT_RUN
 from mlp_select.data.raw_table import RawTable
 from mlp_select.data.readers.tables.table import as_text
-from mlp_select.files.fields import key
+from mlp_select.files.text import key
 
 _SAMPLED_SIZES = 400  # This many sizes settle the question, and bound the time that it takes.
 _NEIGHBOURS = 4

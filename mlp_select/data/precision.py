@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from mlp_select.data.raw_table import RawTable
-from mlp_select.files.fields import key
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.elements import element_type, labels_in
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
+from mlp_select.files.text import key
+from mlp_select.problems import epilogue
+from mlp_select.problems.elements import element_type, labels_in
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
 
 _SWITCHES = {"allowtf32": "tf32", "usetf32": "tf32", "tf32": "tf32"}
 _SWITCHES |= {"fastaccum": "fast-accum", "usefastaccum": "fast-accum"}

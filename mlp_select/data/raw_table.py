@@ -16,11 +16,10 @@ import numpy as np
 from mlp_select.data.benchmarks import Kind, StridedWinner
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED, check_extent
 from mlp_select.data.notes import ReadLog
-from mlp_select.files.fields import plain_spaces
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.dimension import Value
-from mlp_select.space.space import GEMM, Space
+from mlp_select.files.text import plain_spaces
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import GEMM, Space, Value
 
 UNNAMED = ""  # This is the name of the kernel in a log row that names none.
 

@@ -10,8 +10,8 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import CANNOT_RUN, check_extent
 from mlp_select.errors import InputError
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.sizes import flops
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.sizes import flops
 
 _COMPUTE_UNITS = 104
 _FLOPS_PER_UNIT = 1.5e12

@@ -19,8 +19,8 @@ from mlp_select.data.readers.table_files import read_frame
 from mlp_select.data.readers.tensile_files import solutions_file_of
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import sha256
-from mlp_select.gemm.kernels import Kernel, with_distinct_names
-from mlp_select.tensile.solutions import problems_of
+from mlp_select.problems.kernel import Kernel, with_distinct_names
+from mlp_select.rocm.solutions import problems_of
 
 
 class File(NamedTuple):

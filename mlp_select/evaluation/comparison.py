@@ -8,14 +8,12 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.evaluate import evaluate
-from mlp_select.evaluation.outcomes import Outcomes, outcomes, require_shared_kernels
-from mlp_select.evaluation.result import SELECTOR
+from mlp_select.evaluation.scores import SELECTOR, Outcomes, outcomes, require_shared_kernels
 from mlp_select.files.text import PathLike
-from mlp_select.inference.picker import logit_positions
-from mlp_select.inference.selector import Selector
-from mlp_select.store.library import CANNOT_EVALUATE, Library
-from mlp_select.store.loading import load_for
-from mlp_select.tensile.matching import NO_SOLUTION
+from mlp_select.model.selector import Selector, logit_positions
+from mlp_select.rocm.matching import NO_SOLUTION
+from mlp_select.storage.library import CANNOT_EVALUATE, Library
+from mlp_select.storage.loading import load_for
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,113 @@
-"""Scores for a picker's outcomes, with bootstrap intervals."""
+"""What the measurements say about a pick.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+Scores for a picker's outcomes, with bootstrap intervals.
+
+The result of an evaluation: each picker's outcomes on the same sizes, and their scores.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, efficiency_of
-from mlp_select.evaluation.outcomes import TOP_K, Outcomes
-from mlp_select.gemm.sizes import clamp
-from mlp_select.space.space import GEMM, Space
+from mlp_select.data.benchmarks import Benchmarks, Rows, efficiency_of
+from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.errors import InputError, first_few, option
+from mlp_select.model import numpy_pick
+from mlp_select.model.pick_rule import NONE
+from mlp_select.model.selector import Picker, Selector, logit_positions
+from mlp_select.problems.kernel import Kernel, match
+from mlp_select.problems.predicates import ANY_SIZE, can_run_table
+from mlp_select.problems.sizes import clamp
+from mlp_select.problems.space import GEMM, Space
+
+TOP_K = (1, 3, 5)
+_ROWS_AT_ONCE = 8192  # This bounds the memory that the logits take.
+
+
+class Outcomes(NamedTuple):
+    """What became of one picker's picks. Each array has a row for each size."""
+
+    kernel: np.ndarray  # The name of the pick.
+    speed: np.ndarray  # Its speed, as in `Benchmarks.speed`.
+    efficiency: np.ndarray  # Its speed over the best speed, or 0 if it has no timing.
+    top_k: np.ndarray | None = None  # The best efficiency among the first k, for each of TOP_K.
+
+    @property
+    def status(self) -> np.ndarray:
+        """For each pick, "ok" or the reason why it has no timing."""
+        cases = [self.speed > 0, self.speed == CANNOT_RUN, self.speed == SKIPPED]
+        return np.select(cases, ["ok", "cannot_run", "skipped"], "untried")
+
+
+def concatenate(parts: Sequence[Outcomes]) -> Outcomes:
+    """Join the outcomes of several sets of sizes."""
+    fields = zip(*parts, strict=True)
+    return Outcomes(*(None if x[0] is None else np.concatenate(x) for x in fields))  # type: ignore[arg-type]
+
+
+def of_speed(benchmarks: Benchmarks, kernel: np.ndarray, speed: np.ndarray) -> Outcomes:
+    """Return the outcomes of picks whose speeds are known."""
+    return Outcomes(kernel, speed, efficiency_of(speed, benchmarks.best.astype(float)))
+
+
+def outcomes(benchmarks: Benchmarks, kernels: Sequence[Kernel], picks: np.ndarray) -> Outcomes:
+    """Return the outcomes of `picks`, which are positions in `kernels`, or -1 for no pick.
+
+    A pick cannot run if the data says so, or the size rule on either side does.
+    """
+    used, picks = np.unique(picks, return_inverse=True)
+    picked = [kernels[i] if i >= 0 else Kernel("") for i in used]
+    speed = np.full(len(picks), CANNOT_RUN, np.float32)
+    for i, column in enumerate(match(picked, benchmarks.solutions)):
+        if used[i] >= 0:
+            rows = np.flatnonzero(picks == i)
+            rules = [picked[i].rule, benchmarks.solutions[column].rule if column >= 0 else ANY_SIZE]
+            rows = rows[can_run_table(rules, benchmarks.sizes[rows]).all(axis=1)]
+            speed[rows] = benchmarks.speed[rows, column] if column >= 0 else np.nan
+    return of_speed(benchmarks, np.array([x.name for x in picked], object)[picks], speed)
+
+
+def require_shared_kernels(kernels: Sequence[Kernel], benchmarks: Benchmarks, owner: str) -> None:
+    """Refuse data that has none of these kernels."""
+    if match(kernels, benchmarks.solutions).max() < 0:
+        names = first_few((kernel.name for kernel in kernels), 1)
+        raise InputError(f"the data has none of the kernels of {owner} ({names})")
+
+
+def in_space_of(selector: Picker, benchmarks: Benchmarks) -> Benchmarks:
+    """Encode the table as the selector does. Categories that it lacks come after its own."""
+    if selector.space.is_gemm != benchmarks.space.is_gemm:
+        raise InputError(
+            f"the selector picks by {selector.space}, but the data has {benchmarks.space}; "
+            f"read it with the selector's dimensions, as {option('dims')}"
+        )
+    return benchmarks.in_space(selector.space | benchmarks.space)
+
+
+def _in_parts(function: Callable[[np.ndarray], np.ndarray], sizes: np.ndarray) -> np.ndarray:
+    parts = np.array_split(sizes, 1 + len(sizes) // _ROWS_AT_ONCE)
+    return np.concatenate([function(part) for part in parts])
+
+
+def selector_outcomes(selector: Selector, benchmarks: Benchmarks) -> Outcomes:
+    """Return a selector's outcomes. It picks in NumPy, since compiling would take longer."""
+    sizes = in_space_of(selector, benchmarks).sizes
+    # A problem of a category that the selector does not know gets no pick.
+    is_known = selector.space.is_valid(sizes) | selector.space.is_gemm
+    sizes = np.where(is_known[:, None], sizes, 0)
+
+    def of(indices: np.ndarray) -> Outcomes:
+        positions = np.where(is_known, logit_positions(selector, indices), NONE)
+        return outcomes(benchmarks, selector.solutions, positions)
+
+    ranked = _in_parts(partial(numpy_pick.top_k, selector, k=max(TOP_K)), sizes).T
+    best_so_far = np.maximum.accumulate([of(indices).efficiency for indices in ranked])
+    top_k = best_so_far[np.minimum(TOP_K, len(ranked)) - 1].T
+    return of(_in_parts(partial(numpy_pick.pick, selector), sizes))._replace(top_k=top_k)
+
 
 _RESAMPLES = 400  # This many put ten resamples beyond each end of a 95% interval.
 _MOST_RESAMPLED_ROWS = 5_000_000  # A large table gets fewer resamples, to bound the time.
@@ -132,3 +230,110 @@ def clamp_ceiling(benchmarks: Benchmarks) -> float:
 def share_past_clamp(sizes: np.ndarray, space: Space = GEMM) -> float:
     """Return the share of sizes that Tensile clamps. No other space has a clamp."""
     return float((clamp(sizes) != sizes).any(axis=1).mean()) if space.is_gemm else 0.0
+
+
+SELECTOR, PLAIN, LIBRARY_DEFAULT = "selector", "without_ranges", "library_default"
+TITLES = {
+    SELECTOR: "this selector",
+    PLAIN: "without size ranges",
+    "best_single": "best single kernel",
+    "nearest": "nearest neighbour",
+    "gridbased": "GridBased rule",
+    LIBRARY_DEFAULT: "library's own pick",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """How good a selector's picks are on some sizes, beside those of the baselines.
+
+    `scores` has a `Score` for "selector" and for each baseline. If the selector has size ranges,
+    "selector" uses them, as `pick` and `deploy` do, and "without_ranges" is the plain network that
+    `library.yaml` and a logic file hold.
+
+    Attributes:
+        benchmarks: The sizes that were scored, with their timings.
+        outcomes: Each picker's kernel, speed and efficiency at each size.
+        trained_on: For each size, whether the selector saw it in training.
+        method: How the sizes were kept from training, in words.
+    """
+
+    benchmarks: Benchmarks
+    outcomes: Mapping[str, Outcomes]
+    trained_on: np.ndarray
+    method: str
+
+    def _scores(self, weights: np.ndarray) -> dict[str, Score]:
+        scores = {}
+        for name, picks in self.outcomes.items():
+            own = weights * (picks.speed > 0) if name == LIBRARY_DEFAULT else weights
+            if own.any():
+                scores[name] = score(self.benchmarks, picks, own)
+        return scores
+
+    @cached_property
+    def scores(self) -> dict[str, Score]:
+        """The scores with every size counted once."""
+        return self._scores(np.ones(len(self.trained_on)))
+
+    @cached_property
+    def scores_by_calls(self) -> dict[str, Score]:
+        """The scores weighted by a workload's calls. They are empty without a workload."""
+        return {} if self.benchmarks.calls is None else self._scores(self.benchmarks.calls)
+
+    @cached_property
+    def unseen_scores(self) -> dict[str, Score]:
+        """The scores on the sizes that training did not see, if it saw some but not all."""
+        return self._scores(1.0 * ~self.trained_on) if self.trained_on.any() else {}
+
+    @property
+    def efficiency(self) -> np.ndarray:
+        """The selector's efficiency at each of `benchmarks.sizes`."""
+        return self.outcomes[SELECTOR].efficiency
+
+    def lead_over(self, baseline: str, rows: Rows = slice(None)) -> tuple[float, float]:
+        """Return the selector's lead in mean efficiency, and its paired standard error."""
+        lead = (self.efficiency - self.outcomes[baseline].efficiency)[rows]
+        return float(lead.mean()), float(lead.std() / max(len(lead) - 1, 1) ** 0.5)
+
+    def worst_sizes(self, count: int) -> list[dict[str, Any]]:
+        """Return the sizes that lose the most, each with the picked and the best kernel."""
+        rows = np.argsort(self.efficiency, kind="stable")[:count]
+        worst, picks = self.benchmarks.take(rows), self.outcomes[SELECTOR]
+        timed = worst.kind == "timings"
+        return [
+            {
+                "size": list(worst.space.decode(self.benchmarks.sizes[row])),
+                "efficiency": float(picks.efficiency[row]) if timed else None,
+                "status": str(status),
+                "picked": picks.kernel[row],
+                "best": worst.kernels[best],
+                "trained_on": bool(self.trained_on[row]),
+            }
+            for row, status, best in zip(rows, picks.status[rows], worst.winners, strict=True)
+            if picks.efficiency[row] < 1
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the figures as plain data, ready for JSON or YAML."""
+
+        def plain(score: Score) -> dict[str, Any]:
+            figures = asdict(score)
+            figures["top_k"] = {str(k): value for k, value in score.top_k.items()}
+            figures["intervals"] = {name: list(ends) for name, ends in score.intervals.items()}
+            return figures
+
+        tables = ("scores", "scores_by_calls", "unseen_scores")
+        return {
+            "method": self.method,
+            "data": self.benchmarks.kind,
+            "simulated": self.benchmarks.simulated,
+            "sizes": len(self.trained_on),
+            "trained_on": int(self.trained_on.sum()),
+            "past_clamp": share_past_clamp(self.benchmarks.sizes, self.benchmarks.space),
+            "dimensions": list(self.benchmarks.space.names),
+            **{x: {name: plain(y) for name, y in getattr(self, x).items()} for x in tables},
+        }
+
+    def __repr__(self) -> str:
+        return f"Evaluation({len(self.trained_on)} sizes, {self.method})"

@@ -12,13 +12,12 @@ import numpy as np
 
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.portable import portable
-from mlp_select.gemm.predicates import Rule
-from mlp_select.gemm.sizes import CLAMP
-from mlp_select.inference.pick_rule import runtime_order
-from mlp_select.inference.selector import Selector
-from mlp_select.network.ranges import Ranges
-from mlp_select.network.sparsity import joined
-from mlp_select.network.weights import Layer, Network
+from mlp_select.model.network import Layer, Network, Ranges
+from mlp_select.model.pick_rule import runtime_order
+from mlp_select.model.selector import Selector
+from mlp_select.model.sparsity import joined
+from mlp_select.problems.predicates import Rule
+from mlp_select.problems.sizes import CLAMP
 
 DEFAULT_PREFIX = "mlp_select"
 

@@ -13,28 +13,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import Benchmarks, fastest_runnable
 from mlp_select.data.cells import SKIPPED
-from mlp_select.data.fastest import fastest_runnable
 from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.exporters.deploy.overrides import Overrides, overrides_of
-from mlp_select.exporters.deploy.trust import trusted_boxes
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.device import revisions_agree
-from mlp_select.gemm.kernels import Kernel, KernelKey, match, without_indices
-from mlp_select.gemm.predicates import can_run
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size, as_int32
-from mlp_select.gemm.workspace import workspace_of
-from mlp_select.hipblaslt.call import Call
-from mlp_select.inference import numpy_pick
-from mlp_select.inference.picker import require_gemm
-from mlp_select.inference.selector import Selector
-from mlp_select.network.ranges import Box
-from mlp_select.tensile.stock import Lookup, StockLibrary
-from mlp_select.tensile.stock.catalogue import completed
-from mlp_select.tensile.stock.naming import find_kernels
+from mlp_select.exporters.deploy.placement import Overrides, overrides_of
+from mlp_select.exporters.deploy.tiers import trusted_boxes
+from mlp_select.model import numpy_pick
+from mlp_select.model.network import Box
+from mlp_select.model.selector import Selector, require_gemm
+from mlp_select.problems import epilogue
+from mlp_select.problems.kernel import Kernel, KernelKey, match, without_indices, workspace_of
+from mlp_select.problems.predicates import can_run
+from mlp_select.problems.problem_type import Problem, revisions_agree
+from mlp_select.problems.sizes import Size, as_int32
+from mlp_select.rocm.call import Call
+from mlp_select.rocm.stock.folder import StockLibrary, completed
+from mlp_select.rocm.stock.lookup import Lookup, find_kernels
 
 # A user's own winner is replaced only by one that was this much faster in the same run. It is
 # about the spread between repeated timings of one kernel.

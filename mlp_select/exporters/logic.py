@@ -10,11 +10,10 @@ from mlp_select.data.sources import read_solutions
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.kernels import Kernel, match
-from mlp_select.inference.picker import require_gemm
-from mlp_select.inference.selector import Selector
-from mlp_select.tensile.logic_writer import encode_logic, export_warnings
-from mlp_select.tensile.target import Target
+from mlp_select.model.selector import Selector, require_gemm
+from mlp_select.problems.kernel import Kernel, match
+from mlp_select.rocm.logic_file import Target
+from mlp_select.rocm.logic_writer import encode_logic, export_warnings
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from mlp_select.network.forward import Ops
+from mlp_select.model.network import Ops
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 

@@ -13,11 +13,11 @@ import numpy as np
 from mlp_select import __version__
 from mlp_select.errors import InputError
 from mlp_select.exporters.portable import portable
-from mlp_select.gemm.predicates import ANY_SIZE, passes, stack
-from mlp_select.gemm.sizes import INT32_MAX
-from mlp_select.inference.pick_rule import NONE, pick_positions, runtime_order
-from mlp_select.inference.selector import Selector
-from mlp_select.network.forward import forward
+from mlp_select.model.network import forward
+from mlp_select.model.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.model.selector import Selector
+from mlp_select.problems.predicates import ANY_SIZE, passes, stack
+from mlp_select.problems.sizes import INT32_MAX
 
 if TYPE_CHECKING:
     from mlp_select.exporters.onnx_graph import GraphValue

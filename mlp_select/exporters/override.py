@@ -13,11 +13,15 @@ from typing import NamedTuple
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.choices import Choice
 from mlp_select.files.text import read_lines
-from mlp_select.gemm import epilogue
-from mlp_select.hipblaslt.arguments import operand_arguments
-from mlp_select.hipblaslt.bench_output import parse_bench
-from mlp_select.hipblaslt.call import Call
-from mlp_select.hipblaslt.columns import HEADER, OVERRIDE_KEY, TUNING_FILE, TUNING_FILE_COLUMNS
+from mlp_select.problems import epilogue
+from mlp_select.rocm.bench_output import (
+    HEADER,
+    OVERRIDE_KEY,
+    TUNING_FILE,
+    TUNING_FILE_COLUMNS,
+    parse_bench,
+)
+from mlp_select.rocm.call import Call, operand_arguments
 
 _FIELD = re.compile(r"[\w.+:-]+", re.ASCII)  # The format has no quoting.
 _HEADER = ",".join(TUNING_FILE_COLUMNS)

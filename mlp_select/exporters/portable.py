@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.predicates import ANY_SIZE, Rule
-from mlp_select.inference.selector import Selector
-from mlp_select.network.ranges import Ranges
-from mlp_select.network.sparsity import without_unused_units
-from mlp_select.network.weights import Network
-from mlp_select.store.weights_file import network_to_write
+from mlp_select.model.network import Network, Ranges
+from mlp_select.model.selector import Selector
+from mlp_select.model.sparsity import without_unused_units
+from mlp_select.problems.predicates import ANY_SIZE, Rule
+from mlp_select.storage.folder import network_to_write
 
 
 class Portable(NamedTuple):

@@ -7,11 +7,10 @@ from mlp_select.errors import InputError, within
 from mlp_select.files.atomic import write_file
 from mlp_select.files.packed import ZLIB, is_packed, pack
 from mlp_select.files.text import PathLike
-from mlp_select.files.yaml_writer import dump_yaml
-from mlp_select.inference.picker import require_gemm
-from mlp_select.inference.selector import Selector
-from mlp_select.store.loading import read_document
-from mlp_select.tensile import runtime
+from mlp_select.files.yaml_files import dump_yaml
+from mlp_select.model.selector import Selector, require_gemm
+from mlp_select.rocm.runtime_file import is_runtime, replace_network
+from mlp_select.storage.loading import read_document
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +40,9 @@ def export_runtime(
     path, into = Path(path), Path(into)
     with within(into):
         document = read_document(into)
-        if not runtime.is_runtime(document):
+        if not is_runtime(document):
             raise InputError("not a runtime file, which has the keys solutions and library")
-        runtime.replace_network(document, selector)
+        replace_network(document, selector)
     if not path.name.lower().endswith((".dat", ".msgpack", ".dat.zlib", ".yaml")):
         raise InputError(f"{path}: the name of a runtime file must end in .dat, .dat.zlib or .yaml")
     if path.with_name(path.name + ZLIB).exists():

@@ -1,6 +1,10 @@
-"""A selector as the `early_config_prune` function of `triton.autotune`. Triton is not imported."""
+"""How a Triton kernel's arguments become a problem, for `autotune` and for the pruner alike.
+
+A selector as the `early_config_prune` function of `triton.autotune`. Triton is not imported.
+"""
 
 import logging
+import numbers
 import operator
 import re
 from collections import defaultdict
@@ -9,14 +13,37 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.exporters.triton_keys import DTYPES, dimension_value, dtypes_of
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.shape import shape_of
-from mlp_select.inference import numpy_pick
-from mlp_select.inference.pick_rule import NONE
-from mlp_select.inference.picker import logit_positions
-from mlp_select.inference.selector import Selector
-from mlp_select.space.dimension import Dimension
+from mlp_select.model import numpy_pick
+from mlp_select.model.pick_rule import NONE
+from mlp_select.model.selector import Selector, logit_positions
+from mlp_select.problems.kernel import Kernel, shape_of
+from mlp_select.problems.sizes import INT32_MAX
+from mlp_select.problems.space import Dimension, Value
+
+DTYPES = "dtypes"  # The name of the dimension that holds the types of all tensor arguments.
+
+
+def dtypes_of(arguments: Mapping[str, Any]) -> str:
+    """Return the types of the arguments that have one, in the order of the arguments' names."""
+    dtypes = (getattr(arguments[name], "dtype", None) for name in sorted(arguments))
+    return "/".join(str(x).removeprefix("torch.") for x in dtypes if x is not None) or "none"
+
+
+def dimension_value(argument: object) -> Value:
+    """Return an argument as a whole number from 0 up, or else as the text of a category.
+
+    >>> [dimension_value(x) for x in (512, True, "causal", None, -1, 0.5, "7")]
+    [512, True, 'causal', 'None', 'int -1', 'float 0.5', 'str 7']
+    """
+    value = getattr(argument, "value", argument)  # This unwraps a `tl.constexpr` or an enum.
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral) and int(value) >= 0:
+        return min(int(value), INT32_MAX)
+    text = ascii(str(value))[1:-1]
+    # Without its type in front, text that spells a number would be read back as one.
+    return text if text[:1].isalpha() else f"{type(value).__name__} {text}".strip()
+
 
 log = logging.getLogger(__name__)
 

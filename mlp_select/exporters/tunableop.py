@@ -11,12 +11,10 @@ from typing import NamedTuple
 from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, winner_kernel
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.choices import Choice, Chooser
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.device import revisions_agree
-from mlp_select.gemm.elements import bench_spelling, element_type
-from mlp_select.gemm.labels import plain_architecture
-from mlp_select.hipblaslt.arguments import operand_arguments
-from mlp_select.hipblaslt.call import Call
+from mlp_select.problems import epilogue
+from mlp_select.problems.elements import bench_spelling, element_type
+from mlp_select.problems.problem_type import plain_architecture, revisions_agree
+from mlp_select.rocm.call import Call, operand_arguments
 
 Key = tuple[str, str]  # An operator, and the signature of its parameters.
 

@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.surrogate.cost_model import CostModel
 from mlp_select.surrogate.tiling import Shapes, dimensions, tiling
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.problems.kernel import Kernel
 from mlp_select.surrogate import forests, kernel_model
 from mlp_select.surrogate.blend import LOCAL_ONLY, Blend, blends_to_try, preferred
 from mlp_select.surrogate.forests import Forest

@@ -13,7 +13,7 @@ import sklearn
 from scipy import sparse
 from sklearn.tree import DecisionTreeRegressor
 
-from mlp_select.space.space import Space
+from mlp_select.problems.space import Space
 from mlp_select.surrogate.features import category_flags, log_alignments, log_numbers
 
 _MOST_OUTPUTS = 16  # A tree's time grows with its outputs, so more are projected down.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.space.space import Space
+from mlp_select.problems.space import Space
 from mlp_select.surrogate.features import coordinates
 
 Row = tuple[int, ...]  # An encoded problem.

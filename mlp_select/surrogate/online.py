@@ -16,8 +16,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.space import Space
 from mlp_select.surrogate import gaussian_process as gp
 from mlp_select.surrogate import run_chance, tile_model
 from mlp_select.surrogate.belief import SLOW_NOISE, Belief

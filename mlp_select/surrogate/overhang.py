@@ -11,7 +11,7 @@ from functools import reduce
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.problems.kernel import Kernel
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.tiling import dimensions, shapes_of
 

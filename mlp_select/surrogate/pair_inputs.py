@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.space import Space
 from mlp_select.surrogate import features
 from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, TimedPairs, fit_cost_model
 from mlp_select.surrogate.pair_network import MEMBERS

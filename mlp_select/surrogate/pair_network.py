@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from scipy.linalg import block_diag
 
-from mlp_select.network.weights import Array
+from mlp_select.model.network import Array
 from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
 
 GROUPS, MEMBERS = 32, 8  # A batch has this many problems, each with this many kernels.

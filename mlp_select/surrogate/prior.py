@@ -9,8 +9,8 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, comparable
 from mlp_select.data.cells import CANNOT_RUN, UNTRIED
 from mlp_select.errors import InputError, option, quote, within
-from mlp_select.gemm.kernels import Kernel, match, without_indices
-from mlp_select.space.space import Space
+from mlp_select.problems.kernel import Kernel, match, without_indices
+from mlp_select.problems.space import Space
 from mlp_select.surrogate.features import coordinates
 
 log = logging.getLogger(__name__)

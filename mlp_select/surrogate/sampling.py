@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from mlp_select.gemm.sizes import CLAMP, INT32_MAX
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.sizes import CLAMP, INT32_MAX
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.surrogate.features import alignment, category_flags, is_number, log_numbers
 
 # These were chosen by the held-out quality of fits on the A100 and the simulated tables.

@@ -6,8 +6,8 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
-from mlp_select.gemm.predicates import can_run_table
-from mlp_select.space.space import Space
+from mlp_select.problems.predicates import can_run_table
+from mlp_select.problems.space import Space
 
 # A kernel that was skipped as slow gets this share of the slowest timed speed. It is a guess.
 _SKIPPED_SPEED = 0.5

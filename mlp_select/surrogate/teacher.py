@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.predicates import can_run_table
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate.blend import LOCAL_ONLY, Blend, Parts
 from mlp_select.surrogate.forests import Forest
 from mlp_select.surrogate.kernel_model import KernelModel

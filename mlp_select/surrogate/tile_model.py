@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.space import Space
 from mlp_select.surrogate.cost_model import USUAL_CU_COUNT, CostModel, TimedPairs, fit_cost_model
 from mlp_select.surrogate.history import History
 from mlp_select.surrogate.tiling import dimensions, shapes_of, tiling

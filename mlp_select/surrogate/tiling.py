@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.problems.kernel import Kernel
 
 # These stand in for a shape that is not known. Any middling values serve, because the models also
 # learn each kernel's own speed.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.space import Space
 from mlp_select.surrogate import sampling
 from mlp_select.surrogate.absence import with_inapplicable
 from mlp_select.surrogate.fit_teacher import fit_teacher

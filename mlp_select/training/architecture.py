@@ -8,12 +8,11 @@ import numpy as np
 
 from mlp_select import limits
 from mlp_select.errors import InputError, option
-from mlp_select.gemm.kernels import Kernel, match
-from mlp_select.inference.selector import Selector
-from mlp_select.network.flax_module import constructed_blocks, random_network
-from mlp_select.network.weights import Block, Layer, Network, count_macs
-from mlp_select.space.features import feature_count
-from mlp_select.space.space import Space
+from mlp_select.model.flax_module import constructed_blocks, random_network
+from mlp_select.model.network import Block, Layer, Network, count_macs
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel, match
+from mlp_select.problems.space import Space, feature_count
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import EncoderPlan, build_encoder

@@ -10,7 +10,7 @@ from mlp_select import limits
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.schema import faults_of
 from mlp_select.files.text import PathLike
-from mlp_select.files.yaml_reader import read_yaml
+from mlp_select.files.yaml_files import read_yaml
 
 _Width = Annotated[int, Field(ge=1, le=4096)]
 

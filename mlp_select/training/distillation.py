@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.gemm.kernels import Kernel, match
-from mlp_select.gemm.predicates import can_run_table
-from mlp_select.inference.efficiency import implied_efficiency
-from mlp_select.inference.selector import Selector
+from mlp_select.model.pick_rule import implied_efficiency
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel, match
+from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate import sampling
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.teacher import Teacher

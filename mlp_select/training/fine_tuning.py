@@ -12,9 +12,9 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED
 from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, first_few, option, within
-from mlp_select.gemm.device import is_same_revision
-from mlp_select.gemm.kernels import Kernel, match, without_indices
-from mlp_select.inference.selector import Selector
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel, match, without_indices
+from mlp_select.problems.problem_type import is_same_revision
 from mlp_select.training.config import Config
 from mlp_select.training.kernel_subset import too_many_kernels
 

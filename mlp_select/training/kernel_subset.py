@@ -4,9 +4,9 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.errors import InputError, option
-from mlp_select.gemm.kernels import match
-from mlp_select.gemm.sizes import find_rows
-from mlp_select.inference.selector import Selector
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import match
+from mlp_select.problems.sizes import find_rows
 from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training import pruning
 from mlp_select.training.architecture import affordable_kernels

@@ -1,10 +1,14 @@
-"""Train an `MLPNet` by gradient descent.
+"""The loss, which measures lost speed and not agreement with the winner.
+
+The learning rate over time: a warm-up, a level stretch, and a linear decay to 0.
+
+Train an `MLPNet` by gradient descent.
 
 One compiled loop takes a round of steps, and each batch is split over all devices.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -14,13 +18,90 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from mlp_select.errors import TrainingError
-from mlp_select.network.flax_module import MLPNet
+from mlp_select.model.flax_module import MLPNet
 from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
-from mlp_select.training import schedule
 from mlp_select.training.config import Config
-from mlp_select.training.losses import Loss, lost_speed
+
+# A loss takes logits and efficiencies `[rows, kernels]` and the progress from 0 to 1. It returns a
+# value for each row.
+Loss = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def lost_speed(
+    logits: jax.Array,
+    efficiency: jax.Array,
+    progress: jax.Array,
+    *,
+    temperature: ArrayLike,
+    regret_weight: ArrayLike,
+    ranking_weight: ArrayLike = 0.0,
+) -> jax.Array:
+    """Return each row's loss: a cross-entropy, plus the expected loss of speed of a pick.
+
+        CE(softmax(efficiency / temperature), p) + progress * regret_weight * sum(p * (d + d^2))
+
+    `p` is `softmax(logits)`, and `d` is how far a kernel's efficiency is below the row's best.
+    The first term finds the good kernels, and treats near-ties as ties. The second is the expected
+    loss of a pick. Its square makes one bad pick cost more than several small ones, and a kernel
+    that cannot run, whose efficiency is 0, costs the most.
+
+    A `ranking_weight` adds that much of a target in proportion to `efficiency`. This keeps the slow
+    kernels in order, and ahead of those that cannot run, for callers who fall back along the list.
+
+    >>> right, wrong = jnp.array([[9.0, 0.0]]), jnp.array([[0.0, 9.0]])
+    >>> efficiency, options = jnp.array([[1.0, 0.5]]), dict(temperature=0.02, regret_weight=20)
+    >>> [round(lost_speed(x, efficiency, 1.0, **options).item()) for x in (right, wrong)]
+    [0, 24]
+    """
+    gap = efficiency.max(axis=-1, keepdims=True) - efficiency
+    shares = efficiency / (efficiency.sum(axis=-1, keepdims=True) + 1e-9)
+    target = jax.nn.softmax(-gap / temperature) + ranking_weight * shares
+    log_p = jax.nn.log_softmax(logits)
+    cross_entropy = -(target * log_p).sum(axis=-1)
+    regret = (jnp.exp(log_p) * gap * (1 + gap)).sum(axis=-1)
+    return cross_entropy + progress * regret_weight * regret
+
+
+ROUND = 100  # The loss is checked and progress is reported after this many steps.
+
+# These were chosen on the A100 and the simulated tables.
+_LEVEL_SHARE = 1 / 3  # Share of the steps that come before the decay.
+_WARM_UP_STEPS = 50
+_LEAST_LEVEL_ROUNDS = 4
+_SETTLED = 0.001  # The loss has settled if the later half of the rounds gained less than this.
+# A large loss may only be pausing, so the rate stays level one round for each this much of it.
+_LOSS_FOR_A_ROUND = 0.001
+
+
+def rate_shares(steps: np.ndarray, total: int) -> np.ndarray:
+    """Return the share of the peak learning rate at each of `steps`."""
+    warm_up = (steps + 1) / min(_WARM_UP_STEPS, total * _LEVEL_SHARE)
+    return np.minimum(warm_up, (1 - steps / total) / (1 - _LEVEL_SHARE)).clip(0, 1)
+
+
+def progress_at(steps: np.ndarray, total: int) -> np.ndarray:
+    """Return the progress that the loss is given, which a cut in `total` does not jolt."""
+    level = total * _LEVEL_SHARE
+    rising = (steps / min(_LEAST_LEVEL_ROUNDS * ROUND, level)).clip(max=1) * _LEVEL_SHARE
+    return np.where(steps < level, rising, steps / total).clip(max=1)
+
+
+def shortened(total: int, lost: Sequence[float]) -> int:
+    """Return the total number of steps, cut so that the decay starts now if the loss has settled.
+
+    `lost` is the efficiency that the picks lost in each round so far.
+    """
+    rounds = len(lost)
+    if rounds < _LEAST_LEVEL_ROUNDS or rounds * ROUND >= total * _LEVEL_SHARE:
+        return total
+    span = max(rounds // 4, 1)
+    halfway, now = np.mean(lost[: rounds // 2 + 1][-span:]), np.mean(lost[-span:])
+    has_settled = halfway - now < _SETTLED and now < rounds * _LOSS_FOR_A_ROUND
+    return round(rounds * ROUND / _LEVEL_SHARE) if has_settled else total
+
 
 _DIVERGED_RATIO = 1000  # A loss of this many times the first one means that training has diverged.
 _ADAM_B2 = 0.99  # The usual 0.999 adapts too slowly for a few thousand steps.
@@ -133,7 +214,7 @@ def train_model(
     """
     config, most_steps, loss, ranking_weight, progress = optimisation
     mesh = Mesh(np.array(jax.devices()), (_BATCH,))
-    shape = (schedule.ROUND, config.batch_size + -config.batch_size % mesh.size)
+    shape = (ROUND, config.batch_size + -config.batch_size % mesh.size)
     parts = count_parts(shape[1]) if mesh.size == 1 else 1
     graph, params = nnx.graphdef(model), nnx.state(model, nnx.Param)
     fixed = nnx.state(model, nnx.Not(nnx.Param))
@@ -147,9 +228,9 @@ def train_model(
     curve: list[float] = []
     done, total, ceiling, examples = 0, config.steps or most_steps, None, draw_round()
     while done < total:
-        steps, count = done + np.arange(schedule.ROUND), min(schedule.ROUND, total - done)
-        rates = config.learning_rate * schedule.rates(steps, total)
-        timing = [x.astype(np.float32) for x in (rates, schedule.progress_at(steps, total))]
+        steps, count = done + np.arange(ROUND), min(ROUND, total - done)
+        rates = config.learning_rate * rate_shares(steps, total)
+        timing = [x.astype(np.float32) for x in (rates, progress_at(steps, total))]
         batches = _Round(*examples, *_placed(timing, mesh))
         with COMPILING:
             state, reports = _run_round(
@@ -162,7 +243,7 @@ def train_model(
         if not (losses <= ceiling).all():
             raise _diverged(done, losses.max(), config)
         curve.append(round(float(lost.mean()), 6))
-        total = config.steps or schedule.shortened(total, curve)
+        total = config.steps or shortened(total, curve)
         progress(done / total)
     params = jax.device_get(state[0])
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(params)):

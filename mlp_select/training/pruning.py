@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
-from mlp_select.gemm.predicates import can_run_table
+from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate.targets import row_weights
 
 # A kernel is kept if it adds this much mean efficiency, or this much on a single problem.

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.preprocessing import StandardScaler
 
-from mlp_select.network.weights import Layer
-from mlp_select.space.features import REMAINDER_FEATURES, SIZE_FEATURES, features_of
-from mlp_select.space.space import GEMM, Space
+from mlp_select.model.network import Layer
+from mlp_select.problems.space import GEMM, REMAINDER_FEATURES, SIZE_FEATURES, Space, features_of
 
 # These were chosen on the simulated tables, where whitening is worth about twice the steps.
 _LEAST_SPREAD = 0.5  # Standardising must not blow up a rare flag.

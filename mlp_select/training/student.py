@@ -12,16 +12,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mlp_select.network.flax_module import MLPNet
-from mlp_select.network.ranges import Box, Ranges
-from mlp_select.network.weights import Block, Layer, Network
-from mlp_select.space.space import Space
+from mlp_select.model.flax_module import MLPNet
+from mlp_select.model.network import Block, Box, Layer, Network, Ranges
+from mlp_select.problems.space import Space
 from mlp_select.training.architecture import Start
 from mlp_select.training.distillation import TrainingSet
-from mlp_select.training.encoding import encode
 from mlp_select.training.loop import Optimisation, train_model
 from mlp_select.training.scaler import fit_whitening
-from mlp_select.training.size_ranges import box_numbers
+from mlp_select.training.size_ranges import box_numbers, encode
 
 _WIDTH_BUCKET, _KERNEL_BUCKET = 16, 32
 _INPUT_BUCKET, _LEAST_INPUTS = 32, 64

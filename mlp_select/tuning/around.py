@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from mlp_select.gemm.sizes import DIMENSIONS, find_rows
+from mlp_select.problems.sizes import DIMENSIONS, find_rows
 from mlp_select.surrogate.features import alignment
 
 _M, _N, _BATCH, _K = range(4)

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.table import Table, benchmarks_of, table_of
-from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.space import GEMM, Space
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.data.timings import Pair, Runner, Stage, Timing
+from mlp_select.data.timings_table import Table, benchmarks_of, table_of
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.space import GEMM, Space
+from mlp_select.tuning.backends.backend import Crashes
 from mlp_select.tuning.timings_file import TimingsFile
 
 

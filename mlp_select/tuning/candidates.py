@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.tuning.around import around, token_dimension
-from mlp_select.workloads.work import guessed_seconds
+from mlp_select.workloads.summary import guessed_seconds
 from mlp_select.workloads.workload import Workload
 
 AROUND = 400  # This many sizes are invented for the search, so that the network generalises.

@@ -10,8 +10,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from mlp_select.data.timings.table import Table
-from mlp_select.data.timings.timing import Pair
+from mlp_select.data.timings import Pair
+from mlp_select.data.timings_table import Table
 from mlp_select.tuning.campaign import Campaign, as_size
 
 _REPEATS = 3  # A median of three ignores one disturbed timing.

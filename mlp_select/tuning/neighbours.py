@@ -10,9 +10,9 @@ import time
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from mlp_select.data.timings.table import Table
-from mlp_select.data.timings.timing import Pair
-from mlp_select.gemm.predicates import can_run_table
+from mlp_select.data.timings import Pair
+from mlp_select.data.timings_table import Table
+from mlp_select.problems.predicates import can_run_table
 from mlp_select.tuning.campaign import Campaign, as_size
 
 _WINNING = 0.98  # A kernel that comes this close to the best at some size may end up deployed.

@@ -14,9 +14,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mlp_select.data.timings.timing import Pair, Stage, Timing
-from mlp_select.gemm.kernels import Kernel, KernelKey
-from mlp_select.gemm.problem import Problem
+from mlp_select.data.timings import Pair, Stage, Timing
+from mlp_select.problems.kernel import Kernel, KernelKey
+from mlp_select.problems.problem_type import Problem
 
 CONFIDENCE = 0.95
 # A round whose two times multiply to this much more than those of a quiet round was disturbed.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.gemm.predicates import can_run_table
+from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate.blas import one_blas_thread
 from mlp_select.surrogate.prior import is_borne_out
 from mlp_select.tuning.tuner import Tuner

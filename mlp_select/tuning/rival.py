@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.timing import Pair
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.data.timings import Pair
+from mlp_select.problems.kernel import Kernel
 from mlp_select.tuning.campaign import Campaign, as_size
 
 # A kernel is in the running until it takes this many times as long as the leader. That leaves room

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.table import Table
-from mlp_select.data.timings.timing import Pair
-from mlp_select.gemm.sizes import find_rows
+from mlp_select.data.timings import Pair
+from mlp_select.data.timings_table import Table
+from mlp_select.problems.sizes import find_rows
 from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.pairs import Cell, Planner, width
 from mlp_select.tuning.sizes import size_order

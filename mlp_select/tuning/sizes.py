@@ -9,8 +9,8 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from mlp_select.errors import InputError, option
-from mlp_select.gemm.sizes import find_rows
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.sizes import find_rows
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.surrogate.features import coordinates
 
 MOST_CANDIDATES = 3000  # The distances between all candidates are held in memory.

@@ -1,31 +1,53 @@
-"""`timings.csv`: every timing of one run of `tune`, appended as it arrives."""
+"""`timings.csv`: every timing of one run of `tune`, appended as it arrives.
 
+A folder of timings that several processes share.
+
+Each process appends to a file of its own, in the format of `timings.csv`, and reads the others'.
+So no process waits for a lock, and a kill can cut only the last line of the killed one's file.
+
+Which kernels a `Tuner` has weighed for each problem, so that a later run knows what is new.
+
+The timings cannot tell, since most kernels are weighed and never timed. So a folder of timings has
+a subfolder with a file for each process. Each line is JSON, and either lists some kernels' `names`
+under a `digest`, or gives a `problem` and the digest of the kernels that its search ended `among`.
+A search that has only begun is among none. Losing any of this costs some timings, and nothing else.
+"""
+
+import hashlib
 import itertools
+import json
+import logging
 import os
 import shutil
+import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from mlp_select.data.timings.csv_format import (
+import numpy as np
+
+from mlp_select.data.timings import (
+    RANKING_STAGES,
     Changed,
     Record,
+    Status,
+    Timing,
+    find_columns,
     header_line,
+    is_set_aside,
     lines_of,
     parse_lines,
     record_line,
 )
-from mlp_select.data.timings.timing import Timing
-from mlp_select.errors import quote, within
-from mlp_select.files.atomic import replace_file, resolved
-from mlp_select.files.lock import exclusive
+from mlp_select.errors import InputError, quote, within
+from mlp_select.files.atomic import exclusive, replace_file, resolved
 from mlp_select.files.text import open_table
-from mlp_select.gemm.device import Device, is_same_revision
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem, is_same_revision
+from mlp_select.problems.space import GEMM, Space, Value
 
 
 def check_device(earlier: Device | None, now: Device) -> None:
@@ -169,3 +191,173 @@ def open_timings(path: Path | None, space: Space = GEMM) -> Iterator[TimingsFile
                 content = earlier.read()
             timings._load(content)
         yield timings
+
+
+log = logging.getLogger(__name__)
+
+
+class OwnFile:
+    """A file in `folder` to which only this process appends. A forked child gets another."""
+
+    def __init__(self, folder: Path, pattern: str) -> None:
+        self._folder, self._pattern = folder, pattern
+        self._paths: dict[int, Path] = {}  # By process id.
+
+    def append(self, line: bytes, header: bytes = b"") -> tuple[Path, int]:
+        """Append a line, after `header` if the file is new. Return the file and its length."""
+        name = self._pattern.format(uuid.uuid4().hex[:12])
+        path = self._paths.setdefault(os.getpid(), self._folder / name)
+        with path.open("ab", 0) as stream:
+            append_whole(stream, line if stream.tell() else header + line)
+            return path, stream.tell()
+
+
+class _Place(NamedTuple):
+    """How far a file has been read."""
+
+    length: int = 0
+    lines: int = 0  # This does not count the header.
+    header: str = ""
+
+
+class TimingsFolder:
+    """The timings of one family of kernels on one GPU, from all processes and earlier runs."""
+
+    def __init__(self, folder: Path, space: Space, device: Device | None = None) -> None:
+        """Open or make `folder` for problems with the dimensions of `space`."""
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder}: a file, but timings that processes share need a folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path, self._space, self._device = folder.absolute(), space, device
+        self._header, self._own = header_line(space), OwnFile(self.path, "timings-{}.csv")
+        self._places: dict[str, _Place] = {}
+
+    def append(self, values: Sequence[Value], kernel: Kernel, seconds: float | None) -> None:
+        """Record the time of one problem and kernel. None says that the kernel cannot run it."""
+        problem = Problem(device=self._device or Device())
+        status: Status = "cannot_run" if seconds is None else "ok"
+        line = record_line(Record(problem, tuple(values), kernel, "search", status, seconds))
+        path, length = self._own.append(line, self._header)
+        lines = self._places.get(path.name, _Place()).lines + 1
+        self._places[path.name] = _Place(length, lines, self._header.decode())
+
+    def read_new(self) -> list[Record]:
+        """Return the timings that other processes have added since the last call."""
+        records = []
+        for entry in sorted(os.scandir(self.path), key=lambda entry: entry.name):
+            place = self._places.get(entry.name, _Place())
+            is_timings = entry.name.startswith("timings") and entry.name.endswith(".csv")
+            is_longer = is_timings and entry.stat().st_size > place.length
+            if is_longer and not is_set_aside(path := Path(entry.path)):
+                with within(path):
+                    records += self._read_rest(path, place)
+        return records
+
+    def _read_rest(self, path: Path, place: _Place) -> list[Record]:
+        """Parse a file from where it was left. A line without an end may still be growing."""
+        with open_table(path) as stream:
+            stream.seek(place.length)
+            content = stream.read()
+        if not (content := content[: content.rfind(b"\n") + 1]):
+            return []
+        lines = [*filter(None, [place.header]), *lines_of(content, "replace")]
+        length = place.length + len(content)
+        if (found := find_columns(lines)) is None:
+            log.warning("%s has no header of timings, so it is passed over", path)
+            self._places[path.name] = _Place(length)
+            return []
+
+        def warn(line: int, cause: str) -> None:
+            number = place.lines + line
+            log.warning("%s: line %d is damaged (%s), so it is passed over", path, number, cause)
+
+        records = parse_lines(lines, self._space, warn).records
+        if self._device is not None:
+            for device in {record.problem.device for record in records}:
+                check_device(device, self._device)
+        self._places[path.name] = _Place(length, place.lines + len(lines) - 1, lines[found[0] - 1])
+        return [record for record in records if record.stage in RANKING_STAGES]
+
+
+SEARCHES = "searches"
+
+
+def _key(problem: Mapping[str, Value]) -> frozenset[tuple[str, str]]:
+    return frozenset((name.casefold(), str(value)) for name, value in problem.items())
+
+
+class Searches:
+    """The searches of earlier runs, and the record of this run's. Kernels go by their columns."""
+
+    def __init__(self, timings: Path, names: Sequence[str]) -> None:
+        self._folder, self._names = timings / SEARCHES, np.array(names, object)
+        self._own = OwnFile(self._folder, "{}.jsonl")
+        self._lists: dict[str, np.ndarray] = {}  # A mask of the columns, by digest.
+        self._weighed: dict[frozenset[tuple[str, str]], np.ndarray] = {}
+        self._ended: set[frozenset[tuple[str, str]]] = set()
+        searches = [entry for path in self._folder.glob("*.jsonl") for entry in self._read(path)]
+        self._none = np.zeros(len(names), bool)
+        for key, digest in searches:
+            self._weighed[key] = self._weighed.get(key, self._none) | self._mask(digest)
+            self._ended.update([key] if digest else [])
+        self._anywhere = np.any([self._none, *self._lists.values()], axis=0)
+        self._is_first_run = not self._ended
+
+    def _mask(self, digest: str) -> np.ndarray:
+        return self._lists.get(digest, self._none)
+
+    def _read(self, path: Path) -> list[tuple[frozenset[tuple[str, str]], str]]:
+        """Take in a file's lists of kernels, and return its searches."""
+        searches = []
+        *lines, _cut_short = path.read_bytes().split(b"\n")
+        for number, line in enumerate(lines, start=1):
+            try:
+                if "names" in (entry := json.loads(line)):
+                    listed = set(entry["names"])
+                    self._lists[entry["digest"]] = np.array([x in listed for x in self._names])
+                else:
+                    searches.append((_key(entry["problem"]), str(entry["among"])))
+            except (ValueError, TypeError, LookupError, AttributeError):
+                log.warning("%s: line %d is damaged, so it is passed over", path, number)
+        return searches
+
+    def added(self, problem: Mapping[str, Value], allowed: np.ndarray) -> np.ndarray:
+        """Return the `allowed` columns that earlier runs did not have for this problem.
+
+        If no search of the problem has ended, these are the ones that they had for none.
+        """
+        if (key := _key(problem)) in self._ended:
+            return allowed[~self._weighed[key][allowed]]
+        return allowed[:0] if self._is_first_run else allowed[~self._anywhere[allowed]]
+
+    def is_unfinished(self, problem: Mapping[str, Value]) -> bool:
+        """Return whether a search of the problem has begun, and none has ended."""
+        return (key := _key(problem)) in self._weighed and key not in self._ended
+
+    def begin(self, problem: Mapping[str, Value]) -> None:
+        """Record that a timing of the problem is asked for."""
+        if (key := _key(problem)) not in self._weighed:
+            self._weighed[key] = self._none
+            self._write({"problem": problem, "among": ""})
+
+    def end(self, problem: Mapping[str, Value], allowed: np.ndarray) -> None:
+        """Record that no more timings of the problem are needed, among the `allowed` columns."""
+        key, mask = _key(problem), self._none.copy()
+        mask[allowed] = True
+        weighed = self._weighed.get(key, self._none)
+        if key in self._ended and weighed[allowed].all():
+            return
+        self._weighed[key], self._anywhere = weighed | mask, self._anywhere | mask
+        self._ended.add(key)
+        digest = next((x for x, own in self._lists.items() if (own == mask).all()), "")
+        if not digest:
+            names = self._names[allowed].tolist()
+            digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+            self._lists[digest] = mask
+            self._write({"digest": digest, "names": names})
+        self._write({"problem": problem, "among": digest})
+
+    def _write(self, entry: Mapping[str, object]) -> None:
+        with suppress(OSError):  # A folder that may only be read still serves.
+            self._folder.mkdir(exist_ok=True)
+            self._own.append(json.dumps(entry).encode() + b"\n")

@@ -1,34 +1,187 @@
-"""`Tuner`: find the best kernel for problems as they arrive, with few timings."""
+"""Check what a caller gives a `Tuner`: kernels, times, and problems with ever new categories.
+
+Decide whether one more timing of a problem is worth taking, for `Tuner.ask`.
+
+`Tuner`: find the best kernel for problems as they arrive, with few timings.
+"""
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
+from mlp_select import limits
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.faults import impossible
-from mlp_select.data.timings.table import benchmarks_of, table_of
-from mlp_select.data.timings.timing import Timing
-from mlp_select.errors import InputError, option, quote
+from mlp_select.data.screening import impossible
+from mlp_select.data.timings import Record, Timing, space_of
+from mlp_select.data.timings_table import benchmarks_of, table_of
+from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel, match
-from mlp_select.gemm.predicates import ANY_SIZE, can_run, stack
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import as_int32
-from mlp_select.space.dimension import Value
-from mlp_select.space.space import Space
+from mlp_select.problems.kernel import Kernel, match, with_distinct_names
+from mlp_select.problems.predicates import ANY_SIZE, can_run, stack
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import as_int32
+from mlp_select.problems.space import GEMM, Dimension, Space, Value, values_of
 from mlp_select.surrogate.belief import Belief
 from mlp_select.surrogate.history import Row
 from mlp_select.surrogate.online import OnlineModel
 from mlp_select.surrogate.prior import aligned, checked_prior
-from mlp_select.tuning.searches import Searches
-from mlp_select.tuning.timings_folder import TimingsFolder
-from mlp_select.tuning.tuner_inputs import GrowingSpace, Values, as_kernels, as_seconds
-from mlp_select.tuning.tuner_policy import Policy
+from mlp_select.tuning.timings_file import Searches, TimingsFolder
+
+Values = Sequence[object] | Mapping[str, object] | np.ndarray  # One problem, as a caller gives it.
+
+
+def as_kernels(kernels: Sequence[str | Kernel]) -> tuple[Kernel, ...]:
+    """Return each distinct kernel once, with names that tell them apart."""
+    given = [] if isinstance(kernels, str) or not np.iterable(kernels) else list(kernels)
+    if not given or not all(isinstance(x, Kernel) or (isinstance(x, str) and x) for x in given):
+        raise InputError(f"{option('kernels')} must be a list of names, found {quote(kernels)}")
+    limits.check(len(given), limits.KERNELS, "kernels")
+    built = (Kernel(str(x)) if isinstance(x, str) else x for x in given)
+    return with_distinct_names(list({(x.key, x.identity): x for x in built}.values()))
+
+
+def as_seconds(seconds: object) -> float:
+    """Return a time as a float, which is infinite if the kernel cannot run."""
+    if seconds is None:
+        return math.inf
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise InputError(
+            "a time must be a number of seconds above 0, or None if the kernel cannot run, "
+            f"found {quote(seconds)}"
+        )
+    return float(seconds)
+
+
+def _padded(dimension: Dimension) -> Dimension:
+    """Return a dimension with as many categories as the next power of two, and at least four."""
+    if not dimension.categories:
+        return dimension
+    count = min(max(2 ** math.ceil(math.log2(len(dimension.categories))), 4), limits.CATEGORIES)
+    return Dimension(dimension.name, tuple(f"#{i}" for i in range(count)))
+
+
+class GrowingSpace:
+    """A space that gains categories as problems bring them. Earlier codes stay valid."""
+
+    def __init__(self, dims: Sequence[str] | Space | None, prior: Space | None) -> None:
+        if isinstance(dims, str) or not (dims is None or isinstance(dims, Space | Sequence)):
+            raise InputError(f"{option('dims')} must be a list of names, found {quote(dims)}")
+        self._is_typed = dims is None or isinstance(dims, Space) or prior is not None
+        if dims is None or isinstance(dims, Space):
+            space = dims or prior or GEMM
+        elif prior and prior.is_gemm and tuple(str(x).lower() for x in dims) == GEMM.names:
+            space = GEMM
+        else:
+            space = Space(tuple(map(Dimension, dims)))
+            if prior is not None:
+                known = {x.name.casefold(): x.categories for x in prior.dimensions}
+                space = Space(tuple(Dimension(x, known.get(x.casefold(), ())) for x in dims))
+        self.with_room = space  # It has spare categories, and so changes seldom.
+        with within("the prior"):
+            self._become(space | prior if prior else space)
+
+    def _become(self, space: Space) -> None:
+        self.current = space
+        if (
+            padded := Space(tuple(map(_padded, space.dimensions)), space.is_gemm)
+        ) != self.with_room:
+            self.with_room = padded
+
+    def settle(self, records: Sequence[Record]) -> None:
+        """Let stored timings say which dimensions are whole numbers, if nothing else has."""
+        if records and not self._is_typed:
+            self._become(space_of(self.current.names, records))
+            self._is_typed = True
+
+    def row(self, problem: Values) -> tuple[int, ...]:
+        """Encode one problem, and add any category that is new."""
+        given = problem.tolist() if isinstance(problem, np.ndarray) else problem
+        if self.current.is_gemm:
+            return self.current.row(given)
+        values = values_of(given, self.current.names, {})
+        if self._is_typed and self.current.has(values):
+            return self.current.row(values)
+        if self._is_typed:
+            pairs = zip(self.current.dimensions, values, strict=True)
+            found = (Dimension(x.name, (str(y),) if x.categories else ()) for x, y in pairs)
+            space = self.current | Space(tuple(found))
+        else:
+            space = Space(tuple(map(Dimension.typed, self.current.names, ([x] for x in values))))
+        row = space.row(values)
+        self._become(space)
+        self._is_typed = True
+        return row
+
+
+# A timing is asked for if it is expected to gain this share of the problem's time. These were
+# chosen on replays of five GPUs' tables.
+_LEAST_GAIN = 0.002
+_MANY_KERNELS = 200  # Past this, only a shortlist is weighed, so a smaller gain must be enough.
+_SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
+# On hard tables, the least gain rises once the timings pass an allowance for each problem. The
+# allowance is a tenth of the kernels within these bounds, and the first problems get an advance
+# of so many allowances.
+_ALLOWED_SHARE, _LEAST_ALLOWED, _MOST_ALLOWED, _ADVANCE = 0.1, 2, 40, 60
+# The least gain doubles for every so many allowances of excess, up to this value.
+_DOUBLING, _HIGHEST_LEAST_GAIN = 5, 0.02
+_MOST_TIMINGS = 300  # Once a kernel has run, one problem gets no more timings than this.
+_GAIN_TO_REOPEN = 0.1  # A problem that an earlier run has timed must promise this much.
+
+
+class Policy:
+    """Ask for a timing if its expected improvement is large enough, and bound the total."""
+
+    def __init__(self, kernels: int, earlier: Iterable[Row]) -> None:
+        """Start for this number of kernels. An earlier run has timed the problems `earlier`."""
+        self._allowance = min(max(_ALLOWED_SHARE * kernels, _LEAST_ALLOWED), _MOST_ALLOWED)
+        self._usual_gain = _LEAST_GAIN * min(_MANY_KERNELS / kernels, 1) ** 0.5
+        self._earlier = set(earlier)
+        self._problems: set[Row] = set()
+        self._timings = 0
+
+    def count_timing(self, size: Row) -> None:
+        """Count a timing against the allowance, if its problem was asked about."""
+        self._timings += size in self._problems
+
+    def due(self, added: np.ndarray, tried: np.ndarray, ever_tried: np.ndarray) -> np.ndarray:
+        """Return the `added` columns of which one must be timed, whatever the model expects.
+
+        The model has grown sure of itself without them, so it is no judge until some are timed.
+        `tried` are the columns that were tried on this problem, and `ever_tried` on any.
+        """
+        untried = np.setdiff1d(added, tried)
+        done, unknown = len(added) - len(untried), np.setdiff1d(untried, ever_tried)
+        if len(unknown) and done < _MOST_ALLOWED:
+            return unknown
+        return untried if done < self._allowance else untried[:0]
+
+    def next_timing(self, size: Row, belief: Belief, tried: int, *, is_open: bool) -> int | None:
+        """Return the position in `belief` of the kernel to time next, if any is worth it.
+
+        `tried` is the number of kernels that were tried on the problem. `is_open` says that any
+        earlier run's search of it was cut short, or lacked some of today's kernels.
+        """
+        if belief.tried.all():
+            return None
+        self._problems.add(size)
+        gains = belief.improvements()
+        if belief.fastest is None:
+            # A problem at which something has failed is unusual, so its pick is always tried.
+            will_run = belief.runs[belief.pick] >= _SURE_TO_RUN and not tried
+            return None if will_run and gains.sum() < self._least_gain() else belief.pick
+        least = _GAIN_TO_REOPEN if size in self._earlier and not is_open else self._least_gain()
+        return None if gains.max() < least or tried >= _MOST_TIMINGS else int(gains.argmax())
+
+    def _least_gain(self) -> float:
+        excess = self._timings / self._allowance - len(self._problems) - _ADVANCE
+        doublings = min(max(excess, 0) / _DOUBLING, 20)
+        return min(self._usual_gain * 2**doublings, _HIGHEST_LEAST_GAIN)
+
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED
-from mlp_select.data.timings.faults import faulty
-from mlp_select.data.timings.timing import Pair, Timing
-from mlp_select.gemm.kernels import Kernel, KernelKey
-from mlp_select.gemm.predicates import can_run
+from mlp_select.data.screening import faulty
+from mlp_select.data.timings import Pair, Timing
+from mlp_select.problems.kernel import Kernel, KernelKey
+from mlp_select.problems.predicates import can_run
 from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.candidates import Row
 

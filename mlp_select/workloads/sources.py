@@ -1,8 +1,12 @@
-"""Find the files that a workload names, tell their formats apart, and read their calls."""
+"""Sum equal calls, and merge the calls of one problem type and size into a workload's row.
+
+Find the files that a workload names, tell their formats apart, and read their calls.
+"""
 
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,13 +22,46 @@ from mlp_select.data.readers.probe import Probe
 from mlp_select.data.readers.size_list import SIZE_FORMS, listed_calls
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import PathLike, ending, open_stream, read_lines
-from mlp_select.hipblaslt.call import Call
-from mlp_select.hipblaslt.call_log import logged_calls
-from mlp_select.hipblaslt.columns import TUNING_FILE
+from mlp_select.rocm.bench_output import TUNING_FILE
+from mlp_select.rocm.call import LAYOUT, WORKSPACE, Call
+from mlp_select.rocm.call_log import logged_calls
 from mlp_select.workloads.model_config import model_calls
-from mlp_select.workloads.tally import tallied
 from mlp_select.workloads.torch_trace import trace_calls
 from mlp_select.workloads.workload_file import find_workload_header, written_calls
+
+# Calls of one problem type and size are kept apart if they differ in one of these arguments.
+_DISTINGUISHING = (*LAYOUT, "solution_index", WORKSPACE)
+
+
+def tallied(calls: Iterable[Call]) -> list[Call]:
+    """Return the distinct calls in order of appearance, each with its total count."""
+    first: dict[object, Call] = {}
+    counts: dict[int, float] = defaultdict(float)
+    for call in calls:
+        key = (call.problem, call.size, call.layer, *map(call.arguments.get, _DISTINGUISHING))
+        counts[id(first.setdefault(key, call))] += call.number
+    return [call._replace(number=counts[id(call)]) for call in first.values()]
+
+
+def _row(calls: Sequence[Call]) -> tuple[Call, tuple[Call, ...]]:
+    if len(calls) == 1:
+        return calls[0], ()
+    per_step = {call.layer: call.per_step for call in calls if call.layer}
+    variants = tallied(call._replace(layer="") for call in calls)
+    # A logged call says more than one that was worked out, however often that is made.
+    usual = max(variants, key=lambda call: (bool(call.arguments), call.number))
+    total = sum(call.number for call in calls)
+    merged = usual._replace(number=total, layer="+".join(per_step), per_step=sum(per_step.values()))
+    return merged, tuple(variants) if len(variants) > 1 else ()
+
+
+def rows_of(calls: Iterable[Call]) -> list[tuple[Call, tuple[Call, ...]]]:
+    """Return one merged call for each problem type and size, and its variants if it has several."""
+    by_row = defaultdict(list)
+    for call in calls:
+        by_row[call.problem, call.size].append(call)
+    return [_row(own) for own in by_row.values()]
+
 
 # A "log" or a "trace" records a running program. A "tuned" file is TunableOp's or hipBLASLt's, and
 # a "list" is a list or a table of sizes.

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 
 from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, option, quote, within
-from mlp_select.files.fields import whole
-from mlp_select.gemm.sizes import INT32_MAX, Size
-from mlp_select.hipblaslt.call import Call
+from mlp_select.files.text import whole
+from mlp_select.problems.sizes import INT32_MAX, Size
+from mlp_select.rocm.call import Call
 
 # vLLM captures a graph at each of these batch sizes, and pads a decode step up to the next one.
 DECODE_TOKENS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))

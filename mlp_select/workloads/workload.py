@@ -13,13 +13,11 @@ from mlp_select.data.discovery import Frame
 from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.epilogue import serves
-from mlp_select.gemm.problem import Problem, choose
-from mlp_select.gemm.sizes import find_rows
-from mlp_select.hipblaslt.arguments import logged_workspace
-from mlp_select.hipblaslt.call import Call
-from mlp_select.workloads.sources import Reading, listed_rows, no_sizes, read_source
-from mlp_select.workloads.tally import rows_of
+from mlp_select.problems.epilogue import serves
+from mlp_select.problems.problem_type import Problem, choose
+from mlp_select.problems.sizes import find_rows
+from mlp_select.rocm.call import Call, logged_workspace
+from mlp_select.workloads.sources import Reading, listed_rows, no_sizes, read_source, rows_of
 from mlp_select.workloads.tokens import Tokens, decode_note, token_counts, weighted_for_decode
 
 

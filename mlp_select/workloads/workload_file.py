@@ -15,13 +15,10 @@ from mlp_select.data.readers.csv_text import CsvFile, find_header
 from mlp_select.data.readers.tables.rows import whole_rows
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.atomic import write_file
-from mlp_select.files.fields import cell_text, key, plain_spaces, text_cell
-from mlp_select.files.text import PathLike, plain_path
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.hipblaslt.arguments import call_problem, call_size
-from mlp_select.hipblaslt.call import Call
-from mlp_select.hipblaslt.labels import computation, labelled_problem
+from mlp_select.files.text import PathLike, cell_text, key, plain_path, plain_spaces, text_cell
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.call import Call, call_problem, call_size, computation, labelled_problem
 
 if TYPE_CHECKING:
     from mlp_select.workloads.workload import Workload

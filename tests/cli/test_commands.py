@@ -8,8 +8,8 @@ from samples import NAMES
 
 import mlp_select as ms
 from mlp_select.files.text import sha256
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.tensile.library import decode_node
+from mlp_select.problems.kernel import Kernel
+from mlp_select.rocm.mlp_classification import decode_node
 
 
 def always(tmp_path, *names):

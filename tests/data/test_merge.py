@@ -7,8 +7,8 @@ import yaml
 from samples import FAMILY, NAMES, SOLUTIONS, cells_of, notes_of, solution, solutions_file, wide_csv
 
 import mlp_select as ms
-from mlp_select.files.yaml_reader import parse_yaml
-from mlp_select.tensile.solutions import _items_by_entry, parse_list
+from mlp_select.files.yaml_files import parse_yaml
+from mlp_select.rocm.solutions import _items_by_entry, parse_list
 
 A, B = (64, 64, 1, 64), (128, 64, 1, 64)
 

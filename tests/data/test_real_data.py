@@ -13,8 +13,8 @@ import yaml
 from samples import cells_of, notes_of, random_sizes
 
 import mlp_select as ms
-from mlp_select.evaluation.baselines import baseline_outcomes
-from mlp_select.evaluation.cross_validation import held_out
+from mlp_select.evaluation.evaluate import baseline_outcomes
+from mlp_select.training.cross_validation import held_out
 
 MEASURED_TRAIN = """
 import pickle, resource, sys, mlp_select as ms

@@ -5,8 +5,8 @@ import pytest
 from samples import cells_of
 
 import mlp_select as ms
-from mlp_select.data.timings.table import benchmarks_of, table_of
-from mlp_select.data.timings.timing import Timing
+from mlp_select.data.timings import Timing
+from mlp_select.data.timings_table import benchmarks_of, table_of
 from mlp_select.tuning.timings_file import open_timings
 
 SIZES = np.array([[1000, 500, 1, 1000], [2000, 500, 1, 1000]])  # These are 1 and 2 GFLOP.

@@ -8,11 +8,11 @@ from samples import NAMES, SOLUTIONS, constant_node
 
 import mlp_select as ms
 from mlp_select.evaluation.scores import clamp_ceiling
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.predicates import Rule
-from mlp_select.inference.provenance import Provenance, pack_sizes
-from mlp_select.tensile.gridbased import gridbased_picks
-from mlp_select.tensile.library import decode_node
+from mlp_select.model.selector import Provenance, pack_sizes
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.predicates import Rule
+from mlp_select.rocm.matching import gridbased_picks
+from mlp_select.rocm.mlp_classification import decode_node
 
 SIZES = np.array([[10 * i, 10, 1, 10] for i in range(1, 6)])
 TABLE = ms.Benchmarks(SIZES, [[8, 8], [4, 8], [-1, 8], [0, 8], [np.nan, 8]], ("a", "b"))
@@ -130,8 +130,8 @@ def test_held_out_sizes_are_never_trained_on(monkeypatch):
         return ranking(*train.kernels)
 
     seen, benchmarks = [], ms.simulate(120, 3)
-    monkeypatch.setattr("mlp_select.evaluation.cross_validation.fit", fit)
-    monkeypatch.setattr("mlp_select.workflows.train.fit", fit)
+    monkeypatch.setattr("mlp_select.training.cross_validation.fit", fit)
+    monkeypatch.setattr("mlp_select.training.train.fit", fit)
     evaluation = ms.cross_validate(benchmarks, folds=4)
     assert all(
         sum(tuple(size) in sizes for sizes in seen) == 3 for size in benchmarks.sizes.tolist()

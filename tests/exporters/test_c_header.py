@@ -8,7 +8,7 @@ from samples import random_selector
 
 import mlp_select as ms
 from mlp_select.exporters.c_header import encode_c
-from mlp_select.gemm.predicates import Rule
+from mlp_select.problems.predicates import Rule
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("cc") and shutil.which("c++")), reason="needs a C and a C++ compiler"

@@ -15,11 +15,11 @@ from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM, best
 
 import mlp_select as ms
 from mlp_select.data.library import with_library
-from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
-from mlp_select.exporters.deploy.probe import probe_copy
-from mlp_select.exporters.deploy.trust import trusted_boxes
-from mlp_select.tensile.stock import open_library
-from mlp_select.tensile.stock.naming import find_kernels
+from mlp_select.exporters.deploy.folder import probe_copy
+from mlp_select.exporters.deploy.placement import Overrides, with_overrides
+from mlp_select.exporters.deploy.tiers import trusted_boxes
+from mlp_select.rocm.stock.folder import open_library
+from mlp_select.rocm.stock.lookup import find_kernels
 
 SIZES = stock.measured_sizes()
 CONFIG = samples.TINY.replace(steps=400)

@@ -12,9 +12,7 @@ from stock import EXACT, GRID, IN_EXACT, PROBLEM
 
 import mlp_select as ms
 from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
-from mlp_select.tensile.stock import find_library, installs, open_library
-from mlp_select.tensile.stock.manifest import MANIFEST
-from mlp_select.tensile.stock.staleness import staleness
+from mlp_select.rocm.stock.folder import MANIFEST, find_library, installs, open_library, staleness
 
 MANIFESTS = Path(__file__).parent / "manifests"
 RECORDED = "/opt/rocm/lib/hipblaslt/library"

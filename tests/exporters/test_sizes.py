@@ -9,8 +9,8 @@ import stock
 from stock import ALL, MIB, best, call
 
 import mlp_select as ms
-from mlp_select.exporters.deploy.overrides import Overrides, with_overrides
-from mlp_select.gemm.kernels import without_indices
+from mlp_select.exporters.deploy.placement import Overrides, with_overrides
+from mlp_select.problems.kernel import without_indices
 
 SIZES = stock.measured_sizes(60)
 FIRST, SECOND = SIZES[10], SIZES[40]

@@ -5,10 +5,10 @@ import pytest
 from samples import random_selector, random_sizes
 
 import mlp_select as ms
-from mlp_select.gemm.predicates import Rule
-from mlp_select.inference.provenance import Provenance
-from mlp_select.network.weights import Layer, Network
-from mlp_select.space.features import feature_count
+from mlp_select.model.network import Layer, Network
+from mlp_select.model.selector import Provenance
+from mlp_select.problems.predicates import Rule
+from mlp_select.problems.space import feature_count
 
 triton = pytest.importorskip("triton")
 

@@ -8,7 +8,7 @@ from mlp_select.surrogate import sampling
 from mlp_select.surrogate.blend import BLENDS, blends_to_try, preferred
 from mlp_select.surrogate.fit_teacher import fit_teacher
 from mlp_select.surrogate.targets import targets_for
-from mlp_select.training import schedule
+from mlp_select.training import loop as schedule
 
 TABLE = ms.simulate(400, 24)
 TRAIN, TEST = TABLE.take(slice(200)), TABLE.take(slice(200, None))
@@ -79,7 +79,7 @@ def test_training_is_cut_short_only_when_the_loss_has_settled():
     assert schedule.shortened(8000, [0.1, 0.003, 0.003, 0.003]) == 1200
     assert schedule.shortened(8000, [0.1, 0.01, 0.01, 0.01]) == 8000  # perhaps only a pause
     assert schedule.shortened(8000, [0.1, *[0.01] * 11]) == 3600
-    rates = schedule.rates(np.array([399, 1199]), 1200)
+    rates = schedule.rate_shares(np.array([399, 1199]), 1200)
     assert rates == pytest.approx([1, 0], abs=0.002)
 
 

@@ -10,10 +10,10 @@ from flax import nnx
 from samples import NAMES, TINY, random_sizes
 
 import mlp_select as ms
-from mlp_select.gemm.predicates import can_run_table
+from mlp_select.problems.predicates import can_run_table
 from mlp_select.training import pruning
 from mlp_select.training.config import presets
-from mlp_select.training.losses import lost_speed
+from mlp_select.training.loop import lost_speed
 from mlp_select.training.pruning import dominated
 
 QUICK = TINY.replace(steps=100, max_macs=3000)

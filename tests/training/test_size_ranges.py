@@ -36,7 +36,7 @@ def test_scores_say_which_is_which(trained):
 
 
 def test_held_out_sizes_score_the_ranges_but_do_not_choose_them(trained, monkeypatch):
-    monkeypatch.setattr("mlp_select.workflows.train.fit", lambda *_, **__: trained.selector)
+    monkeypatch.setattr("mlp_select.training.train.fit", lambda *_, **__: trained.selector)
     result = ms.train(replace(TABLE, speed=TABLE.speed[:, ::-1]))
     scores = ms.evaluate(result.selector, result.held_out.benchmarks).efficiency
     assert result.selector.ranges is not None

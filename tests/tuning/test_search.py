@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 import mlp_select as ms
-from mlp_select.data.timings.timing import Timing
+from mlp_select.data.timings import Timing
 from mlp_select.surrogate.targets import targets_for
 from mlp_select.surrogate.transfer import fit_prior
 from mlp_select.tuning.around import around

@@ -8,10 +8,8 @@ import pandas as pd
 import pytest
 
 import mlp_select as ms
-from mlp_select.data.timings.csv_format import Changed
-from mlp_select.data.timings.timing import Timing
-from mlp_select.tuning.timings_file import TimingsFile, open_timings
-from mlp_select.tuning.timings_folder import TimingsFolder
+from mlp_select.data.timings import Changed, Timing
+from mlp_select.tuning.timings_file import TimingsFile, TimingsFolder, open_timings
 
 PROBLEM = ms.Problem("TN", "bf16", epilogue="plain")
 DEVICE = ms.Device("gfx942", "MI300X", 304, revision="abc")

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import mlp_select as ms
-from mlp_select.data.timings.timing import Timing
-from mlp_select.report.tune import verdict
+from mlp_select.data.timings import Timing
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.job.hand_back import loses, margin, network_loses
+from mlp_select.tuning.job.report import verdict
 from mlp_select.tuning.paired import Compared, Side, time_rounds, total
 from mlp_select.tuning.rival import best_single_kernel
 from mlp_select.tuning.search import search

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlp_select as ms
-from mlp_select.gemm.predicates import Rule
+from mlp_select.problems.predicates import Rule
 from mlp_select.tuning.tuner import Tuner
 
 SIZE = (512, 512, 1, 512)

@@ -16,14 +16,17 @@ from mlp_select.data.readers.csv_text import CsvFile
 from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.errors import first_few
 from mlp_select.files.text import read_lines
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.hipblaslt.arguments import PROBLEM_ARGUMENTS
-from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
-from mlp_select.hipblaslt.call import Call
-from mlp_select.hipblaslt.columns import HEADER, INDEX_COLUMNS, LAUNCH_ARGUMENTS
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.bench_output import (
+    HEADER,
+    INDEX_COLUMNS,
+    LAUNCH_ARGUMENTS,
+    BenchRow,
+    parse_bench,
+)
+from mlp_select.rocm.call import PROBLEM_ARGUMENTS, Call
 
 _USED = frozenset({*PROBLEM_ARGUMENTS, *INDEX_COLUMNS, *LAUNCH_ARGUMENTS, *"mnk", "batch_count"})
 _RESULT = re.compile(

@@ -23,11 +23,10 @@ from mlp_select.data.readers.tables.problems import stated_problem, states_type
 from mlp_select.data.readers.tables.rows import whole_rows
 from mlp_select.data.readers.tables.tools import tool_of
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.fields import Row, key
-from mlp_select.files.text import ending
-from mlp_select.gemm.problem import Problem
-from mlp_select.hipblaslt.call import COUNT_KEYS, Call
-from mlp_select.space.space import Space
+from mlp_select.files.text import Row, ending, key
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import Space
+from mlp_select.rocm.call import COUNT_KEYS, Call
 
 
 @dataclass(frozen=True)

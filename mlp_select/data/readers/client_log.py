@@ -6,21 +6,13 @@ from pathlib import Path
 
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import (
-    Cell,
-    RawTable,
-    kernel_name,
-    named_kernel,
-    tables_of_cells,
-)
+from mlp_select.data.raw_table import Cell, RawTable, kernel_name, named_kernel, tables_of_cells
 from mlp_select.data.readers.refusals import UnusableBenchmarks
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.fields import log_number, split, whole
-from mlp_select.files.text import read_lines
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.tensile.types import name_prefix, problem_of_prefix
+from mlp_select.files.text import log_number, read_lines, split, whole
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.types import name_prefix, problem_of_prefix
 
 HEADER = "run,problem-progress,solution-progress,"
 _ROW = re.compile(r"(?<![\w,])\d+,(\d+/\d+),\d+/\d+,(?:Solution Skipped[^:]*: *(\S+))?")

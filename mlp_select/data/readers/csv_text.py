@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from mlp_select.errors import InputError, quote
-from mlp_select.files.fields import Row, key, plain_spaces, split, whole
-from mlp_select.files.text import read_lines
-from mlp_select.gemm.sizes import Size
-from mlp_select.space.dimension import Dimension
+from mlp_select.files.text import Row, key, plain_spaces, read_lines, split, whole
+from mlp_select.problems.sizes import Size
+from mlp_select.problems.space import Dimension
 
 HEADER_LINES = 50  # The header must be among this many lines that hold anything.
 _HEADER_START = 1000  # This many characters nearly always tell. A header can be megabytes.

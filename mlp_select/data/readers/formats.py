@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mlp_select.data.discovery import (
-    PARQUET_ENDINGS,
-    YAML_ENDINGS,
-)
+from mlp_select.data.discovery import PARQUET_ENDINGS, YAML_ENDINGS
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import RawTable
 from mlp_select.data.readers import (
@@ -26,17 +23,13 @@ from mlp_select.data.readers import (
     wide_csv,
 )
 from mlp_select.data.readers.probe import Contents, Probe
-from mlp_select.data.readers.refusals import (
-    NotBenchmarks,
-    OnlyCalls,
-    UnusableBenchmarks,
-)
+from mlp_select.data.readers.refusals import NotBenchmarks, OnlyCalls, UnusableBenchmarks
 from mlp_select.data.readers.size_list import starts_as_size
-from mlp_select.data.timings.csv_format import columns_in
+from mlp_select.data.timings import columns_in
 from mlp_select.files.packed import is_packed
 from mlp_select.files.text import read_lines
-from mlp_select.hipblaslt.call_log import has_call, joined_lines
-from mlp_select.hipblaslt.columns import HEADER, TUNING_FILE
+from mlp_select.rocm.bench_output import HEADER, TUNING_FILE
+from mlp_select.rocm.call_log import has_call, joined_lines
 
 Reader = Callable[[Probe, ReadLog], Contents]
 

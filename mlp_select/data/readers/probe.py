@@ -11,9 +11,8 @@ from mlp_select.data.raw_table import RawTable
 from mlp_select.data.readers import wide_csv
 from mlp_select.data.readers.csv_text import CsvFile, find_header
 from mlp_select.data.readers.tables.header import has_sizes
-from mlp_select.files.fields import key
-from mlp_select.files.text import ending, read_lines, read_text
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.files.text import ending, key, read_lines, read_text
+from mlp_select.problems.kernel import Kernel
 
 _START_CHARACTERS = 1 << 16
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import read_lines
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.hipblaslt.arguments import call_size
-from mlp_select.hipblaslt.call import Call
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.call import Call, call_size
 
 SIZE_FORMS = "M,N,K or M,N,batch,K"
 

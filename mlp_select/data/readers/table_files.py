@@ -5,24 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlp_select.data.discovery import (
-    TABLE_ENDINGS,
-    Frame,
-)
+from mlp_select.data.discovery import TABLE_ENDINGS, Frame
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.options import ReadOptions
-from mlp_select.data.readers import (
-    tune_timings,
-)
+from mlp_select.data.readers import tune_timings
 from mlp_select.data.readers.csv_text import CsvFile, find_header, header_cells
 from mlp_select.data.readers.probe import Contents, Probe
-from mlp_select.data.readers.refusals import (
-    UnusableBenchmarks,
-    refused_as,
-)
+from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.data.readers.tables.layout import layout_of
 from mlp_select.data.readers.tables.units import is_measurement
-from mlp_select.data.timings.csv_format import columns_of
+from mlp_select.data.timings import columns_of
 from mlp_select.errors import within
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import NotBenchmarks, UnusableBenchmarks, refused_as
 from mlp_select.errors import within
 from mlp_select.files.text import ending, plain_path, read_text
-from mlp_select.tensile import logic_reader, solutions
+from mlp_select.rocm import solutions
+from mlp_select.rocm.logic_file import Logic, is_logic, is_mlp_logic, mlp_logic_kernels, read_logic
 
 _TOP_LEVEL_KEY = re.compile(r"^(\w+:|\{)", re.MULTILINE)
 _LOGIC_KEY = re.compile(r"^(LibraryType|Solutions):", re.MULTILINE)
@@ -38,7 +39,7 @@ def is_network_yaml(probe: Probe) -> bool:
     return not _LOGIC_KEY.search(text := read_text(probe.path)) or bool(_NETWORK.search(text))
 
 
-def _winners(logic: logic_reader.Logic, log: ReadLog) -> RawTable:
+def _winners(logic: Logic, log: ReadLog) -> RawTable:
     rows = [i for i, size in enumerate(logic.sizes) if log.admits(size)]
     check_extent(len(rows), len(logic.kernels))
     speed = np.full((len(rows), len(logic.kernels)), np.nan, np.float32)
@@ -51,10 +52,10 @@ def _winners(logic: logic_reader.Logic, log: ReadLog) -> RawTable:
 def read_yaml(probe: Probe, log: ReadLog) -> Contents:
     """Read a logic file or a solutions file."""
     document = solutions.parse_list(read_text(probe.path))
-    if logic_reader.is_mlp_logic(document):
-        return Contents([], logic_reader.mlp_logic_kernels(document), "MLP logic file")
-    if logic_reader.is_logic(document):
-        logic = logic_reader.read_logic(document)
+    if is_mlp_logic(document):
+        return Contents([], mlp_logic_kernels(document), "MLP logic file")
+    if is_logic(document):
+        logic = read_logic(document)
         log.add("ranges_unused", count=len(logic.ranges))
         raw_tables = [_winners(logic, log)] if logic.sizes else []
         return Contents(raw_tables, logic.kernels, f"{logic.kind} logic file".strip())

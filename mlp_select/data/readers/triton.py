@@ -19,14 +19,12 @@ from mlp_select.data.raw_table import Cell, tables_of_cells
 from mlp_select.data.readers.probe import Contents, Probe
 from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.errors import InputError, first_few, option, quote, within
-from mlp_select.files.fields import plain_spaces
-from mlp_select.files.text import plain_path, read_lines, read_text, without_colours
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.elements import element_type, type_label
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.settings import split_name, typed
-from mlp_select.space.space import GEMM, Space
+from mlp_select.files.text import plain_path, plain_spaces, read_lines, read_text, without_colours
+from mlp_select.problems import epilogue
+from mlp_select.problems.elements import element_type, type_label
+from mlp_select.problems.kernel import Kernel, split_name, typed
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import GEMM, Space
 
 PRINTED = re.compile(r"Triton autotuning for function (?:JITFunction\([\w.]*:)?([\w.]+)")
 

@@ -11,16 +11,12 @@ from mlp_select.data.benchmarks import StridedWinner
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, kernel_name, tables_of_cells
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.fields import split
-from mlp_select.files.text import PathLike, read_lines
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.elements import bench_spelling, element_type
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.labels import plain_architecture
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.hipblaslt.arguments import call_problem
-from mlp_select.hipblaslt.call import Call
+from mlp_select.files.text import PathLike, read_lines, split
+from mlp_select.problems.elements import bench_spelling, element_type
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem, plain_architecture
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.call import Call, call_problem
 
 DEFAULT = "Default"  # The name of the path that PyTorch takes without tuning.
 

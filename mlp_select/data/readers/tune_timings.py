@@ -9,7 +9,7 @@ import numpy as np
 
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import UNNAMED, RawTable
-from mlp_select.data.timings.csv_format import (
+from mlp_select.data.timings import (
     Columns,
     Parsed,
     Record,
@@ -19,12 +19,11 @@ from mlp_select.data.timings.csv_format import (
     parse_records,
     space_of,
 )
-from mlp_select.data.timings.table import benchmarks_of, doubts_about, table_of
+from mlp_select.data.timings_table import benchmarks_of, doubts_about, table_of
 from mlp_select.errors import within
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.dimension import Dimension
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import GEMM, Dimension, Space
 
 if TYPE_CHECKING:
     from mlp_select.data.readers.tables.table import InputTable

@@ -15,13 +15,11 @@ from mlp_select.data.notes import ReadLog
 from mlp_select.data.raw_table import Cell, RawTable, tables_of_cells
 from mlp_select.data.readers.refusals import NotBenchmarks, refused_as
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.fields import whole
-from mlp_select.files.text import plain_path, read_lines, read_text
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import INT32_MAX
+from mlp_select.files.text import plain_path, read_lines, read_text, whole
+from mlp_select.problems import epilogue
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import INT32_MAX
 
 DIMENSIONS = ("experts", "intermediate", "tokens")
 FAMILY = "fused_moe"

@@ -13,22 +13,16 @@ import numpy as np
 
 from mlp_select.data.cells import check_extent
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import (
-    RawTable,
-    kernel_name,
-    looks_cut,
-    numbered_kernels,
-    usable,
-)
+from mlp_select.data.raw_table import RawTable, kernel_name, looks_cut, numbered_kernels, usable
 from mlp_select.data.readers.csv_text import CsvFile, NotANumber, check_width, header_cells
 from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.data.readers.tables.units import is_no_time
 from mlp_select.errors import InputError, first_few, quote, within
-from mlp_select.files.fields import Row, key
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import Size
-from mlp_select.tensile.solutions import problem_of
+from mlp_select.files.text import Row, key
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.solutions import problem_of
 
 _METADATA = re.compile(
     r"|gflops|gflopspercu|size[i-z]|ld[abcd]|totalflops|tilespercu|totalgranularity|unnamed\d+"

@@ -1,4 +1,7 @@
-"""The deployed folder: the patched shards, the install's other files, and a manifest."""
+"""The deployed folder: the patched shards, the install's other files, and a manifest.
+
+A throwaway copy of an install, with which `tune` makes the library itself launch a solution.
+"""
 
 import hashlib
 import os
@@ -6,17 +9,20 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from mlp_select.errors import InputError, option
+from mlp_select.exporters.deploy.patch import Patch
 from mlp_select.files.atomic import CopyOf, check_folder, resolved, write_folder
 from mlp_select.files.packed import ZLIB
-from mlp_select.tensile.stock import StockLibrary
-from mlp_select.tensile.stock.manifest import (
+from mlp_select.problems.sizes import Size
+from mlp_select.rocm.stock.folder import (
     MANIFEST,
     FileState,
     Manifest,
+    StockLibrary,
     encode_manifest,
     is_for,
     read_manifest,
 )
+from mlp_select.rocm.stock.lookup import Lookup
 
 
 def _real_folders(install: StockLibrary) -> set[Path]:
@@ -115,3 +121,23 @@ def write_deployment(
     ):
         raise InputError(f"{output}: holds a {min(taken)} that we did not write; move it away")
     write_folder(output, files, replaces=replaces)
+
+
+def probe_copy(
+    install: StockLibrary, lookup: Lookup, entries: Mapping[Size, int], folder: Path
+) -> None:
+    """Write a folder of links to the install, in which each of these sizes gets this solution.
+
+    The entries are added just as `deploy` adds them. Each solution must be in an open shard.
+    """
+    patch = Patch()
+    patch.add_exact(lookup, {size: (index, 0.0) for size, index in entries.items()}, guards=())
+    write_deployment(
+        folder,
+        install,
+        lookup.call.device.architecture,
+        patch.contents(),
+        link=True,
+        replaces=replaceable_files(folder, install, force=False),
+        details={},
+    )

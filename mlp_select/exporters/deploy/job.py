@@ -1,29 +1,123 @@
-"""The job of `deploy`: put selectors into a copy of an installed library."""
+"""The result of `deploy`.
 
+The job of `deploy`: put selectors into a copy of an installed library.
+
+`deploy`, for selectors and an install that are given by their paths.
+"""
+
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlp_select.errors import InputError, option
+from mlp_select.errors import InputError, first_few, option, within
 from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
-from mlp_select.exporters.deploy.gain import expected_gain
-from mlp_select.exporters.deploy.overrides import callers_workspace
 from mlp_select.exporters.deploy.patch import Plan, patched_shards
-from mlp_select.exporters.deploy.placement import Placement, place
-from mlp_select.exporters.deploy.planning import plan_all, rival_of
-from mlp_select.exporters.deploy.result import Deployment, SelectorResult
+from mlp_select.exporters.deploy.placement import Placement, callers_workspace, place
+from mlp_select.exporters.deploy.planning import Gain, expected_gain, plan_all, rival_of
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.workspace import LEAST_WORKSPACE, PYTORCH_WORKSPACE
-from mlp_select.inference.picker import require_gemm
-from mlp_select.inference.selector import Selector
-from mlp_select.tensile.stock import StockLibrary
-from mlp_select.tensile.stock.call import parse_problem
-from mlp_select.tensile.stock.catalogue import completed
-from mlp_select.tensile.stock.lookup import leaves
-from mlp_select.tensile.stock.version import too_old
-from mlp_select.tensile.validation import LIBRARY_TYPE
+from mlp_select.model.selector import Selector, require_gemm
+from mlp_select.problems.kernel import LEAST_WORKSPACE, PYTORCH_WORKSPACE, as_bytes
+from mlp_select.problems.problem_type import Problem
+from mlp_select.rocm.mlp_classification import LIBRARY_TYPE
+from mlp_select.rocm.stock.conditions import parse_problem
+from mlp_select.rocm.stock.folder import (
+    MANIFEST,
+    StockLibrary,
+    completed,
+    export_line,
+    find_library,
+    installs,
+    open_library,
+)
+from mlp_select.rocm.stock.lookup import leaves
+from mlp_select.rocm.stock.shard import too_old
+from mlp_select.storage.loading import Selectors, load_all
+
+
+@dataclass(frozen=True)
+class SelectorResult:
+    """What `deploy` did with one selector.
+
+    Attributes:
+        selector: The selector's folder, or its position among those given.
+        problem: Its problem type and GPU.
+        reason: Why it was skipped, or None if it was deployed.
+        shard: The shard that holds its network.
+        exact_entries: How many sizes got a fixed kernel.
+        kernels: How many kernels its network picks among.
+        network_rows: How many rows of the shard hold the network.
+        gain: The expected change against the stock picks.
+        notes: What the user should know, such as kernels that were left out.
+    """
+
+    selector: str
+    problem: Problem
+    reason: str | None = None
+    shard: str | None = None
+    exact_entries: int = 0
+    kernels: int = 0
+    network_rows: int = 0
+    gain: Gain = field(default_factory=Gain)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def deployed(self) -> bool:
+        """Whether the selector is in the folder."""
+        return self.reason is None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data, for JSON."""
+        return {
+            "selector": self.selector,
+            "problem_type": self.problem.type_label,
+            "gpu": self.problem.gpu_label,
+            "deployed": self.deployed,
+            "reason": self.reason,
+            "shard": self.shard,
+            "exact_entries": self.exact_entries,
+            "kernels": self.kernels,
+            "network_rows": self.network_rows,
+            **self.gain._asdict(),
+            "notes": list(self.notes),
+        }
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The result of `deploy`.
+
+    Attributes:
+        libpath: The folder that was written.
+        library: The folder of the install that it was made from.
+        workspace: The bytes of workspace that the exact entries were chosen for.
+        entries: For each selector, whether it was `deployed`, or else the `reason`, and its `gain`.
+        least_workspace: The bytes of workspace that every caller must give.
+    """
+
+    libpath: Path
+    library: Path
+    workspace: int
+    entries: tuple[SelectorResult, ...]
+    least_workspace: int = 0
+
+    @property
+    def line(self) -> str:
+        """The shell command that makes hipBLASLt load the folder."""
+        return export_line(self.libpath)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data, for JSON."""
+        return {
+            "libpath": str(self.libpath),
+            "line": self.line,
+            "library": str(self.library),
+            "workspace": self.workspace,
+            "least_workspace": self.least_workspace,
+            "entries": [entry.to_dict() for entry in self.entries],
+        }
 
 
 def _place(
@@ -156,3 +250,98 @@ def deploy_selectors(
         details=details | ({"timed_with": dict(timed_with)} if timed_with else {}),
     )
     return deployment
+
+
+log = logging.getLogger(__name__)
+
+
+def _install(library: PathLike | StockLibrary | None) -> StockLibrary:
+    if library is not None:
+        return (library if isinstance(library, StockLibrary) else open_library(library)).source
+    found = find_library()
+    if found.manifest is None and (others := [x.root for x in installs()[1:] if not x.manifest]):
+        log.warning(
+            "deploying from %s, but there is another hipBLASLt in %s. PyTorch loads the one in its "
+            "own wheel; name the one that your program loads with %s",
+            found.root,
+            first_few(others),
+            option("library"),
+        )
+    return found.source
+
+
+def _warn_of_lost_hand_backs(named: list[tuple[str, Selector]]) -> None:
+    """Warn of selectors from an earlier release's `tune`, which did not record its hand-backs."""
+    for name, selector in named:
+        folder = Path(name).absolute().parent
+        is_from_tune = (
+            folder.name == "selectors" and (folder.parent / "library" / MANIFEST).exists()
+        )
+        if is_from_tune and not selector.provenance.overrides:
+            log.warning(
+                "%s does not record which sizes tune handed back to stock, so those may get slower "
+                "kernels here. Run tune on %s again to record them",
+                name,
+                folder.parent,
+            )
+
+
+def deploy(
+    selectors: Selectors,
+    output: PathLike,
+    *,
+    library: PathLike | None = None,
+    workspace: int | str | None = None,
+    gpu: str | None = None,
+    check: bool = True,
+    force: bool = False,
+    link: bool = False,
+) -> Deployment:
+    """Write a copy of an installed library that picks with these selectors, and needs no rebuild.
+
+    In the copy, a measured size gets its best kernel, a size near the measured ones gets the
+    network's pick, and any other size gets the stock pick. Sizes that `tune` handed back to stock
+    stay with stock.
+
+    Args:
+        selectors: Selectors, their folders, or folders of those.
+        output: The folder to write.
+        library: The install's folder, which is never written to. By default it is looked for in
+            `HIPBLASLT_TENSILE_LIBPATH`, below `ROCM_PATH`, and in PyTorch's wheel.
+        workspace: The least workspace that any caller gives, in bytes or as text such as "64MiB".
+            The default is 32 MiB, or less if the selectors record that their callers give less.
+            Exact entries may use all that those are recorded to give.
+        gpu: The GPU, such as "gfx942 304cu", if the selectors do not say or differ.
+        check: Whether to skip a selector that is no better than stock on its held-out sizes.
+        force: Whether `output` may hold other files.
+        link: Whether to link to the install's unchanged files and not copy them. That saves space,
+            but the folder then works only where the install has the same path.
+
+    Returns:
+        The folder, the shell `line` that switches it on, and what became of each selector.
+
+    Raises:
+        InputError: No selector is for this library, or `output` may not be written.
+
+    Example::
+
+        benchmarks = ms.read_benchmarks("bench.log", library="/opt/rocm")
+        deployment = ms.deploy(ms.train(benchmarks).selector, "tuned", library="/opt/rocm")
+        print(deployment.line)
+    """
+    named = load_all(selectors)
+    # Another space is refused before the install is looked for, which may not even be there.
+    if not any(selector.space.is_gemm for _, selector in named):
+        with within(named[0][0]):
+            require_gemm(named[0][1], "deploying")
+    _warn_of_lost_hand_backs(named)
+    return deploy_selectors(
+        named,
+        output,
+        _install(library),
+        workspace=None if workspace is None else as_bytes(workspace),
+        gpu=gpu,
+        check=check,
+        force=force,
+        link=link,
+    )

@@ -9,19 +9,15 @@ import numpy as np
 
 from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.exporters.deploy.tiers import Tier
-from mlp_select.gemm.sizes import INT32_MAX, Size
-from mlp_select.inference.selector import Selector
-from mlp_select.network.ranges import Box
-from mlp_select.network.weights import Layer
-from mlp_select.tensile.library import encode_node
-from mlp_select.tensile.matching import NO_SOLUTION, table_picker
-from mlp_select.tensile.predicates import ALWAYS, Predicate, problem_terms
-from mlp_select.tensile.rules import launch_terms
-from mlp_select.tensile.stock.call import narrowing
-from mlp_select.tensile.stock.conditions import for_call
-from mlp_select.tensile.stock.lookup import Lookup, is_exact, is_ranges
-from mlp_select.tensile.stock.shard import Node, Shard, entries_of, reading, with_entries
-from mlp_select.tensile.validation import PROBLEM_FEATURES
+from mlp_select.model.network import Box, Layer
+from mlp_select.model.selector import Selector
+from mlp_select.problems.sizes import INT32_MAX, Size
+from mlp_select.rocm.matching import NO_SOLUTION, table_picker
+from mlp_select.rocm.mlp_classification import PROBLEM_FEATURES, encode_node
+from mlp_select.rocm.predicates import ALWAYS, Predicate, launch_terms, problem_terms
+from mlp_select.rocm.stock.conditions import for_call, narrowing
+from mlp_select.rocm.stock.lookup import Lookup, is_exact, is_ranges
+from mlp_select.rocm.stock.shard import Node, Shard, entries_of, reading, with_entries
 
 _NEVER_PICKED = -1e6  # This is the logit of a kernel that only another network of the shard has.
 _UNCALLED_M = 2**40  # No call has an M this large.

@@ -1,19 +1,54 @@
-"""The `Backend` protocol: all that differs between hipBLASLt, a command and a function."""
+"""The crashes and hangs that no answer reports, on their way to the file of timings.
 
-from collections.abc import Callable, Mapping, Sequence
+A pair that brings the program down is asked again, and may then run. A runner yields only that
+last answer, so the crashes before it are collected here.
+
+The `Backend` protocol: all that differs between hipBLASLt, a command and a function.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.timing import Pair, Runner, Timing
+from mlp_select.data.timings import Pair, Runner, Stage, Timing
 from mlp_select.errors import InputError
-from mlp_select.exporters.deploy.result import Deployment
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.inference.selector import Selector
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.exporters.deploy.job import Deployment
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+
+
+class Crashes:
+    """The crashes of one problem type that are not recorded yet. Any thread may add one."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Timing] = deque()
+        self.count = 0  # This includes those that have been taken.
+
+    def add(self, timing: Timing) -> None:
+        self._waiting.append(timing._replace(stage="retried"))
+        self.count += 1
+
+    def take(self) -> Iterator[Timing]:
+        while self._waiting:
+            yield self._waiting.popleft()
+
+    def noting(self, run: Runner) -> Runner:
+        """Return a runner for answers that nobody records. It adds the crashes among them here."""
+
+        def noted(pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+            with closing(run(pairs, stage)) as timings:
+                for timing in timings:
+                    if timing.is_crash:
+                        self.add(timing)
+                    yield timing
+
+        return noted
+
 
 # The arguments of each size's logged call. They are empty for a size that came from no log.
 Logged = Mapping[tuple[int, ...], Mapping[str, str]]

@@ -16,15 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select import limits
-from mlp_select.data.timings.timing import Pair, Runner, Timing
+from mlp_select.data.timings import Pair, Runner, Timing
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import read_lines
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import GEMM, Space
-from mlp_select.tensile.stock.call import parse_problem
-from mlp_select.tuning.backends.backend import Setup
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device
+from mlp_select.problems.space import GEMM, Space
+from mlp_select.rocm.stock.conditions import parse_problem
+from mlp_select.tuning.backends.backend import Crashes, Setup
 from mlp_select.tuning.backends.gpus import Gpus
 from mlp_select.tuning.backends.isolation import Controls, Isolating, TimingRequest
 from mlp_select.tuning.backends.options import BackendOptions

@@ -6,13 +6,12 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from typing import Any
 
-from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
+from mlp_select.data.timings import Pair, Runner, Stage, Timing
 from mlp_select.errors import InputError, option, quote
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.space.space import GEMM, Space
-from mlp_select.tuning.backends.backend import Setup
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device
+from mlp_select.problems.space import GEMM, Space
+from mlp_select.tuning.backends.backend import Crashes, Setup
 from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
 from mlp_select.tuning.backends.task import Measure, measure_all
 

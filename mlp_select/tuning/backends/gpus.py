@@ -12,7 +12,7 @@ from threading import Event
 from typing import TypeVar
 
 from mlp_select.errors import InputError, option, quote
-from mlp_select.gemm.device import Device
+from mlp_select.problems.problem_type import Device
 from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.process import cancellation
 

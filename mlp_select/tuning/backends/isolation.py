@@ -10,10 +10,10 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mlp_select.data.timings.timing import CRASHES, Pair, Stage, Status, Timing
+from mlp_select.data.timings import CRASHES, Pair, Stage, Status, Timing
 from mlp_select.errors import InputError
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.problems.kernel import Kernel
+from mlp_select.tuning.backends.backend import Crashes
 from mlp_select.tuning.backends.process import Fault
 
 # After this many faults at a size that nothing ran, the size is the cause, as for lack of memory.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlp_select.errors import InputError, option, quote
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.tuning.backends.gpus import parse_devices
 
 # The initial values that hipblaslt-bench knows. The last two came after ROCm 6.4.

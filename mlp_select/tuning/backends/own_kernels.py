@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
+from mlp_select.data.timings import Pair, Runner, Stage, Timing
 from mlp_select.errors import InputError, option, quote
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem, listing
-from mlp_select.inference.selector import Selector
-from mlp_select.space.space import Space
-from mlp_select.tuning.backends.backend import Deployed, Logged, Timer
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem, listing
+from mlp_select.problems.space import Space
+from mlp_select.tuning.backends.backend import Crashes, Deployed, Logged, Timer
 
 
 def timing_of(pair: Pair, stage: Stage, answer: Any, space: Space) -> Timing:

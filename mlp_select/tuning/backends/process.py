@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from threading import Event
 
-from mlp_select.data.timings.timing import Status
+from mlp_select.data.timings import Status
 
 _LAST_LINES = 4  # A message quotes this many lines of the output.
 _LONGEST_LINE = 1 << 16  # The start of a line with more bytes is dropped.

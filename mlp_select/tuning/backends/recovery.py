@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from mlp_select.data.timings.timing import Pair, Stage, Timing
+from mlp_select.data.timings import Pair, Stage, Timing
 from mlp_select.tuning.backends.backend import Timer
 
 # A broken program leaves an unbroken streak of refusals, up to the end of a batch or of the run.

@@ -7,8 +7,8 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from statistics import median, median_low
 
-from mlp_select.data.timings.timing import Pair, Runner, Stage, Timing
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.data.timings import Pair, Runner, Stage, Timing
+from mlp_select.tuning.backends.backend import Crashes
 from mlp_select.tuning.backends.gpus import Gpus, side_by_side
 from mlp_select.tuning.backends.isolation import ProgramFails
 

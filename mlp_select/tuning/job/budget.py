@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlp_select.data.timings.timing import Pair, Stage, Timing
+from mlp_select.data.timings import Pair, Stage, Timing
 from mlp_select.errors import InputError, option
-from mlp_select.gemm.problem import Problem
+from mlp_select.problems.problem_type import Problem
 from mlp_select.tuning.backends.backend import Timer
 from mlp_select.tuning.candidates import UNSEEN, Calls, Row
 

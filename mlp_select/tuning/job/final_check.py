@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mlp_select.data.timings.restarts import SELECTORS
+from mlp_select.data.timings import SELECTORS
 from mlp_select.errors import InputError, first_few
-from mlp_select.exporters.deploy.result import Deployment
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import label
-from mlp_select.inference.selector import Selector
+from mlp_select.exporters.deploy.job import Deployment
+from mlp_select.model.selector import Selector
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import label
 from mlp_select.tuning.backends.backend import Backend, Deployed
 from mlp_select.tuning.candidates import Calls
 from mlp_select.tuning.job.budget import REPORTED_ROUNDS, SCREENING_ROUNDS, Pace, operands

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.data.timings.timing import Pair
+from mlp_select.data.timings import Pair
 from mlp_select.errors import InputError, first_few, option
-from mlp_select.gemm.sizes import label
+from mlp_select.problems.sizes import label
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.job.budget import SEARCH_SHARE, Pace, require_enough
 from mlp_select.tuning.job.tasks import Say, TypeTask, division, with_coverage

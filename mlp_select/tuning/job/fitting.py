@@ -13,8 +13,8 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.errors import InputError, TrainingError
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.inference.selector import Selector
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel
 from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
 from mlp_select.tuning.backends.backend import Backend

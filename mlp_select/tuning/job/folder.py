@@ -9,14 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlp_select.data.timings.csv_format import Changed
-from mlp_select.data.timings.restarts import SELECTORS, TIMINGS, WORKLOAD, set_aside, was_restarted
-from mlp_select.data.timings.timing import RANKING_STAGES, Timing
+from mlp_select.data.timings import (
+    RANKING_STAGES,
+    SELECTORS,
+    TIMINGS,
+    WORKLOAD,
+    Changed,
+    Timing,
+    set_aside,
+    was_restarted,
+)
 from mlp_select.errors import InputError, option
-from mlp_select.files.atomic import check_folder, write_file
-from mlp_select.files.lock import exclusive
-from mlp_select.gemm.problem import Problem
-from mlp_select.space.space import Space
+from mlp_select.files.atomic import check_folder, exclusive, write_file
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import Space
 from mlp_select.tuning.backends.backend import Timer
 from mlp_select.tuning.candidates import CalledSize, Calls, as_workload, by_problem
 from mlp_select.tuning.timings_file import TimingsFile, open_timings

@@ -13,22 +13,22 @@ from numpy.typing import ArrayLike
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import as_sizes
-from mlp_select.inference.selector import Selector
-from mlp_select.space.space import GEMM, Space
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import as_sizes
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
-from mlp_select.tuning.backends.function import FunctionBackend, Measure
+from mlp_select.tuning.backends.function import FunctionBackend
+from mlp_select.tuning.backends.task import Measure
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.confirm import confirm_finalists
 from mlp_select.tuning.job.options import check_max_timings
 from mlp_select.tuning.search import search
 from mlp_select.tuning.sizes import most_wanted
 from mlp_select.tuning.timings_file import open_timings
-from mlp_select.tuning.tuner_inputs import as_kernels
+from mlp_select.tuning.tuner import as_kernels
 
 _CONFIRM_SHARE = 0.25  # With `confirm`, the search leaves this share of the timings to it.
 

@@ -6,10 +6,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from mlp_select.data.timings.faults import impossible
-from mlp_select.data.timings.timing import Pair, Stage, Timing
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
+from mlp_select.data.screening import impossible
+from mlp_select.data.timings import Pair, Stage, Timing
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
 from mlp_select.tuning.backends.backend import Deployed
 from mlp_select.tuning.candidates import Row
 from mlp_select.tuning.job.budget import REPORTED_ROUNDS, Pace

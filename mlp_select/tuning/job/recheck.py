@@ -8,12 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlp_select.data.timings.csv_format import parse_file
-from mlp_select.data.timings.restarts import TIMINGS, WORKLOAD
+from mlp_select.data.timings import TIMINGS, WORKLOAD, parse_file
 from mlp_select.errors import InputError, within
-from mlp_select.gemm.device import Device
-from mlp_select.space.space import GEMM
-from mlp_select.tensile.stock.manifest import read_manifest
+from mlp_select.problems.problem_type import Device
+from mlp_select.problems.space import GEMM
+from mlp_select.rocm.stock.folder import read_manifest
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.backends.options import TIMED_WITH
 from mlp_select.tuning.candidates import Calls, as_workload

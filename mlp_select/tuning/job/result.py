@@ -10,18 +10,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mlp_select.data.timings.restarts import TIMINGS
-from mlp_select.data.timings.timing import Timing
+from mlp_select.data.timings import TIMINGS, Timing
 from mlp_select.errors import option
-from mlp_select.exporters.deploy.result import Deployment
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.sizes import DIMENSIONS
-from mlp_select.report.tune import HALF_SPEED, LEAST_GAIN
-from mlp_select.space.space import Space
+from mlp_select.exporters.deploy.job import Deployment
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device
+from mlp_select.problems.sizes import DIMENSIONS
+from mlp_select.problems.space import Space
 from mlp_select.tuning.candidates import CalledSize, Calls, Row
+from mlp_select.tuning.job.report import HALF_SPEED, LEAST_GAIN
 from mlp_select.tuning.paired import Compared, Side, total
-from mlp_select.workloads.work import guessed_seconds
+from mlp_select.workloads.summary import guessed_seconds
 
 _MICRO = 1e6
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from mlp_select.data.cells import UNTRIED
 from mlp_select.data.packing import pack_timings, unpack_timings
-from mlp_select.gemm.kernels import KernelKey
-from mlp_select.network.weights import Layer
+from mlp_select.model.network import Layer
+from mlp_select.problems.kernel import KernelKey
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.job.fitting import FittedType
 from mlp_select.tuning.job.tasks import TypeTask

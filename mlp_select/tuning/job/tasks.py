@@ -9,10 +9,9 @@ from statistics import median_low
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings.timing import SEARCH_STAGES
+from mlp_select.data.timings import SEARCH_STAGES
 from mlp_select.errors import InputError
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.problem import Problem
+from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.tuning.backends.backend import Backend, Timer, Unsupported
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import (

@@ -9,13 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.priors import prior_for
-from mlp_select.data.timings.restarts import SELECTORS, set_aside
+from mlp_select.data.timings import SELECTORS, set_aside
 from mlp_select.errors import first_few, option
 from mlp_select.files.atomic import write_file
-from mlp_select.gemm.device import Device
-from mlp_select.report.tune import render_tuning
-from mlp_select.store.folder import save
+from mlp_select.problems.problem_type import Device
+from mlp_select.storage.folder import save
+from mlp_select.training.priors import prior_for
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.backends.recovery import refuted
 from mlp_select.tuning.candidates import Calls
@@ -33,6 +32,7 @@ from mlp_select.tuning.job.folder import (
     store_calls,
 )
 from mlp_select.tuning.job.options import TuneOptions
+from mlp_select.tuning.job.report import render_tuning
 from mlp_select.tuning.job.result import TunedType, TunedWorkload, with_untimed
 from mlp_select.tuning.job.tasks import Say, TypeTask, named_by, start_tasks
 from mlp_select.tuning.verify import unsound, without_verdict

@@ -11,8 +11,8 @@ from samples import NAMES, cells_of, notes_of, wide_text
 
 import mlp_select as ms
 from mlp_select.data.options import ReadOptions
+from mlp_select.data.read import Dataset
 from mlp_select.data.readers.tables import loading
-from mlp_select.workflows.reading import Dataset
 
 A, B = (100, 200, 1, 50), (10, 20, 1, 5)
 CONFIGS = """\

@@ -8,7 +8,7 @@ import pytest
 
 import mlp_select as ms
 from mlp_select import limits
-from mlp_select.data.timings.timing import Pair
+from mlp_select.data.timings import Pair
 from mlp_select.tuning.backends.command import CommandBackend, read_kernels
 from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.options import BackendOptions

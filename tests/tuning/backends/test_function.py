@@ -12,7 +12,7 @@ import samples
 from distributed import Client, LocalCluster
 
 import mlp_select as ms
-from mlp_select.data.timings.timing import Pair
+from mlp_select.data.timings import Pair
 from mlp_select.tuning.backends.function import FunctionBackend
 
 KERNELS = [ms.Kernel(f"BLOCK_M={x}") for x in (16, 32, 64, 128)]

@@ -11,7 +11,7 @@ import stock
 import yaml
 
 import mlp_select as ms
-from mlp_select.data.timings.timing import Pair
+from mlp_select.data.timings import Pair
 from mlp_select.tuning.backends.backend import Unsupported
 from mlp_select.tuning.backends.choose import choose_backend
 from mlp_select.tuning.backends.hipblaslt.entries import BenchSettings, Entries, as_yaml

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlp_select.data.timings.timing import Pair, Timing
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.tuning.backends.backend import Timer
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.data.timings import Pair, Timing
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.tuning.backends.backend import Crashes, Timer
 from mlp_select.tuning.backends.isolation import Isolating, ProgramFails
 from mlp_select.tuning.backends.process import Fault
 from mlp_select.tuning.backends.recovery import refuted

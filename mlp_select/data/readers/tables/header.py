@@ -8,9 +8,9 @@ from functools import lru_cache
 from mlp_select.data.precision import PRECISION_KEYS
 from mlp_select.data.readers.tables.units import is_measurement, words_of
 from mlp_select.errors import InputError
-from mlp_select.files.fields import key
-from mlp_select.gemm.shape import is_shape_parameter
-from mlp_select.hipblaslt.call import COUNT_KEYS
+from mlp_select.files.text import key
+from mlp_select.problems.kernel import is_shape_parameter
+from mlp_select.rocm.call import COUNT_KEYS
 
 
 class Role(Enum):

@@ -13,10 +13,9 @@ from mlp_select.data.readers.csv_text import NumberFormat, is_blank
 from mlp_select.data.readers.tables.header import NAME_KEYS, Role, role_of
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import InputTable
-from mlp_select.files.fields import key, plain_spaces
-from mlp_select.gemm.kernels import Kernel, index_name, launched
-from mlp_select.gemm.settings import Setting, typed
-from mlp_select.hipblaslt.columns import LAUNCH_ARGUMENTS
+from mlp_select.files.text import key, plain_spaces
+from mlp_select.problems.kernel import Kernel, Setting, index_name, launched, typed
+from mlp_select.rocm.bench_output import LAUNCH_ARGUMENTS
 
 _NO_SETTING = re.compile("remarks?|notes?|comments?|description|layer|rank")
 _PROBLEMS_TO_JUDGE_BY = 10  # With fewer problems, a real setting's value may well occur only once.

@@ -14,7 +14,7 @@ from mlp_select.data.readers.tables.header import (
 )
 from mlp_select.data.readers.tables.units import is_main_measurement, is_measurement
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.files.fields import key
+from mlp_select.files.text import key
 
 _LISTED_COLUMNS = 40  # A message lists no more columns than this.
 

@@ -18,9 +18,9 @@ from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.data.readers.tables.units import as_speed, words_of
 from mlp_select.data.readers.tables.verdicts import apply_verdicts
 from mlp_select.errors import first_few, quote
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.problem import Problem
-from mlp_select.tensile.types import name_prefix, problem_of_prefix
+from mlp_select.problems import epilogue
+from mlp_select.problems.problem_type import Problem
+from mlp_select.rocm.types import name_prefix, problem_of_prefix
 
 _LISTED_COLUMNS = 12  # A note lists no more columns than this.
 _CHUNK = 1 << 18  # Speeds are computed for this many rows at once, to bound the memory.

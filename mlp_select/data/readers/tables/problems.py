@@ -14,14 +14,11 @@ from mlp_select.data.readers.tables.header import (
     TRANSPOSES_KEYS,
 )
 from mlp_select.errors import InputError, quote
-from mlp_select.files.fields import key, whole
-from mlp_select.gemm import epilogue
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.elements import element_type, is_known, labels_in, type_label
-from mlp_select.gemm.labels import plain_architecture
-from mlp_select.gemm.problem import Problem
-from mlp_select.hipblaslt.arguments import call_problem
-from mlp_select.hipblaslt.labels import labelled_problem
+from mlp_select.files.text import key, whole
+from mlp_select.problems import epilogue
+from mlp_select.problems.elements import element_type, is_known, labels_in, type_label
+from mlp_select.problems.problem_type import Device, Problem, plain_architecture
+from mlp_select.rocm.call import call_problem, labelled_problem
 
 _OPERAND_ARGUMENTS = {"transa", "transb", "a_type", "b_type", "c_type", "d_type", "precision"}
 _ARGUMENTS = set(ARGUMENT_OF.values())

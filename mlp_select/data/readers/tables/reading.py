@@ -29,9 +29,9 @@ from mlp_select.data.readers.tables.units import (
     stated_unit,
 )
 from mlp_select.errors import InputError, first_few, option, quote, within
-from mlp_select.files.fields import key
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
+from mlp_select.files.text import key
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
 
 # A tuner's result file has one row for at least this share of its sizes. It may tune a few twice.
 _SHARE_WITH_ONE_ROW = 0.9

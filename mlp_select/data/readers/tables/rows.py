@@ -8,7 +8,7 @@ from mlp_select.data.readers.csv_text import CsvFile, check_width, header_cells
 from mlp_select.data.readers.tables.header import NAME_KEYS, SIZE_KEYS
 from mlp_select.data.readers.tables.units import is_main_measurement
 from mlp_select.errors import InputError, quote
-from mlp_select.files.fields import Row, key
+from mlp_select.files.text import Row, key
 
 
 def _needed(header: Sequence[str], dims: Sequence[str]) -> tuple[int, int]:

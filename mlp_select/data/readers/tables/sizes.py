@@ -11,7 +11,7 @@ from mlp_select.data.raw_table import Coded
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.errors import first_few, quote
-from mlp_select.space.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Space
 
 
 class Sizes(NamedTuple):

@@ -12,8 +12,8 @@ from mlp_select import limits
 from mlp_select.data.raw_table import Coded
 from mlp_select.data.readers.csv_text import NumberFormat
 from mlp_select.errors import InputError, quote
-from mlp_select.files.fields import Row
-from mlp_select.gemm.sizes import INT64_MAX
+from mlp_select.files.text import Row
+from mlp_select.problems.sizes import INT64_MAX
 
 _FIRST_HASH_TABLE = 1024  # By default pandas makes room for a distinct value in every row.
 

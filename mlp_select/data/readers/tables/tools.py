@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlp_select.data.readers import wide_csv
 from mlp_select.data.readers.csv_text import is_blank
 from mlp_select.errors import InputError, quote
-from mlp_select.files.fields import key
+from mlp_select.files.text import key
 
 
 class Tool(NamedTuple):

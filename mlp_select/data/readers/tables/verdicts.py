@@ -11,9 +11,9 @@ from mlp_select.data.readers.csv_text import is_blank
 from mlp_select.data.readers.tables.header import FAIL_KEYS, Role
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import InputTable
-from mlp_select.files.fields import key
-from mlp_select.gemm.epilogue import OFF, ON
-from mlp_select.hipblaslt.columns import MOST_ERROR
+from mlp_select.files.text import key
+from mlp_select.problems.epilogue import OFF, ON
+from mlp_select.rocm.bench_output import MOST_ERROR
 
 _GOOD, _BAD, _SKIP, _UNKNOWN = range(4)
 _GOOD_WORDS = re.compile(

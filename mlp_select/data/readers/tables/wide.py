@@ -24,8 +24,8 @@ from mlp_select.data.readers.tables.units import (
     words_of,
 )
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.files.fields import key
-from mlp_select.gemm.kernels import Kernel
+from mlp_select.files.text import key
+from mlp_select.problems.kernel import Kernel
 
 # A column of whole numbers beside times with decimals is checked. With this many rows, real times
 # rise and fall with the others. With fewer, only a number this many times as large gives it away.

@@ -10,21 +10,24 @@ from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.library import with_library
-from mlp_select.data.timings.csv_format import Changed
-from mlp_select.data.timings.timing import Pair, Timing
+from mlp_select.data.timings import Changed, Pair, Timing
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.folder import replaceable_files
 from mlp_select.exporters.deploy.job import deploy_selectors
-from mlp_select.gemm.device import Device
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.inference.selector import Selector
 from mlp_select.limits import MIB
-from mlp_select.tensile.stock import Lookup, StockLibrary, find_library, open_library
-from mlp_select.tensile.stock.call import Switches, parse_problem
-from mlp_select.tensile.stock.catalogue import completed
-from mlp_select.tensile.stock.staleness import staleness
-from mlp_select.tensile.stock.version import too_old
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.rocm.stock.conditions import Switches, parse_problem
+from mlp_select.rocm.stock.folder import (
+    StockLibrary,
+    completed,
+    find_library,
+    open_library,
+    staleness,
+)
+from mlp_select.rocm.stock.lookup import Lookup
+from mlp_select.rocm.stock.shard import too_old
 from mlp_select.tuning.backends.backend import Deployed, Logged, Setup, Timer, Unsupported
 from mlp_select.tuning.backends.gpus import Gpus, side_by_side
 from mlp_select.tuning.backends.hipblaslt.entries import BenchSettings, Entries

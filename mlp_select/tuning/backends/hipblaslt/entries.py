@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from mlp_select.data.timings.timing import Pair, Stage
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.workspace import PYTORCH_WORKSPACE
-from mlp_select.hipblaslt.bench_entry import Entry, bench_entry
+from mlp_select.data.timings import Pair, Stage
+from mlp_select.problems.kernel import PYTORCH_WORKSPACE
+from mlp_select.problems.problem_type import Problem
+from mlp_select.rocm.call import Entry, bench_entry
 from mlp_select.tuning.backends.backend import Logged
 
 # Any GPU can be asked for this call, which makes the bench print its banner.

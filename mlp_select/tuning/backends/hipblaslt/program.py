@@ -11,10 +11,10 @@ from pathlib import Path
 
 from mlp_select.errors import InputError, option
 from mlp_select.files.text import PathLike
-from mlp_select.gemm.device import Device
-from mlp_select.hipblaslt.banner import banner_device
-from mlp_select.hipblaslt.bench_entry import Entry
-from mlp_select.tensile.stock.folder import LIBPATH
+from mlp_select.problems.problem_type import Device
+from mlp_select.rocm.bench_output import banner_device
+from mlp_select.rocm.call import Entry
+from mlp_select.rocm.stock.folder import LIBPATH
 from mlp_select.tuning.backends.hipblaslt.entries import SMALL_GEMM, as_yaml
 from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.process import Fault, Process, Watchdog

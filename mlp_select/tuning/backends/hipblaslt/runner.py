@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from mlp_select.data.timings.timing import Pair, Stage, Timing
+from mlp_select.data.timings import Pair, Stage, Timing
 from mlp_select.errors import InputError, option
-from mlp_select.exporters.deploy.probe import probe_copy
-from mlp_select.gemm.kernels import Kernel
-from mlp_select.gemm.problem import Problem
-from mlp_select.hipblaslt.bench_output import BenchRow, parse_bench
-from mlp_select.tensile.stock import Lookup, StockLibrary, open_library
-from mlp_select.tuning.backends.backend import Unsupported
-from mlp_select.tuning.backends.crashes import Crashes
+from mlp_select.exporters.deploy.folder import probe_copy
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.rocm.bench_output import BenchRow, parse_bench
+from mlp_select.rocm.stock.folder import StockLibrary, open_library
+from mlp_select.rocm.stock.lookup import Lookup
+from mlp_select.tuning.backends.backend import Crashes, Unsupported
 from mlp_select.tuning.backends.gpus import Gpus
 from mlp_select.tuning.backends.hipblaslt.entries import Entries
 from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench

@@ -7,16 +7,15 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from mlp_select.data.timings.timing import Pair, Runner, Timing
+from mlp_select.data.timings import Pair, Runner, Timing
 from mlp_select.errors import InputError, option
-from mlp_select.gemm.problem import Problem
-from mlp_select.gemm.sizes import label
-from mlp_select.gemm.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, PYTORCH_WORKSPACE
-from mlp_select.hipblaslt.arguments import call_problem, logged_index
-from mlp_select.hipblaslt.bench_output import BenchRow
 from mlp_select.limits import MIB
-from mlp_select.tensile.stock import StockLibrary, installs
-from mlp_select.tensile.stock.folder import LIBPATH
+from mlp_select.problems.kernel import BENCH_WORKSPACE, LEAST_WORKSPACE, PYTORCH_WORKSPACE
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import label
+from mlp_select.rocm.bench_output import BenchRow
+from mlp_select.rocm.call import call_problem, logged_index
+from mlp_select.rocm.stock.folder import LIBPATH, StockLibrary, installs
 from mlp_select.tuning.backends.backend import Logged, Unsupported
 from mlp_select.tuning.backends.hipblaslt.entries import is_block_scaled, layout_of
 from mlp_select.tuning.backends.hipblaslt.runner import BenchRunner, Size, Subject

@@ -1,1 +1,0 @@
-"""`autotune`, which stands where `triton.autotune` stood and learns from one key for the next."""

@@ -1,0 +1,275 @@
+"""Reading files, folders, globs and DataFrames as `Benchmarks`."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from mlp_select.data import screening
+from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.discovery import Data, Frame, Paths, paths_and_frames, source_name
+from mlp_select.data.grouping import group, in_one_space
+from mlp_select.data.library import with_library
+from mlp_select.data.merge import merge
+from mlp_select.data.notes import Note, note
+from mlp_select.data.options import Names, ReadOptions, names_in, names_option
+from mlp_select.data.precision import split_by_precision
+from mlp_select.data.raw_table import RawTable
+from mlp_select.data.simulation import simulated_table
+from mlp_select.data.sources import File, read_files, read_frames, read_solutions
+from mlp_select.errors import InputError, command, first_few, option, quote
+from mlp_select.files.text import PathLike, key
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import MOST_LISTED, Problem, choose, listing
+from mlp_select.problems.space import Space
+from mlp_select.rocm.solutions import problems_of
+from mlp_select.rocm.stock.conditions import parse_problem
+from mlp_select.rocm.stock.folder import StockLibrary, open_library
+from mlp_select.workloads.workload import read_workload, weighted_by
+
+_NOTES_IN_ERROR = 10
+_SHORT_NAME = 200  # A Tensile name that lists every parameter has more characters than this.
+
+
+def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
+    """Note where tables were joined without proof that they belong together."""
+    gpu = table.problem.gpu
+    vague = sum(bool(gpu) and not raw.problem.gpu for raw in raw_tables)
+    table = with_note(table, "gpu_assumed", vague, gpu)
+    tensile_names = [raw.kernels[0] for raw in raw_tables if raw.problem.family.startswith("Ci")]
+    short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
+    return with_note(table, "short_names", short if len(raw_tables) > 1 else 0)
+
+
+def _screened(table: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
+    table = screening.exclude(table, patterns)
+    if table.kind == "timings" and table.solutions and not table.simulated:
+        table = screening.trust_measurements(screening.screen_too_fast(table))
+    return screening.set_aside_unrun_sizes(table)
+
+
+class Dataset:
+    """All that was read, from which the table of each problem type and device is made."""
+
+    def __init__(self, data: Data, options: ReadOptions) -> None:
+        paths, frames = paths_and_frames(data)
+        self.options = options
+        self.name = ", ".join(map(source_name, (*paths, *frames)))
+        self.library: StockLibrary | None = None
+        if options.library is not None:
+            self.library = open_library(options.library)
+        self._patterns = screening.exclusion_patterns(options.exclude)
+        is_one_name = len(paths) == 1 and isinstance(paths[0], str) and not frames
+        self._simulated = simulated_table(str(paths[0])) if is_one_name else None
+        self.files: list[File] = []
+        if self._simulated is None:
+            self.files = read_files(paths, options) + read_frames(frames, options)
+        raw_tables = (raw for file in self.files for raw in file.contents.raw_tables)
+        self._groups: dict[Problem, list[RawTable]] = {}
+        self._lower_precision: list[str] = []
+        self._deciding: dict[Problem, list[str]] = {}
+        exempt = list(map(key, names_in(options.kernel_columns)))
+        for problem, own in group([raw for raw in raw_tables if len(raw.sizes)]).items():
+            parts = {problem: own}
+            if not options.pools("precision"):
+                parts = split_by_precision(problem, own, exempt)
+            for part, raws in parts.items():
+                self._groups[part] = in_one_space([*self._groups.get(part, ()), *raws])
+            lower = (x for raws in list(parts.values())[1:] for raw in raws for x in raw.kernels)
+            self._lower_precision += dict.fromkeys(kernel.name for kernel in lower)
+        self._further = read_solutions(options.solutions) if options.solutions else ()
+
+    @property
+    def is_simulated(self) -> bool:
+        return self._simulated is not None
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """The notes on the files. Each table has its own besides."""
+        notes = [x for file in self.files for x in file.notes]
+        if lower := self._lower_precision:
+            notes.append(note("other_precision", len(lower), detail=first_few(lower)))
+        return tuple(notes)
+
+    @cached_property
+    def _solutions(self) -> dict[Problem, list[Kernel]]:
+        """The kernels with parameters, by their problem."""
+        known = [x for file in self.files for x in file.contents.solutions] + list(self._further)
+        by_problem = defaultdict(list)
+        for kernel, problem in zip(known, problems_of(known), strict=True):
+            by_problem[problem].append(kernel)
+        return by_problem
+
+    @cached_property
+    def _stated(self) -> tuple[str | None, str | None]:
+        """The type and the GPU in the options, where there is a library and no file states them."""
+        if self.library is None:
+            return None, None
+        lacks_type = not any(problem.transposes and problem.types for problem in self._groups)
+        lacks_gpu = not any(problem.gpu for problem in self._groups)
+        options = self.options
+        return options.problem_type if lacks_type else None, options.gpu if lacks_gpu else None
+
+    def rows(self, problem: Problem) -> int:
+        """Count the distinct sizes of a problem type, without making its table."""
+        if self._simulated is not None:
+            return len(self._simulated.sizes)
+        return len(np.unique(np.concatenate([x.sizes for x in self._groups[problem]]), axis=0))
+
+    def problems(self) -> list[Problem]:
+        """Return the problem types that the options choose."""
+        if self._simulated is not None:
+            return [self._simulated.problem]
+        if not self._groups:
+            return []
+        members = {problem: [raw.problem for raw in own] for problem, own in self._groups.items()}
+        stated_type, stated_gpu = self._stated
+        problem_type = None if stated_type else self.options.problem_type
+        return choose(self._groups, problem_type, None if stated_gpu else self.options.gpu, members)
+
+    def files_of(self, problem: Problem) -> list[File]:
+        """Return the files that have measurements of a problem type."""
+        members = {raw.problem for raw in self._groups.get(problem, ())}
+        return [x for x in self.files if any(y.problem in members for y in x.contents.raw_tables)]
+
+    def _deciding_columns(self, problem: Problem) -> list[str]:
+        """Return the columns that are pooled although they change the winner."""
+        raw_tables = self._groups.get(problem, ())
+        if problem not in self._deciding and any(raw.source for raw in raw_tables):
+            from mlp_select.data.pooling import deciding_columns
+
+            self._deciding[problem] = deciding_columns(raw_tables)
+        return self._deciding.get(problem, [])
+
+    def refuse_pooling(self, problem: Problem) -> None:
+        """Raise an `InputError` if rows would be pooled whose winners differ."""
+        if not (columns := self._deciding_columns(problem)):
+            return
+        size = next(raw.source.size_columns for raw in self._groups[problem] if raw.source)
+        options = self.options
+        ways = {
+            "If it describes the problem": ("dims", options.dimensions or size),
+            "If it tells kernels apart": ("kernel_columns", names_in(options.kernel_columns)),
+            "To pool its rows on purpose": ("pool", names_in(options.pool)),
+        }
+        raise InputError(
+            f"{self.name}: the column {' and '.join(map(quote, columns))} varies for one size and "
+            "kernel, and changes the winner by more than the noise, so its rows are not repeats."
+            + "".join(f"\n  {x}: {names_option(y, [*z, *columns])}" for x, (y, z) in ways.items())
+        )
+
+    def table(self, problem: Problem) -> Benchmarks:
+        """Make the table of one problem type. It has no sizes if none has a timing."""
+        if self._simulated is not None:
+            return _screened(self._simulated, self._patterns)
+        raw_tables = self._groups[problem]
+        fitting = (own for x, own in self._solutions.items() if x.agrees_with(problem))
+        table = merge(raw_tables, problem, list(itertools.chain.from_iterable(fitting)))
+        columns = self._deciding_columns(problem)
+        table = with_note(table, "changes_winner", len(columns), first_few(map(quote, columns)))
+        table = _screened(_with_pooling_notes(table, raw_tables), self._patterns)
+        if self.library is None or not len(table.sizes):
+            return table
+        table = replace(table, problem=table.problem | parse_problem(*self._stated))
+        return with_library(table, self.library)
+
+    def table_with_digests(self, problem: Problem) -> Benchmarks:
+        """Make the table to train or to score on, with the SHA-256 of each of its files."""
+        self.refuse_pooling(problem)
+        table = self.table(problem)
+        digests = (file.digests.result() for file in self.files_of(problem) if file.digests)
+        return replace(table, files={name: x for own in digests for name, x in own.items()})
+
+    def no_measurements(self, notes: Sequence[Note] = ()) -> InputError:
+        """Return the error for data that gave nothing, with the notes that say why."""
+        reasons = "".join(f"\n  {note}" for note in (*self.notes, *notes)[:_NOTES_IN_ERROR])
+        return InputError(f"{self.name or 'no data was given'}: no measurements found{reasons}")
+
+
+def _too_many(dataset: Dataset, problems: Sequence[Problem]) -> InputError:
+    largest = sorted(problems, key=dataset.rows, reverse=True)[:MOST_LISTED]
+    lines = (f"{listing([x])}  # {dataset.rows(x):,} sizes" for x in largest)
+    hint = f"To let them compete, pass {names_option('pool', ['precision'])}"
+    hints = [f"{x}. {hint}" for x in dataset.notes if x.kind == "other_precision"]
+    if dataset.options.dimensions:
+        hints.append(f"For one selector, add the column that tells them apart to {option('dims')}")
+    which = "one" if len(largest) == len(problems) else f"one; the {len(largest)} largest are"
+    return InputError(
+        f"the data mixes {len(problems)} problem types or GPUs, whose kernels do not compete. "
+        f"Train a selector for each with {command('train --all', 'train_all')}, or choose "
+        f"{which}:\n" + "\n".join((*lines, *hints))
+    )
+
+
+def read_table(data: Data, options: ReadOptions) -> Benchmarks:
+    """Do what `read_benchmarks` does, with its options as one value."""
+    dataset = Dataset(data, options)
+    problems = dataset.problems()
+    if not problems:
+        raise dataset.no_measurements()
+    if len(problems) > 1:
+        raise _too_many(dataset, problems)
+    table = dataset.table_with_digests(problems[0])
+    if not len(table.sizes):
+        raise dataset.no_measurements(table.notes)
+    table = replace(table, notes=(*dataset.notes, *table.notes))
+    if options.workload is None:
+        return table
+    if not table.space.is_gemm:
+        raise InputError(
+            f"a workload has GEMM sizes, so it cannot weight problems of {table.space}"
+        )
+    return weighted_by(table, read_workload(options.workload), source_name(options.workload))
+
+
+def read_benchmarks(
+    paths: Data,
+    *,
+    unit: str | None = None,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+    exclude: str | Paths = (),
+    solutions: Paths = (),
+    workload: PathLike | Frame | None = None,
+    library: PathLike | None = None,
+    kernel_columns: Names = (),
+    triton_key: Names = (),
+    dims: Names | Space | None = None,
+    pool: Names = (),
+) -> Benchmarks:
+    """Read benchmark data into one table. Its `notes` say what was dropped, and why.
+
+    Args:
+        paths: Files, folders, globs, pandas DataFrames or Arrow tables, alone or in a list.
+        unit: The unit of a table whose header states none, such as "us" or "tflops".
+        problem_type: Words that choose one problem type if there are several, such as "TN bf16".
+        gpu: Words that choose one GPU if there are several, such as "gfx942".
+        exclude: Kernels to leave out, as names, patterns with `*`, or files of those.
+        solutions: Further files with the kernels' Tensile parameters.
+        workload: A log or a list of GEMM calls, whose counts weight the sizes.
+        library: An installed library that holds the kernels.
+        kernel_columns: Further columns of a table that tell kernels apart.
+        triton_key: The names of the fields in the key of Triton's autotuner.
+        dims: For other kernels than GEMMs, the columns that describe a problem, or a selector's
+            `space`. Each holds whole numbers or categories. The other columns identify the kernel.
+        pool: Columns whose rows are to be taken as repeats, even if they change the winner.
+            "precision" lets kernels compete that compute at different precisions.
+
+    Returns:
+        The measurements of one problem type on one device.
+
+    Raises:
+        InputError: A file is faulty, nothing was measured, the data mixes problem types or GPUs, or
+            a column that is not understood changes the winner.
+
+    >>> import pandas as pd
+    >>> timings = pd.DataFrame({"length": 512, "dtype": "bf16", "unroll": [2, 4], "us": [8, 5]})
+    >>> table = read_benchmarks(timings, dims=["length", "dtype"])
+    >>> table.space.names, table.kernels
+    (('length', 'dtype'), ('unroll=2', 'unroll=4'))
+    """
+    options = {name: value for name, value in locals().items() if name != "paths"}
+    return read_table(paths, ReadOptions(**options))

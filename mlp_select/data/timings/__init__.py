@@ -1,1 +1,0 @@
-"""Single timings as `tune` takes them, and the one way from those to `Benchmarks`."""

@@ -1,0 +1,139 @@
+"""The job of `evaluate`: scores, or cross-validation, and a comparison with what came before."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.options import ReadOptions
+from mlp_select.errors import InputError, option, within
+from mlp_select.evaluation.comparison import Comparison, compare
+from mlp_select.evaluation.evaluate import evaluate
+from mlp_select.evaluation.scores import Evaluation
+from mlp_select.files.text import PathLike
+from mlp_select.model.selector import Picker, Selector
+from mlp_select.storage.folder import is_selector_folder
+from mlp_select.storage.library import Library
+from mlp_select.storage.loading import load, load_for
+
+log = logging.getLogger(__name__)
+
+WORST_SIZES = 5
+
+
+@dataclass(frozen=True)
+class EvaluateOptions:
+    """What `evaluate` is asked for beside the scores."""
+
+    folds: int | None = None  # With folds, the selector's config is cross-validated instead.
+    against: Selector | PathLike | None = None
+    max_slowdown: float | None = None  # Any size may lose this share of its speed.
+
+    def __post_init__(self) -> None:
+        if self.max_slowdown is not None and (self.against is None or not self.max_slowdown < 1):
+            raise InputError(
+                f"{option('max_slowdown')} needs {option('against')}, "
+                "and a share below 1, such as 0.05"
+            )
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The result of the command `evaluate`."""
+
+    evaluation: Evaluation
+    comparison: Comparison | None
+    passed: bool  # Whether no size slowed down by more than `max_slowdown`.
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        evaluation = self.evaluation
+        seen = evaluation.benchmarks.take(evaluation.trained_on)
+        return {
+            **evaluation.to_dict(),
+            "worst_sizes": evaluation.worst_sizes(WORST_SIZES),
+            "trained_on_sizes": [list(seen.space.decode(size)) for size in seen.sizes],
+            "against": self.comparison and asdict(self.comparison),
+        }
+
+
+def _unrepeatable(selector: Selector) -> list[str]:
+    """Return what went into this selector that its config does not record."""
+    provenance, found = selector.provenance, []
+    if not provenance.config:
+        found.append("has no card, so its settings are unknown")
+    if provenance.loss:
+        found.append(f"was trained with the loss {provenance.loss}")
+    if "fine_tuned" in selector.metadata and selector.metadata["fine_tuned"].value:
+        found.append("was fine-tuned from another")
+    return found
+
+
+def _cross_validated(
+    selector: Selector, benchmarks: Benchmarks, folds: int, progress: Callable[[float], None] | None
+) -> Evaluation:
+    # Scoring alone should not load the trainer.
+    from mlp_select.training.config import Config
+    from mlp_select.training.cross_validation import cross_validate
+
+    with within("the selector's config"):
+        config = Config(**selector.provenance.config)
+    if differences := _unrepeatable(selector):
+        log.warning(
+            "the selector %s. The folds score another recipe: a new network with the default "
+            "loss. In Python, cross_validate takes loss and init",
+            " and ".join(differences),
+        )
+    evaluation = cross_validate(benchmarks, config, folds=folds, progress=progress)
+    other = " of another recipe than the selector's" if differences else ""
+    return replace(evaluation, method=evaluation.method + other)
+
+
+def with_dimensions_of(selector: Picker, options: ReadOptions) -> ReadOptions:
+    """Return options that read a table by the selector's dimensions, unless others are stated."""
+    if options.dims or selector.space.is_gemm:
+        return options
+    return replace(options, dims=selector.space.names)
+
+
+def load_with_data(
+    path: Path, options: ReadOptions, read: Callable[[ReadOptions], Benchmarks]
+) -> tuple[Selector | Library, Benchmarks]:
+    """Load a selector and read its data. Among several problem types, the data chooses."""
+    if not path.is_dir() or is_selector_folder(path):
+        selector = load(path, problem_type=options.problem_type, gpu=options.gpu)
+        return selector, read(with_dimensions_of(selector, options))
+    benchmarks = read(options)
+    like = benchmarks.problem
+    return load_for(path, like, problem_type=options.problem_type, gpu=options.gpu), benchmarks
+
+
+def assess(
+    selector: Selector | Library,
+    benchmarks: Benchmarks,
+    options: EvaluateOptions,
+    progress: Callable[[float], None] | None = None,
+) -> Assessment:
+    """Do what `mlp-select evaluate` does. Only cross-validation reports progress."""
+    comparison = compare(selector, options.against, benchmarks) if options.against else None
+    if options.max_slowdown is not None and benchmarks.kind == "winners":
+        log.warning(
+            "the data has only winners, so %s has no speeds to check", option("max_slowdown")
+        )
+    if isinstance(selector, Library):
+        if options.folds:
+            raise InputError(
+                f"{selector.place} was not trained, so {option('folds')} does not apply"
+            )
+        evaluation = evaluate(selector.named_as(benchmarks.solutions), benchmarks)
+    elif options.folds:
+        evaluation = _cross_validated(selector, benchmarks, options.folds, progress)
+    else:
+        evaluation = evaluate(selector, benchmarks)
+        if not len(selector.provenance.sizes):
+            log.warning("the selector has no card, so the sizes that it was trained on are unknown")
+    limit = options.max_slowdown
+    too_slow = comparison is not None and limit is not None and comparison.worst_slowdown > limit
+    return Assessment(evaluation, comparison, not too_slow)

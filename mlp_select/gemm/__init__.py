@@ -1,1 +1,0 @@
-"""The vocabulary, with no JAX: sizes, problem types, devices, kernels and their size predicates."""

@@ -1,4 +1,0 @@
-"""How hipBLASLt describes a call: in its logs, as arguments, and as columns of output.
-
-The readers, the benchmark runner and the exporters all take this knowledge from here.
-"""

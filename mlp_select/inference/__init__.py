@@ -1,1 +1,0 @@
-"""The selector, and picking kernels with it in JAX and in NumPy."""

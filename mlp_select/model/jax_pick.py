@@ -1,0 +1,272 @@
+"""Running a jitted function over any number of problems.
+
+Problems on the host are cut into chunks and padded to one of a few lengths. So memory does not grow
+with problems times kernels, and the number of compiles is bounded. Large batches are split over the
+local devices.
+
+A selector's `logits`, `pick` and `top_k` in JAX.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
+
+from mlp_select.model.jax_forward import (
+    JAX_UNITS_FIRST,
+    SparseBlock,
+    apply_sparse_block,
+    sparse_blocks,
+)
+from mlp_select.model.network import Array, Network, Ranges, Shortcuts, forward
+from mlp_select.model.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.model.sparsity import features_read, without_unused_units
+from mlp_select.problems.predicates import ANY_SIZE, Rule, can_run, passes, stack
+from mlp_select.problems.sizes import as_int32
+from mlp_select.problems.space import Space, split_dimensions
+
+# This takes a pytree of arrays and problems `[rows, dimensions]`, and returns `[rows, ...]`.
+RowFunction = Callable[[Any, jax.Array], jax.Array]
+
+# A CPU takes this many rows through the network at once, so the activations stay in its cache.
+# With a quarter as many, a small network took 1.4 times as long. It is not a power of two, because
+# 512 took a quarter longer than 496.
+_CPU_STEP = 2032
+_LENGTHS = (16, 128, 1008, 2 * _CPU_STEP, 16 * _CPU_STEP)  # Rows in one device's call.
+_MOST_ON_ONE_DEVICE = _LENGTHS[2]
+_ROWS = "rows"
+
+
+def _in_steps(function: RowFunction, arrays: object, sizes: jax.Array) -> jax.Array:
+    rows = sizes.shape[0]
+    step = _CPU_STEP if jax.default_backend() == "cpu" else _LENGTHS[-1]
+    if not isinstance(rows, int) or rows <= step:  # Under `jax.export`, a shape can be symbolic.
+        return function(arrays, sizes)
+    padded = jnp.pad(sizes, ((0, -rows % step), (0, 0)), constant_values=1)
+    steps = padded.reshape(-1, step, sizes.shape[1])
+    results = jax.lax.map(lambda part: function(arrays, part), steps)
+    return results.reshape(-1, *results.shape[2:])[:rows]
+
+
+@cache
+def _compiled(function: RowFunction, mesh: Mesh | None) -> Callable[[object, Array], jax.Array]:
+    def run(arrays: object, sizes: jax.Array) -> jax.Array:
+        return _in_steps(function, arrays, sizes)
+
+    if mesh is None:
+        return jax.jit(run)
+    whole, split = PartitionSpec(), PartitionSpec(_ROWS)
+    return jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(whole, split), out_specs=split))
+
+
+def _start(
+    function: RowFunction, arrays: object, sizes: np.ndarray, length: int, shares: int
+) -> jax.Array:
+    """Dispatch one chunk, padded to `length` and split over `shares` devices."""
+    padded = np.ones((length, sizes.shape[1]), np.int32)
+    padded[: len(sizes)] = as_int32(sizes)
+    if shares == 1:
+        return _compiled(function, None)(arrays, padded)
+    mesh = Mesh(np.array(jax.local_devices()), (_ROWS,))
+    whole = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec()))
+    split = jax.device_put(padded, NamedSharding(mesh, PartitionSpec(_ROWS)))
+    return _compiled(function, mesh)(whole, split)
+
+
+def _on_host(function: RowFunction, arrays: object, sizes: np.ndarray) -> np.ndarray:
+    shares = jax.local_device_count() if len(sizes) > _MOST_ON_ONE_DEVICE else 1
+    length = shares * next((x for x in _LENGTHS if x * shares >= len(sizes)), _LENGTHS[-1])
+
+    def run(start: int) -> np.ndarray:
+        part = sizes[start : start + length]
+        with jax.core.eval_context():  # All is known, so compute it even inside a caller's `jit`.
+            return np.asarray(_start(function, arrays, part, length, shares))[: len(part)]
+
+    if len(sizes) <= length:
+        return run(0)
+    # XLA cannot spread products this small over the cores, but it runs whole chunks side by side.
+    # With several devices, one chunk keeps them all busy.
+    with ThreadPoolExecutor(os.cpu_count() if shares == 1 else 1) as pool:
+        return np.concatenate(list(pool.map(run, range(0, len(sizes), length))))
+
+
+def is_traced(tree: object) -> bool:
+    """Return whether a JAX transformation stands in for any of these arrays."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def over_sizes(function: RowFunction, arrays: object, sizes: Array) -> jax.Array:
+    """Apply `function` to problems `[..., dimensions]`: checked NumPy arrays, or traced ones."""
+    result: Array
+    rows = sizes.reshape(-1, sizes.shape[-1])
+    if not isinstance(rows, np.ndarray):
+        result = _compiled(function, None)(arrays, rows)
+    elif is_traced(arrays):
+        result = _compiled(function, None)(arrays, jnp.asarray(as_int32(rows)))
+    else:
+        result = _on_host(function, arrays, rows)
+    return jax.device_put(result.reshape((*sizes.shape[:-1], *result.shape[1:])))
+
+
+# From this many problems on, a CPU skips the zeros of the first blocks. That code is compiled for
+# one network only, while all networks of the same widths share the plain code.
+_MANY_SIZES = 100_000
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Arrays:
+    """What the jitted functions need of a selector. Unlike it, this has no kernel names."""
+
+    network: Network
+    ranges: Ranges | None
+    table: Array  # Each logit's solution index.
+    order: Array  # The logits in the order of the runtime's list.
+    conditions: Rule | None  # See `_conditions`.
+    space: Space = field(metadata={"static": True})
+    sparse: tuple[SparseBlock, ...] = ()  # These stand in for the first blocks.
+    unread_features: tuple[int, ...] = field(default=(), metadata={"static": True})
+
+
+def _conditions(rules: Sequence[Rule]) -> Rule | None:
+    """Stack the rules, with None for each number that no kernel sets. Return None if all are."""
+    if set(rules) <= {ANY_SIZE}:
+        return None
+    return jax.tree.map(lambda x, unset: x if (x != unset).any() else None, stack(rules), ANY_SIZE)
+
+
+def _rule_of(conditions: Rule | None, kernels: Array) -> Rule:
+    """Return these kernels' rules. Unset numbers are constants, whose divisions XLA removes."""
+    return jax.tree.map(lambda unset, x: unset if x is None else x[kernels], ANY_SIZE, conditions)
+
+
+def _rules_and_sizes(arrays: _Arrays, sizes: jax.Array) -> tuple[Rule, tuple[jax.Array, ...]]:
+    """Return the arguments with which a predicate gives `[rows, kernels]`."""
+    rules = _rule_of(arrays.conditions, np.arange(len(arrays.table))[None])
+    return rules, tuple(sizes.astype(jnp.int32).T[:, :, None])
+
+
+def _argmax(scores: jax.Array) -> jax.Array:
+    """Return the argmax of `[kernels, rows]`, in a way that a CPU vectorises, unlike `argmax`."""
+    positions = jax.lax.broadcasted_iota(jnp.float32, scores.shape, 0)
+    is_top = scores == scores.max(axis=0, keepdims=True)
+    return jnp.where(is_top, positions, len(scores) - 1).min(axis=0).astype(jnp.int32)
+
+
+def _scores(arrays: _Arrays, problems: jax.Array) -> jax.Array:
+    """Return the logits as `[kernels, rows]`."""
+    dimensions = split_dimensions(arrays.space, problems, jnp)
+    blocks = [partial(apply_sparse_block, block) for block in arrays.sparse]
+    shortcuts = Shortcuts(blocks, arrays.unread_features)
+    return forward(
+        arrays.network, arrays.space, dimensions, JAX_UNITS_FIRST, arrays.ranges, shortcuts
+    )
+
+
+def _is_valid(space: Space, problems: jax.Array) -> jax.Array:
+    if space.is_gemm:  # A size has no upper limit, because it is clamped.
+        return reduce(jnp.minimum, split_dimensions(space, problems, jnp)) >= 1
+    return space.is_valid(problems.astype(jnp.promote_types(problems.dtype, jnp.int32)))
+
+
+def _indices(arrays: _Arrays, positions: jax.Array, is_valid: jax.Array) -> jax.Array:
+    return jnp.where(is_valid & (positions != NONE), arrays.table[positions], NONE)
+
+
+def _logits(arrays: _Arrays, problems: jax.Array) -> jax.Array:
+    return _scores(arrays, problems).T
+
+
+def _pick(arrays: _Arrays, problems: jax.Array) -> jax.Array:
+    scores = jax.lax.stop_gradient(_scores(arrays, problems))
+    positions = top = _argmax(scores)
+
+    def with_fallback() -> jax.Array:
+        accepts = passes(*_rules_and_sizes(arrays, problems))
+        return pick_positions(scores.T, accepts, arrays.order, jnp)[:, 0].astype(jnp.int32)
+
+    if arrays.conditions is not None:
+        # The top score nearly always accepts its size, and then no other kernel is checked.
+        accepted = passes(_rule_of(arrays.conditions, top), tuple(problems.astype(jnp.int32).T))
+        positions = jax.lax.cond(accepted.all(), lambda: top, with_fallback)
+    return _indices(arrays, positions, _is_valid(arrays.space, problems))
+
+
+@cache
+def _top_k(k: int) -> RowFunction:
+    def top_k(arrays: _Arrays, problems: jax.Array) -> jax.Array:
+        logits = _logits(arrays, problems)
+        if arrays.conditions is not None:
+            logits = jnp.where(can_run(*_rules_and_sizes(arrays, problems)), logits, -jnp.inf)
+        best, positions = jax.lax.top_k(logits, k)
+        positions = jnp.where(best == -jnp.inf, NONE, positions)
+        return _indices(arrays, positions, _is_valid(arrays.space, problems)[:, None])
+
+    return top_k
+
+
+class JaxPicker:
+    """A selector's arrays on the device, and the jitted functions of them."""
+
+    def __init__(
+        self,
+        network: Network,
+        space: Space,
+        ranges: Ranges | None,
+        rules: Sequence[Rule],
+        table: Sequence[int],
+    ) -> None:
+        indices, order = np.array(table, np.int32), runtime_order(table)
+        arrays = _Arrays(network, ranges, indices, order, _conditions(rules), space)
+        with jax.ensure_compile_time_eval():  # A caller's trace must not get into the cache.
+            self._arrays = jax.device_put(arrays)
+
+    @cached_property
+    def _without_zeros(self) -> _Arrays:
+        weights = jax.device_get((self._arrays.network, self._arrays.ranges))
+        network, ranges = without_unused_units(*weights)
+        arrays = replace(
+            self._arrays,
+            network=network,
+            ranges=ranges,
+            sparse=sparse_blocks(network.blocks),
+            unread_features=tuple(np.flatnonzero(~features_read(network)).tolist()),
+        )
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(arrays)
+
+    def _run(self, function: RowFunction, problems: ArrayLike) -> jax.Array:
+        space = self._arrays.space
+        given = jnp.asarray(problems) if is_traced(problems) else _checked(space, problems)
+        space.check_shape(given.shape)
+        many = isinstance(given, np.ndarray) and given[..., 0].size >= _MANY_SIZES
+        if many and jax.default_backend() == "cpu" and not is_traced(self._arrays):
+            return over_sizes(function, self._without_zeros, given)
+        return over_sizes(function, self._arrays, given)
+
+    def logits(self, problems: ArrayLike) -> jax.Array:
+        return self._run(_logits, problems)
+
+    def pick(self, problems: ArrayLike) -> jax.Array:
+        return self._run(_pick, problems)
+
+    def top_k(self, problems: ArrayLike, k: int) -> jax.Array:
+        return self._run(_top_k(k), problems)
+
+
+def _checked(space: Space, problems: ArrayLike) -> np.ndarray:
+    """Check encoded problems. Encode those that come as a table or that hold a category's name."""
+    if space.is_gemm or isinstance(problems, np.ndarray | jax.Array):
+        return space.checked(problems)
+    is_list = isinstance(problems, list | tuple)
+    if is_list and all(type(x) not in (str, bool, dict) for x in np.array(problems, object).flat):
+        return space.checked(problems)
+    return space.rows(problems)

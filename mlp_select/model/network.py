@@ -1,0 +1,303 @@
+"""The network's weights, as immutable arrays.
+
+Inference uses these directly, because importing Flax also imports optax. `forward.py` runs them,
+and `flax_module.py` wraps them in NNX modules for training.
+
+Size ranges: how one network tells apart sizes that Tensile's clamp makes equal.
+
+A deployed library can hold a row for each range of sizes, each with its own copy of the network.
+Training gives one block an extra input for each range. That input is 0 or 1, so the copies differ
+only in the biases of that block.
+
+The forward pass, written once for NumPy, JAX, Flax and ONNX.
+
+Each function takes an `Ops`, which holds the few operations in which those libraries differ.
+`NUMPY` is defined here, JAX's are in `jax_ops.py`, and ONNX's in `exporters/onnx_graph.py`.
+
+Checking that weights form a network, before they are stored or exported and once they are read.
+
+The faults of Tensile's own files have other key paths, and are found by `tensile/validation.py`.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import le
+from typing import TYPE_CHECKING, Any, NamedTuple, Union, cast
+
+import numpy as np
+
+from mlp_select import limits
+from mlp_select.errors import raise_faults
+from mlp_select.model.pytrees import Pytree
+from mlp_select.problems.predicates import Number
+from mlp_select.problems.sizes import INT32_MAX, Size
+from mlp_select.problems.space import Space, feature_columns
+
+if TYPE_CHECKING:
+    import jax
+
+Array = Union["jax.Array", np.ndarray]
+
+
+class Layer(NamedTuple):
+    """The weights of Tensile's DenseLayer."""
+
+    kernel: Array  # [in, out], as in Flax
+    bias: Array  # [out]
+
+
+class Block(NamedTuple):
+    """The weights of Tensile's ResBlock."""
+
+    linear1: Layer
+    linear2: Layer
+    res: Layer
+
+
+class Network(NamedTuple):
+    """The weights of Tensile's network: a scaler, residual blocks and a final layer.
+
+    The features of a problem become `x = (features - mean) / scale`. Each block then computes
+    `x = relu(linear2(relu(linear1(x))) + res(x))`, and `dense(x)` gives a logit for each kernel.
+    A layer is `x @ kernel + bias`.
+
+    >>> import mlp_select as ms
+    >>> network = ms.MLPNet.create(blocks=[(8, 6)], kernels=3).weights()
+    >>> network.widths, network.dense.kernel.shape, network.macs
+    (((8, 6),), (6, 3), 234)
+    """
+
+    mean: Array  # [features]
+    scale: Array  # [features]
+    blocks: tuple[Block, ...]
+    dense: Layer
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """Every layer, in order."""
+        return (*(layer for block in self.blocks for layer in block), self.dense)
+
+    @property
+    def widths(self) -> tuple[tuple[int, int], ...]:
+        """The hidden and the output width of each block."""
+        return tuple((len(block.linear1.bias), len(block.res.bias)) for block in self.blocks)
+
+    @property
+    def macs(self) -> int:
+        """The multiply-adds of one forward pass."""
+        return sum(layer.kernel.size for layer in self.layers)
+
+
+def count_macs(inputs: int, widths: Sequence[tuple[int, int]], outputs: int) -> int:
+    """Return the multiply-adds of blocks with these widths and of a final layer."""
+    total = 0
+    for hidden, out in widths:
+        total += inputs * hidden + hidden * out + inputs * out
+        inputs = out
+    return total + inputs * outputs
+
+
+class Box(NamedTuple):
+    """The sizes from `low` to `high` in (M, N, batch, K), both ends included."""
+
+    low: Size = (1, 1, 1, 1)
+    high: Size = (INT32_MAX, INT32_MAX, INT32_MAX, INT32_MAX)
+
+    def holds(self, size: Sequence[Number]) -> Number:
+        """Return whether a size is in the box. It is four numbers within int32, or four arrays."""
+        inside = size[0] >= 1  # A bound that no size can pass is not worth a comparison.
+        for x, low, high in zip(size, self.low, self.high, strict=True):
+            inside = inside & (x >= low) if low > 1 else inside
+            inside = inside & (x <= high) if high < INT32_MAX else inside
+        return inside
+
+    def intersection(self, other: "Box") -> "Box | None":
+        """Return the sizes that are in both boxes, or None if there are none."""
+        low, high = tuple(map(max, self.low, other.low)), tuple(map(min, self.high, other.high))
+        return Box(cast(Size, low), cast(Size, high)) if all(map(le, low, high)) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges(Pytree):
+    """Boxes that do not overlap, and what each adds to the biases of the block `block`.
+
+    A size in no box gets the plain network.
+    """
+
+    _arrays = ("linear1", "res")
+
+    linear1: Array  # [boxes, hidden]
+    res: Array  # [boxes, out]
+    boxes: tuple[Box, ...]
+    block: int
+
+    def box_of(self, size: Sequence[int]) -> int | None:
+        """Return the position of the box that holds one size, or None."""
+        m, n, batch, k = size
+        for position, (low, high) in enumerate(self.boxes):  # `holds` would double `select`'s time.
+            if (
+                low[0] <= m <= high[0]
+                and low[1] <= n <= high[1]
+                and low[2] <= batch <= high[2]
+                and low[3] <= k <= high[3]
+            ):
+                return position
+        return None
+
+    def folded(self, network: Network, box: int) -> Network:
+        """Return the network with one box's biases added, which serves the sizes in that box."""
+        linear1, _, res = block = network.blocks[self.block]
+        block = block._replace(
+            linear1=Layer(linear1.kernel, linear1.bias + self.linear1[box]),
+            res=Layer(res.kernel, res.bias + self.res[box]),
+        )
+        blocks = (*network.blocks[: self.block], block, *network.blocks[self.block + 1 :])
+        return network._replace(blocks=blocks)
+
+
+Tensor = Any  # An array of NumPy or JAX, or a value in an ONNX graph. They share no static type.
+
+
+class Ops(NamedTuple):
+    """How one array library computes with activations, which hold a vector for each problem."""
+
+    xp: Any  # The namespace of elementwise functions, such as `numpy`.
+    stack: Callable[[Sequence[Tensor]], Tensor]  # Joins one array for each unit into activations.
+    matmul: Callable[[Tensor, Array], Tensor]  # Multiplies activations by a kernel `[in, out]`.
+    broadcast: Callable[[Array, Tensor], Tensor]  # Shapes a vector `[units]` like activations.
+    relu: Callable[[Tensor], Tensor]
+
+
+NUMPY = Ops(
+    np,
+    stack=partial(np.stack, axis=-1),
+    matmul=np.matmul,
+    broadcast=lambda vector, _: np.asarray(vector),
+    relu=lambda x: np.maximum(x, 0),
+)
+
+
+def standardise(mean: Array, scale: Array, x: Tensor, ops: Ops = NUMPY) -> Tensor:
+    """Apply Tensile's StandardScaler to features."""
+    return (x - ops.broadcast(mean, x)) / ops.broadcast(scale, x)
+
+
+def apply_layer(layer: Layer, x: Tensor, ops: Ops = NUMPY) -> Tensor:
+    """Apply Tensile's DenseLayer."""
+    product = ops.matmul(x, layer.kernel)
+    return product + ops.broadcast(layer.bias, product)
+
+
+def apply_block(
+    block: Block, x: Tensor, ops: Ops = NUMPY, shifts: Sequence[Tensor] | None = None
+) -> Tensor:
+    """Apply Tensile's ResBlock. `shifts` are added to the outputs of `linear1` and `res`."""
+    hidden, skip = apply_layer(block.linear1, x, ops), apply_layer(block.res, x, ops)
+    if shifts is not None:
+        hidden, skip = hidden + shifts[0], skip + shifts[1]
+    return ops.relu(apply_layer(block.linear2, ops.relu(hidden), ops) + skip)
+
+
+def _range_shifts(ranges: Ranges, size: Sequence[Tensor], ops: Ops) -> list[Tensor]:
+    inside = ops.stack([ops.xp.float32(box.holds(size)) for box in ranges.boxes])
+    return [ops.matmul(inside, biases) for biases in (ranges.linear1, ranges.res)]
+
+
+class Shortcuts(NamedTuple):
+    """Ways to spare work that hold for one network's weights only."""
+
+    blocks: Sequence[Callable[[Tensor], Tensor]] = ()  # Faster forms of the first blocks.
+    unread_features: Collection[int] = ()  # The features that no weight reads.
+
+
+_NO_SHORTCUTS = Shortcuts()
+
+
+def activations(
+    network: Network,
+    space: Space,
+    problem: Sequence[Tensor],
+    ops: Ops = NUMPY,
+    ranges: Ranges | None = None,
+    shortcuts: Shortcuts = _NO_SHORTCUTS,
+) -> Tensor:
+    """Return the outputs of the last block. `problem` holds one array for each dimension."""
+    features = feature_columns(space, problem, ops.xp)
+    for position in shortcuts.unread_features:  # Any values will do, and XLA drops the formula.
+        features[position] = features[0]
+    x = standardise(network.mean, network.scale, ops.stack(features), ops)
+    for number, block in enumerate(network.blocks):
+        if ranges is not None and number == ranges.block:
+            x = apply_block(block, x, ops, _range_shifts(ranges, problem, ops))
+        elif number < len(shortcuts.blocks):
+            x = shortcuts.blocks[number](x)
+        else:
+            x = apply_block(block, x, ops)
+    return x
+
+
+def forward(
+    network: Network,
+    space: Space,
+    problem: Sequence[Tensor],
+    ops: Ops = NUMPY,
+    ranges: Ranges | None = None,
+    shortcuts: Shortcuts = _NO_SHORTCUTS,
+) -> Tensor:
+    """Return a logit for each kernel. `problem` holds one array for each dimension."""
+    x = activations(network, space, problem, ops, ranges, shortcuts)
+    return apply_layer(network.dense, x, ops)
+
+
+def named_arrays(network: Network) -> dict[str, Array]:
+    """Return every array of a network by its path, such as `blocks.0.linear1.kernel`."""
+    layers = {
+        f"blocks.{number}.{name}": layer
+        for number, block in enumerate(network.blocks)
+        for name, layer in block._asdict().items()
+    }
+    arrays = {"mean": network.mean, "scale": network.scale}
+    for path, layer in {**layers, "dense": network.dense}.items():
+        arrays |= {f"{path}.kernel": layer.kernel, f"{path}.bias": layer.bias}
+    return arrays
+
+
+def from_named_arrays(arrays: dict[str, np.ndarray]) -> Network:
+    """Return the network that `named_arrays` took apart. A missing array raises `KeyError`."""
+
+    def layer(path: str) -> Layer:
+        return Layer(arrays[f"{path}.kernel"], arrays[f"{path}.bias"])
+
+    count = len({path.split(".")[1] for path in arrays if path.startswith("blocks.")})
+    blocks = (Block(*(layer(f"blocks.{i}.{x}") for x in Block._fields)) for i in range(count))
+    return Network(arrays["mean"], arrays["scale"], tuple(blocks), layer("dense"))
+
+
+def _expected_shapes(network: Network, inputs: int, outputs: int) -> Iterator[tuple[int, ...]]:
+    """Yield the shape that each array must have, in the order of `named_arrays`."""
+    yield from ((inputs,), (inputs,))
+    for block in network.blocks:
+        hidden, out = block.linear1.bias.size, block.res.bias.size
+        yield from ((inputs, hidden), (hidden,), (hidden, out), (out,), (inputs, out), (out,))
+        inputs = out
+    yield from ((inputs, outputs), (outputs,))
+
+
+def checked_network(network: Network, inputs: int, outputs: int) -> Network:
+    """Return a network as float32 NumPy arrays, or raise an `InputError` that lists its faults."""
+    limits.check(len(network.blocks), limits.BLOCKS, "blocks")
+    limits.check(network.macs, limits.WEIGHTS, "weights")
+    with np.errstate(over="ignore"):
+        arrays = {path: np.asarray(x, np.float32) for path, x in named_arrays(network).items()}
+    faults = []
+    shapes = _expected_shapes(network, inputs, outputs)
+    for (path, array), shape in zip(arrays.items(), shapes, strict=True):
+        if array.shape != shape or not array.size:
+            faults.append(f"{path} must have the shape {list(shape)}, found {list(array.shape)}")
+        if not np.isfinite(array).all():
+            faults.append(f"{path} must hold finite float32 numbers")
+    if not arrays["scale"].all():
+        faults.append("scale must not hold 0")
+    raise_faults(faults)
+    return from_named_arrays(arrays)

@@ -1,1 +1,0 @@
-"""The residual MLP of Tensile: its weights, its forward pass and its Flax module."""

@@ -1,1 +1,0 @@
-"""Scores as HTML, plots and rows of text."""

@@ -1,0 +1,1 @@
+"""An installed hipBLASLt's library folder: its shards, and the picks of its selection tree."""

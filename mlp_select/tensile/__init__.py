@@ -1,1 +1,0 @@
-"""Tensile's files: the library node, logic files, runtime files and solutions files."""

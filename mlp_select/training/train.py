@@ -1,0 +1,230 @@
+"""The main job: score the recipe on held-out sizes, then fit the selector that ships."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.errors import option
+from mlp_select.evaluation.evaluate import evaluate, random_folds
+from mlp_select.evaluation.report import render_report
+from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation, clamp_ceiling
+from mlp_select.files.text import PathLike
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import match
+from mlp_select.rocm.logic_file import Target
+from mlp_select.rocm.logic_writer import export_errors, export_warnings
+from mlp_select.storage.folder import LOGIC, save
+from mlp_select.training import pruning
+from mlp_select.training.config import Config
+from mlp_select.training.cross_validation import Progress, held_out, side_by_side, without_rows
+from mlp_select.training.fit import fit, provenance_entries, with_held_out
+from mlp_select.training.kernel_subset import FEW_SIZES, candidates
+from mlp_select.training.loop import Loss
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The result of `train`: the selector that ships, and how good it is.
+
+    Attributes:
+        selector: The selector, fitted to all the data.
+        held_out: The scores of the same recipe on sizes that it did not see. These are the figures
+            to go by. It is None if nothing was held out.
+        measured: The selector's scores on the sizes that it was trained on.
+        ceiling: The highest mean that Tensile's clamp allows on those sizes, without size ranges.
+        warnings: What is doubtful about the data or the result.
+    """
+
+    selector: Selector
+    held_out: Evaluation | None
+    measured: Evaluation
+    ceiling: float
+    warnings: tuple[str, ...]
+
+    @property
+    def logic_needs(self) -> list[str]:
+        """What is missing for a `logic.yaml`. The list is empty if the folder gets one."""
+        return export_errors(self.selector)
+
+    def to_dict(self, folder: PathLike) -> dict[str, Any]:
+        """Return the result as plain data, for a selector that is saved in `folder`."""
+        return {
+            "folder": str(folder),
+            "kernels": len(self.selector.kernels),
+            "macs": self.selector.network.macs,
+            "ranges": len(self.selector.ranges.boxes) if self.selector.ranges else 0,
+            **self.selector.provenance.scores,
+            "logic": None if self.logic_needs else str(Path(folder, LOGIC)),
+            "logic_needs": self.logic_needs,
+            "warnings": self.warnings,
+        }
+
+    def save(self, folder: PathLike, *, force: bool = False) -> None:
+        """Write the selector folder, with its `report.html`.
+
+        Args:
+            folder: The folder to write.
+            force: Whether to replace a selector that is already there.
+
+        Raises:
+            InputError: The folder holds a selector and `force` is not set, or is not a folder.
+        """
+        report = render_report(self.selector, self.held_out or self.measured, self.warnings)
+        save(self.selector, folder, force=force, report=report)
+
+
+def _folds(benchmarks: Benchmarks, config: Config) -> list[np.ndarray]:
+    """Return the held-out rows. A small table is cross-validated, as one share says too little."""
+    rows = len(benchmarks.sizes)
+    if rows < 2 or not (config.folds or config.holdout):
+        return []
+    if config.folds or rows < FEW_SIZES:
+        return random_folds(benchmarks, config.folds or 5, config.seed)
+    shuffled = np.concatenate(random_folds(benchmarks, rows, config.seed))
+    return [np.sort(shuffled[: np.clip(round(rows * config.holdout), 1, rows - 1)])]
+
+
+def _without_ranges(estimate: Evaluation) -> Evaluation:
+    outcomes = dict(estimate.outcomes)
+    outcomes[SELECTOR] = outcomes.pop(PLAIN, outcomes[SELECTOR])
+    return replace(estimate, outcomes=outcomes)
+
+
+def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
+    if (rows := len(benchmarks.sizes)) < FEW_SIZES:
+        yield (
+            f"only {rows} sizes: with under {FEW_SIZES} there is little to learn from, "
+            "and the scores are rough. `mlp-select suggest` names sizes to add"
+        )
+    if benchmarks.kind == "winners":
+        yield "the data names only winners, so scores are agreement; lost speed cannot be known"
+    timed = candidates(benchmarks, config.replace(require_parameters=False))
+    if len(timed) == 1:
+        yield "only one kernel has a timing, so the selector always picks it"
+    if len(kept := candidates(benchmarks, config)) < len(timed):
+        efficiency, weights = pruning.efficiency_table(benchmarks, kept)
+        reach = efficiency.max(axis=1)
+        yield (
+            f"only {len(kept):,} of {len(timed):,} timed kernels have parameters, and only "
+            f"those are used. That caps mean efficiency at {weights @ reach:.3f}, "
+            f"a cost of {1 - weights @ reach:.1%}, and leaves {(reach == 0).sum()} sizes with no "
+            f"timed kernel. Add the rest with {option('solutions')}, or pass "
+            f"{option('require_parameters', False)} and do without logic.yaml"
+        )
+
+
+def _fallback_warnings(selector: Selector, benchmarks: Benchmarks) -> Iterator[str]:
+    """Warn if Tensile's runtime has no safe kernel to fall back to."""
+    if not selector.space.is_gemm:
+        return
+    columns = match(selector.solutions, benchmarks.solutions)
+    never_fails = (columns < 0) | benchmarks.general[columns]
+    by_rule = np.array([kernel.rule.is_general for kernel in selector.solutions])
+    general = (never_fails & by_rule)[np.argsort(selector.table)]
+    if not general.any():
+        yield (
+            "there is no general kernel, one that runs every size. Where no kernel accepts a size, "
+            "the runtime reads out of bounds; benchmark a kernel without size conditions"
+        )
+    elif not general[:2].all():
+        yield "positions 0 and 1 are not both general kernels, so the runtime may fall back further"
+
+
+def _gain_warnings(selector: Selector, estimate: Evaluation | None) -> Iterator[str]:
+    if estimate is not None and len(selector.solutions) > 1:
+        lead, error = estimate.lead_over("best_single")
+        if lead <= 2 * error:
+            yield (
+                f"on held-out sizes the network is not clearly better than the best single kernel "
+                f"({lead:+.3f}, standard error {error:.3f})"
+            )
+
+
+def train(
+    benchmarks: Benchmarks,
+    config: Config | None = None,
+    *,
+    init: Selector | None = None,
+    loss: Loss | None = None,
+    progress: Callable[[float], None] | None = None,
+    metadata: Mapping[str, object] | None = None,
+    architecture: str | None = None,
+    cu_count: int | None = None,
+    device_names: Sequence[str] | None = None,
+    tensile_version: str | None = None,
+    prior: Benchmarks | None = None,
+) -> Trained:
+    """Score a recipe on held-out sizes, then fit it to all of them, as `mlp-select train` does.
+
+    Args:
+        benchmarks: The timings or winners to learn from.
+        config: The settings, which also say how many sizes are held out.
+        init: A selector to fine-tune.
+        loss: A loss of your own, as for `fit`.
+        progress: A function that is called with the share of the work that is done.
+        metadata: Entries of your own for the selector's card.
+        architecture: The GPU's architecture, if the data does not state it.
+        cu_count: Its number of compute units, likewise.
+        device_names: The `DeviceNames` for the logic file.
+        tensile_version: The version of Tensile for the logic file, as x.y.z.
+        prior: The timings or winners of another GPU or build, as for `fit`.
+
+    Returns:
+        The selector, with its scores and warnings.
+
+    Raises:
+        InputError: The data has no winner at any size, or does not fit `init`.
+        TrainingError: The training diverged.
+
+    >>> import mlp_select as ms
+    >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
+    >>> trained = ms.train(ms.simulate(100, 4), config, cu_count=104, metadata={"rack": 7})
+    >>> trained.held_out, trained.selector.device.cu_count
+    (Evaluation(20 sizes, held out from training), 104)
+    """
+    config = config or Config()
+    target = Target(architecture, cu_count, device_names, tensile_version)
+    benchmarks = replace(
+        comparable(benchmarks),
+        solutions=target.kernels(benchmarks.solutions),
+        problem=target.problem(benchmarks.problem, benchmarks.solutions),
+    )
+    entries = provenance_entries(benchmarks, config, init).update(metadata or {})
+    folds = _folds(benchmarks, config)
+
+    def fit_stage(number: int, progress: Progress) -> Selector:
+        data, known = benchmarks, prior
+        if number < len(folds):
+            data, known = without_rows(folds[number], benchmarks, prior)
+        return fit(data, config, init=init, loss=loss, progress=progress, prior=known)
+
+    *of_folds, selector = side_by_side(fit_stage, len(folds) + 1, benchmarks, progress)
+    estimate = held_out(benchmarks, folds, of_folds, init) if folds else None
+    # The held-out score decides nothing about the selector, or it would flatter the outcome.
+    if estimate is not None and selector.ranges is None:
+        estimate = _without_ranges(estimate)
+    measured, ceiling = evaluate(selector, benchmarks, baselines=False), clamp_ceiling(benchmarks)
+    scores: dict[str, Any] = {
+        "held_out": estimate and estimate.to_dict(),
+        "measured": {**measured.to_dict(), "ceiling": ceiling},
+    }
+    warnings = (
+        *_data_warnings(benchmarks, config),
+        *_fallback_warnings(selector, benchmarks),
+        *_gain_warnings(selector, estimate),
+    )
+    provenance = replace(selector.provenance, scores=scores)
+    if estimate is not None:
+        provenance = with_held_out(
+            provenance, estimate.benchmarks.sizes, estimate.efficiency, selector.space
+        )
+    selector = selector.replace(
+        solutions=target.kernels(selector.solutions), metadata=entries, provenance=provenance
+    )
+    if not export_errors(selector):
+        warnings += tuple(export_warnings(selector))
+    return Trained(selector, estimate, measured, ceiling, warnings)

@@ -1,0 +1,459 @@
+"""Worker processes. A small fit is mostly Python, so threads cannot spread it over the cores.
+
+Training many problem types by one recipe, several at once.
+
+Read once, and train a selector for each problem type and device.
+"""
+
+import gc
+import hashlib
+import json
+import os
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import joblib
+import numpy as np
+
+from mlp_select import __version__
+from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.discovery import Data, Frame, Paths
+from mlp_select.data.notes import Note
+from mlp_select.data.options import ReadOptions
+from mlp_select.data.read import Dataset
+from mlp_select.errors import InputError, TrainingError, names_flags, naming_flags, option
+from mlp_select.evaluation.report import render_report
+from mlp_select.evaluation.tables import verdict
+from mlp_select.evaluation.templates import render_index
+from mlp_select.files.atomic import exclusive, write_file
+from mlp_select.files.text import PathLike
+from mlp_select.model.metadata import Metadata
+from mlp_select.model.selector import Selector
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.space import Space
+from mlp_select.rocm.logic_file import Target
+from mlp_select.storage.folder import (
+    DIGEST,
+    INDEX,
+    KIND,
+    SUMMARY,
+    VERDICT,
+    TypeResult,
+    TypeStatus,
+    check_place,
+    is_selector_folder,
+    replaceable_files,
+    save,
+    stored_digest,
+    stored_result,
+)
+from mlp_select.storage.loading import selector_folders
+from mlp_select.training.config import Config
+from mlp_select.training.cross_validation import Progress, stage
+from mlp_select.training.priors import prior_for, read_priors
+from mlp_select.training.train import train
+from mlp_select.workloads.workload import NotCalled, Workload, read_workload, weighted_by
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_MOST_WORKERS = 8  # Each worker takes up to a gigabyte of memory.
+_TASKS_FOR_A_WORKER = 2  # With fewer, a worker's imports and compiling cost more than it saves.
+_LOOK_SECONDS = 0.5
+
+
+def worker_count(tasks: int) -> int:
+    """Return how many processes are worth starting. An accelerator is left to this process."""
+    import jax  # A worker imports this module before it has chosen JAX's platform.
+
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return 1
+    return max(min(joblib.cpu_count(), tasks // _TASKS_FOR_A_WORKER, _MOST_WORKERS), 1)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_LOOK_SECONDS)
+    os._exit(1)
+
+
+def _start_worker(parent: int) -> None:
+    """Prepare a worker, so that it leaves Ctrl-C to its parent and does not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    gc.set_threshold(50_000)  # The command line sets the same, and says why.
+
+
+def _work(job: Callable[[Task], Result], task: Task, as_flags: bool) -> Result:
+    with naming_flags() if as_flags else nullcontext():
+        return job(task)
+
+
+def in_workers(
+    job: Callable[[Task], Result], tasks: Iterable[Task], workers: int
+) -> Generator[Result, None, None]:
+    """Yield each task's result as it is ready. Tasks are drawn only a few ahead."""
+    as_flags = names_flags()
+    parallel = joblib.Parallel(
+        workers,
+        backend="loky",
+        return_as="generator_unordered",
+        batch_size=1,
+        max_nbytes=None,
+        initializer=_start_worker,
+        initargs=(os.getpid(),),
+    )
+    try:
+        yield from parallel(joblib.delayed(_work)(job, task, as_flags) for task in tasks)
+    except BrokenProcessPool:
+        raise TrainingError(
+            "a training process was killed, perhaps for lack of memory; "
+            f"run again with {option('jobs', 1)}, which keeps what is done"
+        ) from None
+
+
+FAILURES = (InputError, TrainingError, MemoryError)  # These end one problem type, not all.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What every problem type is trained with."""
+
+    config: Config
+    target: Target = field(default_factory=Target)
+    metadata: Metadata = field(default_factory=Metadata)
+    prior: Benchmarks | None = None
+
+    def digest(self, benchmarks: Benchmarks) -> str:
+        """Return a digest of all that decides the selector. The files' names do not."""
+        kernels = [(x, x.source, x.shape, x.config, x.problem_type) for x in benchmarks.solutions]
+        limits = (benchmarks.kind, benchmarks.excluded, benchmarks.pickable)
+        recipe = (__version__, self.config.model_dump(), asdict(self.target), self.metadata)
+        described = json.dumps([benchmarks.problem, kernels, limits, recipe], default=repr)
+        digest = hashlib.sha256(described.encode())
+        measured = (benchmarks.sizes, benchmarks.speed, benchmarks.failed_sizes)
+        for array in (*measured, benchmarks.calls, benchmarks.baseline):
+            digest.update(b"none" if array is None else np.ascontiguousarray(array).tobytes())
+        if not benchmarks.space.is_gemm:
+            digest.update(repr(benchmarks.space).encode())
+        if self.prior is not None:
+            digest.update(Recipe(self.config).digest(self.prior).encode())
+        return digest.hexdigest()
+
+
+class TypeToTrain(NamedTuple):
+    """One problem type that a worker is to train."""
+
+    problem: Problem
+    benchmarks: Benchmarks
+    recipe: Recipe
+    digest: str
+
+
+class TrainedType(NamedTuple):
+    """What a worker gives back."""
+
+    selector: Selector
+    report: str
+
+
+def _fit(
+    task: TypeToTrain, progress: Progress | None = None
+) -> tuple[Problem, TrainedType | Exception]:
+    """Train one problem type. Nothing is written, so a worker can be killed at any time."""
+    problem, benchmarks, recipe, digest = task
+    metadata = recipe.metadata.set(DIGEST, digest)
+    try:
+        trained = train(
+            benchmarks,
+            recipe.config,
+            progress=progress,
+            metadata=metadata,
+            prior=recipe.prior,
+            **asdict(recipe.target),
+        )
+        selector, scores = trained.selector, trained.held_out or trained.measured
+        advice = verdict(selector, scores)
+        selector = selector.replace(metadata=selector.metadata.set(VERDICT, advice))
+        return problem, TrainedType(selector, render_report(selector, scores, trained.warnings))
+    except FAILURES as error:
+        return problem, error
+
+
+def fit_each(
+    tasks: Iterable[TypeToTrain], count: int, jobs: int | None, progress: Progress | None
+) -> Iterator[tuple[Problem, TrainedType | Exception]]:
+    """Train `count` problem types, and yield each result or failure as it is ready."""
+    if (workers := min(jobs or worker_count(count), count)) > 1:
+        return in_workers(_fit, tasks, workers)
+    return (_fit(task, stage(progress, i, count)) for i, task in enumerate(tasks))
+
+
+LEAST_SIZES = 10  # With fewer, five folds hold out one size each, and no score can be trusted.
+
+
+@dataclass(frozen=True)
+class TrainedAll:
+    """The result of `train_all`: what became of each problem type.
+
+    Attributes:
+        folder: The folder that holds the selector folders.
+        results: The status and the scores of each problem type, the largest first.
+        notes: What was dropped from the data, or is doubtful.
+        simulated: Whether the data was simulated.
+    """
+
+    folder: Path
+    results: tuple[TypeResult, ...]
+    notes: tuple[Note, ...]
+    simulated: bool = False
+
+    @property
+    def folders(self) -> list[Path]:
+        """The selector folders that fit today's data."""
+        return [self.folder / x.key for x in self.results if x.status in ("trained", "unchanged")]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `summary.json` holds."""
+        return {
+            "kind": KIND,
+            "simulated": self.simulated,
+            "results": list(map(asdict, self.results)),
+            "notes": [note._asdict() for note in self.notes],
+        }
+
+
+class _Due(NamedTuple):
+    """A problem type that is to be trained."""
+
+    recipe: Recipe
+    digest: str
+    may_replace: bool  # Whether what is in its folder may be replaced.
+
+
+def _shortfall(benchmarks: Benchmarks) -> str:
+    """Return why the data is too little to train on, or nothing if it is enough."""
+    if benchmarks.kind == "baseline":
+        return "only one kernel was timed for each size"
+    if len(benchmarks.sizes) < LEAST_SIZES:
+        return f"it takes {LEAST_SIZES} measured sizes"
+    if np.count_nonzero((benchmarks.speed > 0).any(axis=0)) < 2:
+        return "only one kernel was measured, so there is nothing to pick"
+    return ""
+
+
+def _table(dataset: Dataset, problem: Problem, workload: Workload | None) -> Benchmarks:
+    table = dataset.table_with_digests(problem)
+    if workload is None or not len(table.sizes):
+        return table
+    try:
+        return weighted_by(table, workload, "")
+    except NotCalled:
+        return with_note(table, "not_called", 1)
+
+
+def _keys(problems: Sequence[Problem]) -> Iterator[str]:
+    """Yield a distinct folder name for each problem. Tables of unknown types can share a key."""
+    uses: Counter[str] = Counter()
+    for key in (problem.key for problem in problems):
+        uses[key] += 1
+        yield key if uses[key] == 1 else f"{key}-{uses[key]}"
+
+
+def _without_selector(
+    problem: Problem, folder: Path, status: TypeStatus, sizes: int, reason: str
+) -> TypeResult:
+    if is_selector_folder(folder):
+        reason += ". The selector that is in its folder stays"
+    return TypeResult(folder.name, problem.type_label, problem.gpu_label, status, sizes, reason)
+
+
+def _earlier(folder: Path, results: Sequence[TypeResult]) -> Iterator[TypeResult]:
+    """List the selectors that this run did not come to, since `deploy` takes them too."""
+    done = {result.key for result in results}
+    for other in (x for x in selector_folders(folder) if x.name not in done):
+        try:
+            yield stored_result(other, "earlier")
+        except InputError as error:
+            yield TypeResult(other.name, "unknown", "unknown", "earlier", 0, str(error))
+
+
+def _write_summary(outcome: TrainedAll) -> None:
+    notes = list(map(str, outcome.notes))
+    page = render_index(outcome.results, notes, simulated=outcome.simulated)
+    text = json.dumps(outcome.to_dict(), indent=2, allow_nan=False) + "\n"
+    write_file(outcome.folder / SUMMARY, text.encode(), force=True)
+    write_file(outcome.folder / INDEX, page.encode(errors="replace"), force=True)
+
+
+def train_each(
+    data: Data,
+    folder: Path,
+    options: ReadOptions,
+    recipe: Recipe,
+    *,
+    force: bool = False,
+    progress: Progress | None = None,
+    jobs: int | None = None,
+    old: Data | None = None,
+) -> TrainedAll:
+    """Do what `train_all` does, with the options as values. `old` holds the priors."""
+    if jobs is not None and jobs < 1:
+        raise InputError(f"{option('jobs')} must be at least 1, found {jobs}")
+    check_place(folder, force=force)
+    workload = None if options.workload is None else read_workload(options.workload)
+    dataset = Dataset(data, options)
+    if not (problems := dataset.problems()):
+        raise dataset.no_measurements()
+    for problem in problems:
+        dataset.refuse_pooling(problem)
+    folders = {x: folder / key for x, key in zip(problems, _keys(problems), strict=True)}
+    notes = [*dataset.notes, *(workload.notes if workload else ())]
+    workload = workload and replace(workload, notes=())
+    results: dict[Problem, TypeResult] = {}
+    due: dict[Problem, _Due] = {}
+
+    @cache
+    def priors(space: Space) -> list[Benchmarks]:
+        return [] if old is None else read_priors(old, space, options)
+
+    @contextmanager
+    def listing_failure(problem: Problem) -> Iterator[None]:
+        try:
+            yield
+        except FAILURES as error:
+            sizes, reason = dataset.rows(problem), str(error) or "out of memory"
+            results[problem] = _without_selector(problem, folders[problem], "failed", sizes, reason)
+
+    def look_at(problem: Problem) -> None:
+        table, own = _table(dataset, problem, workload), folders[problem]
+        notes.extend(note._replace(file=own.name) for note in table.notes)
+        if reason := _shortfall(table):
+            sizes = len(table.sizes)
+            results[problem] = _without_selector(problem, own, "too little data", sizes, reason)
+            return
+        own_recipe = replace(recipe, prior=prior_for(priors(table.space), table.problem))
+        digest, stored = own_recipe.digest(table), stored_digest(own)
+        if stored == digest and not force:
+            results[problem] = stored_result(own, "unchanged")
+            return
+        may_replace = force or stored is not None
+        replaceable_files(own, force=may_replace)
+        due[problem] = _Due(own_recipe, digest, may_replace)
+
+    def keep(problem: Problem, fitted: TrainedType | Exception) -> None:
+        if isinstance(fitted, Exception):
+            raise fitted
+        own = folders[problem]
+        save(fitted.selector, own, force=due[problem].may_replace, report=fitted.report)
+        results[problem] = stored_result(own, "trained")
+
+    problems = sorted(problems, key=dataset.rows, reverse=True)
+    with exclusive(folder):
+        try:
+            for problem in problems:
+                with listing_failure(problem):
+                    look_at(problem)
+            # The tables are made again, since all of them at once could fill the memory.
+            tasks = (
+                TypeToTrain(x, _table(dataset, x, workload), due[x].recipe, due[x].digest)
+                for x in due
+            )
+            for done, (problem, fitted) in enumerate(fit_each(tasks, len(due), jobs, progress), 1):
+                with listing_failure(problem):
+                    keep(problem, fitted)
+                if progress is not None:
+                    progress(done / len(due))
+        finally:  # After Ctrl-C too, the summary tells what the folder holds.
+            ordered = [results[x] for x in problems if x in results]
+            listed = (*ordered, *_earlier(folder, ordered))
+            outcome = TrainedAll(folder, listed, tuple(notes), dataset.is_simulated)
+            if listed:
+                _write_summary(outcome)
+    return outcome
+
+
+def train_all(
+    data: Data,
+    folder: PathLike,
+    config: Config | None = None,
+    *,
+    force: bool = False,
+    progress: Progress | None = None,
+    metadata: Mapping[str, object] | None = None,
+    unit: str | None = None,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+    exclude: str | Paths = (),
+    solutions: Paths = (),
+    workload: PathLike | Frame | None = None,
+    library: PathLike | None = None,
+    kernel_columns: str | Sequence[str] = (),
+    triton_key: str | Sequence[str] = (),
+    architecture: str | None = None,
+    cu_count: int | None = None,
+    device_names: Sequence[str] | None = None,
+    tensile_version: str | None = None,
+    jobs: int | None = None,
+    dims: str | Sequence[str] = (),
+    pool: str | Sequence[str] = (),
+    prior: Data | None = None,
+) -> TrainedAll:
+    """Train a selector for each problem type in the data, as `mlp-select train --all` does.
+
+    A type that fails or has too little data is listed in the result, in `summary.json` and in
+    `index.html`, and does not stop the others. The arguments that are not listed here are those of
+    `read_benchmarks` and of `train`.
+
+    Args:
+        data: Files, folders, globs or tables, as for `read_benchmarks`.
+        folder: The folder below which each problem type gets a selector folder.
+        config: The settings for every problem type.
+        force: Whether to train a type again whose data and settings have not changed.
+        jobs: How many types are trained at once, each in a process of its own. The default is one
+            for each core, if there are enough types.
+        prior: The data of another GPU or build. Each type takes its prior from there.
+
+    Returns:
+        What became of each problem type.
+
+    Raises:
+        InputError: The data cannot be read, or another run is writing to `folder`.
+
+    >>> import tempfile
+    >>> import mlp_select as ms
+    >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
+    >>> timings = ms.simulate(100, 4).to_frame()
+    >>> data = [timings.assign(types="bf16"), timings[:8].assign(types="fp16")]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     [result.status for result in ms.train_all(data, folder, config).results]
+    ['trained', 'too little data']
+    """
+    options = ReadOptions(
+        unit=unit,
+        problem_type=problem_type,
+        gpu=gpu,
+        exclude=exclude,
+        solutions=solutions,
+        workload=workload,
+        library=library,
+        kernel_columns=kernel_columns,
+        triton_key=triton_key,
+        dims=dims,
+        pool=pool,
+    )
+    target = Target(architecture, cu_count, device_names, tensile_version)
+    recipe = Recipe(config or Config(), target, Metadata(metadata))
+    return train_each(
+        data, Path(folder), options, recipe, force=force, progress=progress, jobs=jobs, old=prior
+    )

@@ -1,0 +1,193 @@
+"""Suggest what to benchmark next, for those who take the timings themselves."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import softmax
+
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.cells import UNTRIED, Cells, combine
+from mlp_select.data.notes import warn_about
+from mlp_select.data.timings import Pair
+from mlp_select.errors import InputError, first_few, option
+from mlp_select.files.text import PathLike
+from mlp_select.model.selector import Selector
+from mlp_select.problems.kernel import Kernel, match
+from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import find_rows
+from mlp_select.problems.space import GEMM, Space
+from mlp_select.surrogate import sampling
+from mlp_select.surrogate.features import coordinates
+from mlp_select.tuning.campaign import as_size
+from mlp_select.tuning.candidates import by_problem, candidates_for
+from mlp_select.tuning.pairs import Planner
+from mlp_select.tuning.search import plan_round
+from mlp_select.tuning.sizes import MOST_CANDIDATES, covering, most_wanted, size_order
+from mlp_select.workloads.workload import Workload, read_workload
+
+log = logging.getLogger(__name__)
+
+# These were set by judgement.
+_FEW_MEASURED = 5  # With this many sizes, all that are invented lie around them and not among them.
+_OCTAVES_AROUND = 2
+
+
+class _Wanted(NamedTuple):
+    """The sizes to choose among."""
+
+    sizes: np.ndarray
+    demand: np.ndarray
+    called: int = 0  # This many at the front are a workload's own.
+
+
+def _points(sizes: np.ndarray, space: Space, selector: Selector | None) -> np.ndarray:
+    """Return sizes as points. Those that get different kernels lie three octaves further apart."""
+    if selector is None or not len(sizes):
+        return coordinates(sizes, space)
+    likely_picks = softmax(np.asarray(selector.logits(sizes)) / 2, axis=1)
+    return np.hstack([coordinates(sizes, space), 2 * likely_picks])
+
+
+def _invented(measured: np.ndarray, space: Space, rng: np.random.Generator) -> np.ndarray:
+    """Return sizes among the measured ones and, since a few of those span little, around them."""
+    sizes = sampling.near(measured, np.ones(len(measured)), 2 * MOST_CANDIDATES, rng, space)
+    is_moved = rng.random((len(sizes), 1)) < _FEW_MEASURED / len(measured)
+    return np.where(is_moved, sampling.moved(sizes, _OCTAVES_AROUND, rng, space), sizes)
+
+
+def _for_workload(workload: Workload, seed: int) -> _Wanted:
+    """Return what `tune` would choose among, for the problem type that takes the most time."""
+    if not (types := by_problem(workload)):
+        raise InputError("the workload has no calls")
+    if len(types) > 1:
+        log.warning(
+            "this is for '%s', which takes the most time; %s chooses among the others: %s",
+            types[0].problem.type_label,
+            option("problem_type"),
+            first_few(f"'{x.problem.type_label}'" for x in types[1:]),
+        )
+    found = candidates_for(types[0], seed=seed)
+    return _Wanted(found.sizes, found.demand, found.called)
+
+
+def suggest(
+    selector: Selector | Benchmarks | Workload | Space | None,
+    count: int = 20,
+    *,
+    candidates: Any = None,
+    calls: ArrayLike | None = None,
+    seed: int = 0,
+) -> np.ndarray:
+    """Return the unmeasured problems that are most worth benchmarking, as `tune` chooses them.
+
+    Each is the problem that brings the most candidates closer to a measurement.
+
+    Args:
+        selector: A selector or a table, which says what has been measured. Before there is one,
+            give `candidates` with None for GEMMs or with their `Space`. Or give a `Workload`, to
+            get its heaviest sizes and then the same sizes with other token counts.
+        count: The most problems to return.
+        candidates: The problems to choose among, in any form that `Space.encode` takes. By default
+            they are invented near the measured ones.
+        calls: How much each candidate matters.
+        seed: The seed of the random choices.
+
+    Returns:
+        An array `[count, dimensions]`, the most useful first. For a GEMM a row is (M, N, batch, K).
+        In another space it is encoded, and `space.decode` gives its values.
+
+    Raises:
+        InputError: There is nothing to start from, or a candidate does not fit the space.
+
+    >>> import mlp_select as ms
+    >>> sizes = [[64, 64, 1, 64], [80, 64, 1, 64], [96, 64, 1, 64], [4096, 64, 1, 64]]
+    >>> ms.suggest(None, 2, candidates=sizes, calls=[1, 50, 1, 1])[:, 0].tolist()
+    [80, 4096]
+    """
+    if count < 1:
+        raise InputError(f"the count must be at least 1, found {count}")
+    if isinstance(selector, Workload) and candidates is None:
+        wanted = _for_workload(selector, seed)
+        return wanted.sizes[size_order(*wanted, np.zeros(len(wanted.sizes), bool))[:count]]
+    space = selector if isinstance(selector, Space) else getattr(selector, "space", GEMM)
+    measured = failed = np.zeros((0, len(space.names)), np.int64)
+    picker = None
+    if isinstance(selector, Benchmarks):
+        measured, failed = selector.sizes[selector.best > 0], selector.failed_sizes
+    elif isinstance(selector, Selector) and len(selector.provenance.sizes):
+        measured, failed = selector.provenance.sizes, selector.provenance.failed_sizes
+        picker = selector
+    if candidates is None and not len(measured):
+        raise InputError("there are no measured sizes to start from; name a workload's sizes")
+    rng = np.random.default_rng(seed)
+    given = _invented(measured, space, rng) if candidates is None else candidates
+    sizes, demand = most_wanted(given, calls, rng, np.concatenate([measured, failed]), space)
+    points, known = (_points(x, space, picker) for x in (sizes, measured))
+    return sizes[covering(points, demand, known, count)]
+
+
+def calls_in(file: PathLike, problem_type: str | None, problem: Problem) -> Workload:
+    """Read a workload, and return its calls that may be of this problem type."""
+    workload = read_workload(file, problem_type=problem_type)
+    warn_about(workload.notes)
+    fits = workload.fits(problem)
+    if not fits.any():
+        raise InputError(f"{file}: no call is of the selector's {problem}")
+    if not fits.all():
+        log.warning("%s: %d sizes are of another problem type, so left out", file, (~fits).sum())
+    return workload.take(fits)
+
+
+def _table_of_all(
+    wanted: _Wanted, timed: Benchmarks | None, kernels: Sequence[Kernel], space: Space
+) -> Benchmarks:
+    """Return a table of the wanted and the timed sizes, by the timed kernels and `kernels`."""
+    tables = [x.in_space(space) for x in (timed, timed and timed.failed) if x is not None]
+    is_new = match(kernels, [kernel for x in tables for kernel in x.solutions]) < 0
+    others = tuple(kernel for kernel, new in zip(kernels, is_new, strict=True) if new)
+    empty = Cells(wanted.sizes, np.full((len(wanted.sizes), len(others)), UNTRIED), others)
+    cells = combine([empty, *(Cells(x.sizes, x.speed, x.solutions) for x in tables)])
+    demand = np.append(wanted.demand, wanted.demand.min())[find_rows(cells.sizes, wanted.sizes)]
+    problem = timed.problem if timed else Problem()
+    return Benchmarks(
+        cells.sizes, cells.speed, cells.kernels, problem=problem, calls=demand, space=space
+    )
+
+
+def suggest_pairs(
+    count: int,
+    *,
+    timed: Benchmarks | None,
+    kernels: Sequence[Kernel],
+    workload: Workload | tuple[np.ndarray, np.ndarray] | None,
+    space: Space = GEMM,
+    seed: int = 0,
+) -> list[Pair]:
+    """Return one round of `tune`: up to `count` untried pairs, of `kernels` and those in `timed`.
+
+    The sizes are those of a `workload`, which may also be problems encoded for `space` and their
+    calls. Without one, they are invented near the timed ones.
+    """
+    rng = np.random.default_rng(seed)
+    if isinstance(workload, Workload):
+        wanted = _for_workload(workload, seed)
+    elif workload is not None:
+        wanted = _Wanted(*most_wanted(*workload, rng, space=space))
+    elif timed is not None:
+        invented = _invented(timed.in_space(space).sizes, space, rng)
+        wanted = _Wanted(*most_wanted(invented, None, rng, space=space))
+    else:
+        raise InputError(f"there are no sizes to start from; name a {option('workload')}")
+    if timed is None and not kernels:
+        raise InputError(f"pairs need kernels: give {option('kernels')} or {option('data')}")
+    table = _table_of_all(wanted, timed, kernels, space)
+    assert table.calls is not None
+    tried = ~np.isnan(table.speed).all(axis=1)
+    order = size_order(table.sizes, table.calls, wanted.called, tried, space)
+    total = count + int(np.isfinite(table.speed).sum())
+    new, each = plan_round(order, len(table.solutions), count, total, first=not tried.any())
+    cells = Planner(table, seed=seed).choose(table, new, count, each, rng, own=wanted.called)
+    return [Pair(as_size(table.sizes[row]), table.solutions[column]) for row, column in cells]

@@ -1,1 +1,0 @@
-"""Whole jobs, which are the same from Python and from the command line."""

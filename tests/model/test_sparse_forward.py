@@ -1,0 +1,32 @@
+import exported
+import numpy as np
+import pytest
+from samples import random_selector
+
+from mlp_select.model import jax_pick, numpy_pick
+from mlp_select.model.jax_forward import apply_sparse_block, sparse_blocks
+from mlp_select.problems.space import features_of
+
+
+def test_the_encoder_is_found_by_its_zeros_and_gives_the_same_bits(tuned):
+    network = tuned.network
+    sparse = sparse_blocks(network.blocks)
+    assert len(sparse) == tuned.provenance.encoder_blocks > 0
+    assert sparse_blocks(random_selector().network.blocks) == ()
+
+    features = features_of(tuned.space, exported.sizes())
+    x = (features - network.mean) / network.scale
+    for own, (linear1, linear2, res) in zip(sparse, network.blocks, strict=False):
+        hidden = np.maximum(x @ linear1.kernel + linear1.bias, 0)
+        y = np.maximum(hidden @ linear2.kernel + linear2.bias + x @ res.kernel + res.bias, 0)
+        np.testing.assert_array_equal(apply_sparse_block(own, x.T).T, y)
+        x = y
+
+
+@pytest.mark.parametrize("name", ["trained", "sparse"])
+def test_a_large_batch_gets_the_logits_of_a_small_one(tuned, name, monkeypatch):
+    selector, sizes = exported.selectors(tuned)[name].replace(), exported.sizes()[:1000]
+    monkeypatch.setattr(jax_pick, "_MANY_SIZES", len(sizes))
+    expected = numpy_pick.logits(selector, sizes)
+    np.testing.assert_allclose(selector.logits(sizes), expected, rtol=1e-4, atol=1e-4)
+    assert vars(selector._in_jax)["_without_zeros"].sparse
