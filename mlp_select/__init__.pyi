@@ -21,9 +21,9 @@ from .model.metadata import Metadata as Metadata
 from .model.network import Network as Network
 from .model.selector import Selector as Selector
 from .problems.kernel import Kernel as Kernel
-from .problems.kernel import KernelShape as KernelShape
 from .problems.problem_type import Device as Device
 from .problems.problem_type import Problem as Problem
+from .problems.settings import KernelShape as KernelShape
 from .problems.space import Space as Space
 from .storage.folder import save as save
 from .storage.library import Library as Library

@@ -6,10 +6,9 @@ import numpy as np
 from samples import constant_node, random_selector, random_sizes, with_ranges
 
 import mlp_select as ms
-from mlp_select.model import numpy_pick
 from mlp_select.model.network import Block, Layer
+from mlp_select.problems.dimensions import Dimension
 from mlp_select.problems.predicates import Rule
-from mlp_select.problems.space import Dimension
 from mlp_select.rocm.mlp_classification import decode_node
 
 TOP = 2**31 - 1
@@ -124,7 +123,7 @@ def selectors(tuned):
 
 def assert_same_picks(selector, sizes, picks):
     """Equal to the selector's own, unless the two best scores are within rounding."""
-    best_two = np.sort(numpy_pick.logits(selector, sizes))[:, -2:]
+    best_two = np.sort(selector.in_numpy.logits(sizes))[:, -2:]
     clear = np.ptp(best_two, axis=1) > 1e-5 * np.abs(best_two).max(axis=1)
     clear |= len(selector.table) == 1
     assert clear.mean() > 0.99

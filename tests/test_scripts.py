@@ -43,7 +43,7 @@ def test_own_loop(script, tuning, tmp_path):
 def test_to_hipblaslt(script, tuned, folder, tmp_path):
     script("export/to_hipblaslt.py", folder, tmp_path / "Logic", "--cu-count", 304)
     written = ms.load(tmp_path / f"Logic/{samples.FAMILY}_MLP.yaml")
-    assert (written.kernels, written.problem.cu_count) == (tuned.kernels, "304")
+    assert (written.kernels, written.problem.device.cu_count) == (tuned.kernels, 304)
 
 
 def test_swap_weights(script, tuned, folder, tmp_path):

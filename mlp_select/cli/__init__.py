@@ -8,6 +8,8 @@ import gc
 import logging
 import os
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,7 +29,6 @@ from mlp_select.cli import (
     workload,
 )
 from mlp_select.errors import InputError, TrainingError, naming_flags
-from mlp_select.training.compile_cache import keep_compiled_code
 
 app = typer.Typer(
     help="Train a small network that picks the fastest GPU kernel, hipBLASLt's or your own.",
@@ -96,3 +97,19 @@ def main() -> None:
         message = "out of memory"
     print(f"error: {message}", file=sys.stderr)
     sys.exit(2)
+
+
+def keep_compiled_code() -> None:
+    """Turn on JAX's persistent cache, unless the user has set it. Call this before JAX is imported.
+
+    Compiling takes longer than a small fit. Only the command line does this, because a library
+    should leave JAX's settings alone.
+    """
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    with suppress(OSError, RuntimeError):  # Without a home to write to, each run compiles.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlp-select")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its contents get executed.
+        if os.access(folder, os.W_OK):
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

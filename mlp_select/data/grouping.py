@@ -8,8 +8,9 @@ import numpy as np
 
 from mlp_select.data.raw_table import RawTable
 from mlp_select.errors import InputError
+from mlp_select.problems.dimensions import Dimension
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.space import Dimension, Space
+from mlp_select.problems.space import Space
 
 
 @dataclass
@@ -27,7 +28,7 @@ class _Group:
         own, problem = other.problem, self.problem
         if self.dimensions != other.dimensions:
             return False
-        if self.is_library and other.is_library and own.cu_count != problem.cu_count:
+        if self.is_library and other.is_library and own.device.cu_count != problem.device.cu_count:
             return False
         if any(own.family == member.family for member in self.members if member.family):
             problem = replace(problem, family=own.family)

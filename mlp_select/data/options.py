@@ -9,7 +9,8 @@ from mlp_select.data.discovery import Frame, Paths
 from mlp_select.data.readers.tables.units import UNITS
 from mlp_select.errors import InputError, names_flags, option, within
 from mlp_select.files.text import PathLike, key
-from mlp_select.problems.space import Dimension, Space
+from mlp_select.problems.dimensions import Dimension
+from mlp_select.problems.space import Space
 
 Names = str | Sequence[str]
 

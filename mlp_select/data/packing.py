@@ -87,7 +87,7 @@ def _unpack(packed: bytes, space: Space) -> Timings:
     # Cards of format 2 have no settings, revision or strided winners.
     settings = document.get("settings") or [{}] * len(document["kernels"])
     kernels = tuple(
-        Kernel(name, identity, index=index, launch=launch, settings=own)
+        Kernel(name, identity=identity, index=index, launch=launch, settings=own)
         for (name, identity, index, launch), own in zip(document["kernels"], settings, strict=True)
     )
     strided = document.get("strided_winners", ())

@@ -17,9 +17,10 @@ from mlp_select.data.benchmarks import Kind, StridedWinner
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED, check_extent
 from mlp_select.data.notes import ReadLog
 from mlp_select.files.text import plain_spaces
+from mlp_select.problems.dimensions import Value
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.space import GEMM, Space, Value
+from mlp_select.problems.space import GEMM, Space
 
 UNNAMED = ""  # This is the name of the kernel in a log row that names none.
 

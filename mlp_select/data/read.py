@@ -36,8 +36,8 @@ _SHORT_NAME = 200  # A Tensile name that lists every parameter has more characte
 
 def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
     """Note where tables were joined without proof that they belong together."""
-    gpu = table.problem.gpu
-    vague = sum(bool(gpu) and not raw.problem.gpu for raw in raw_tables)
+    gpu = table.problem.device.architecture
+    vague = sum(bool(gpu) and not raw.problem.device.architecture for raw in raw_tables)
     table = with_note(table, "gpu_assumed", vague, gpu)
     tensile_names = [raw.kernels[0] for raw in raw_tables if raw.problem.family.startswith("Ci")]
     short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
@@ -109,7 +109,7 @@ class Dataset:
         if self.library is None:
             return None, None
         lacks_type = not any(problem.transposes and problem.types for problem in self._groups)
-        lacks_gpu = not any(problem.gpu for problem in self._groups)
+        lacks_gpu = not any(problem.device.architecture for problem in self._groups)
         options = self.options
         return options.problem_type if lacks_type else None, options.gpu if lacks_gpu else None
 

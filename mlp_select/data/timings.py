@@ -32,10 +32,12 @@ from mlp_select.files.text import (
     split,
     text_cell,
 )
+from mlp_select.problems.dimensions import Dimension, Value
 from mlp_select.problems.kernel import Kernel, launched
 from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.settings import parse_settings
 from mlp_select.problems.sizes import INT64_MAX
-from mlp_select.problems.space import GEMM, Dimension, Space, Value
+from mlp_select.problems.space import GEMM, Space
 
 # A stage says why a timing was taken:
 #   stock      the library's own pick, before any tuning;
@@ -181,7 +183,7 @@ def _parse_kernel(cell: str, index: int | None) -> Kernel:
             return Kernel(spelled["name"], index=index, launch=launch, settings=settings)
     suffix = cell.rpartition("#")[2] if "#" in cell else ""
     if index is None:
-        return Kernel(cell, config=suffix)
+        return Kernel(cell, settings=parse_settings(suffix))
     return Kernel(cell, index=index, launch=suffix if "=" in suffix else "")
 
 

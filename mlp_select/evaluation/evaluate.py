@@ -9,6 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.coverage import efficiency_table
 from mlp_select.errors import InputError
 from mlp_select.evaluation.scores import (
     LIBRARY_DEFAULT,
@@ -25,29 +26,23 @@ from mlp_select.evaluation.scores import (
 )
 from mlp_select.model.selector import Selector, logit_positions
 from mlp_select.problems.sizes import find_rows
-from mlp_select.problems.space import Space
 from mlp_select.rocm.matching import gridbased_picks
 from mlp_select.storage.library import Library
-from mlp_select.training.pruning import efficiency_table
 
 _OTHER_CATEGORY = 100  # In octaves: a neighbour of another category is the very last resort.
 
 
-def _coordinates(sizes: np.ndarray, space: Space) -> np.ndarray:
-    """Return points whose distances say how unlike two problems are."""
-    if space.is_gemm:
-        return np.log2(sizes)
-    is_category = [bool(dimension.categories) for dimension in space.dimensions]
-    return np.where(is_category, _OTHER_CATEGORY * sizes, np.log2(1.0 + sizes))
-
-
 def baseline_outcomes(train: Benchmarks, test: Benchmarks) -> dict[str, Outcomes]:
     """Let each baseline learn from `train` and pick for `test`, which has the same kernels."""
+
+    def points(table: Benchmarks) -> np.ndarray:
+        return table.space.points(table.sizes, category_octaves=_OTHER_CATEGORY)
+
     efficiency, weights = efficiency_table(train, np.arange(len(train.solutions)))
-    winner, neighbours = train.winners, KDTree(_coordinates(train.sizes, train.space))
+    winner, neighbours = train.winners, KDTree(points(train))
     picks = {
         "best_single": np.full(len(test.sizes), (weights @ efficiency).argmax()),
-        "nearest": winner[neighbours.query(_coordinates(test.sizes, test.space))[1]],
+        "nearest": winner[neighbours.query(points(test))[1]],
     }
     if train.space.is_gemm:
         picks["gridbased"] = gridbased_picks(train.sizes, winner, train.solutions, test.sizes)

@@ -25,9 +25,9 @@ from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector
-from mlp_select.problems.kernel import BENCH_WORKSPACE
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.space import Space
+from mlp_select.problems.workspace import BENCH_WORKSPACE
 from mlp_select.rocm.logic_writer import export_errors
 from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.rocm.stock.folder import (
@@ -99,7 +99,11 @@ def summarise_library(
     """
     deployment = _deployment(stock, install)
     given = parse_problem(problem_type, gpu)
-    architectures = [stock.architecture(given.gpu)] if given.gpu else list(stock.folders)
+    architectures = (
+        [stock.architecture(given.device.architecture)]
+        if given.device.architecture
+        else list(stock.folders)
+    )
     wanted = Problem(given.transposes, given.types).on(cu_count=given.device.cu_count)
     shards = [x for architecture in architectures for x in _shards(stock, architecture, wanted)]
     counts = {x["shard"]: x["kernels"] or 0 for x in shards}

@@ -20,14 +20,13 @@ import numpy as np
 
 from mlp_select.data.readers.size_list import parse_size
 from mlp_select.errors import InputError, option, quote
-from mlp_select.model import numpy_pick
 from mlp_select.model.pick_rule import NONE
 from mlp_select.model.selector import Selector, logit_positions
-from mlp_select.problems.kernel import BENCH_WORKSPACE, as_bytes
 from mlp_select.problems.predicates import can_run, passes
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import DIMENSIONS, as_int32, as_sizes, clamp, label
 from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.workspace import BENCH_WORKSPACE, as_bytes
 from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.rocm.stock.folder import NoSuchProblem, open_library
 from mlp_select.storage.folder import is_selector_folder, load_folder
@@ -165,7 +164,7 @@ def _explain(
     record: PickRecord, selector: Selector, row: Sequence[int], ranked: Sequence[int]
 ) -> None:
     """Add the scores of the ranked kernels, and the nearest measured problems, to a record."""
-    (logits,) = numpy_pick.logits(selector, row)
+    (logits,) = selector.in_numpy.logits(row)
     record["logits"] = scores = logits[ranked].tolist()
     record["margin"] = scores[0] - scores[1] if len(ranked) > 1 else None
     record["nearest"] = _nearest(selector, row)
@@ -178,8 +177,8 @@ def _picks_and_rankings(
 ) -> Iterator[tuple[int, list[int]]]:
     """Yield the position of each problem's pick, and those of its ranked kernels."""
     for part in np.array_split(problems, 1 + len(problems) // _ROWS_AT_ONCE):
-        picks = logit_positions(selector, numpy_pick.pick(selector, part))
-        rankings = logit_positions(selector, numpy_pick.top_k(selector, part, top))
+        picks = logit_positions(selector, selector.in_numpy.pick(part))
+        rankings = logit_positions(selector, selector.in_numpy.top_k(part, top))
         for pick, ranking in zip(picks.tolist(), rankings.tolist(), strict=True):
             yield pick, [position for position in ranking if position != NONE]
 

@@ -17,11 +17,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.coverage import efficiency_table, greedy
 from mlp_select.evaluation.scores import LIBRARY_DEFAULT, SELECTOR, TITLES, Evaluation
-from mlp_select.problems.kernel import UNKNOWN_SHAPE, Kernel, KernelShape
+from mlp_select.problems.dimensions import Dimension
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.settings import UNKNOWN_SHAPE, KernelShape
 from mlp_select.problems.sizes import CLAMP, DIMENSIONS
-from mlp_select.problems.space import Dimension
-from mlp_select.training import pruning
 
 COLOURS = ("#0b62c4", "#d9822b", "#2a9d6f", "#8a63c9", "#c94f7c", "#6d9dc5", "#8c6d31", "#b8b400")
 GREY = "#9aa1a9"
@@ -68,10 +69,8 @@ def distribution(evaluation: Evaluation) -> str:
 
 def kernel_curve(benchmarks: Benchmarks, kept: int) -> str:
     """Draw the best that any picker could do, against the number of kernels that it has."""
-    efficiency, weights = pruning.efficiency_table(benchmarks, np.arange(len(benchmarks.solutions)))
-    chosen = pruning.greedy(
-        efficiency, weights, [int((weights @ efficiency).argmax())], max(kept, 32)
-    )
+    efficiency, weights = efficiency_table(benchmarks, np.arange(len(benchmarks.solutions)))
+    chosen = greedy(efficiency, weights, [int((weights @ efficiency).argmax())], max(kept, 32))
     reach = weights @ np.maximum.accumulate(efficiency[:, chosen], axis=1)
     axes = new_axes()
     axes.plot(np.arange(1, len(reach) + 1), reach, color=COLOURS[0], marker="o", markersize=3)

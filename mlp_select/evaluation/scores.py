@@ -15,7 +15,6 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, Rows, efficiency_of
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
 from mlp_select.errors import InputError, first_few, option
-from mlp_select.model import numpy_pick
 from mlp_select.model.pick_rule import NONE
 from mlp_select.model.selector import Picker, Selector, logit_positions
 from mlp_select.problems.kernel import Kernel, match
@@ -96,17 +95,17 @@ def selector_outcomes(selector: Selector, benchmarks: Benchmarks) -> Outcomes:
     """Return a selector's outcomes. It picks in NumPy, since compiling would take longer."""
     sizes = in_space_of(selector, benchmarks).sizes
     # A problem of a category that the selector does not know gets no pick.
-    is_known = selector.space.is_valid(sizes) | selector.space.is_gemm
+    is_known = selector.space.is_valid(sizes)
     sizes = np.where(is_known[:, None], sizes, 0)
 
     def of(indices: np.ndarray) -> Outcomes:
         positions = np.where(is_known, logit_positions(selector, indices), NONE)
         return outcomes(benchmarks, selector.solutions, positions)
 
-    ranked = _in_parts(partial(numpy_pick.top_k, selector, k=max(TOP_K)), sizes).T
+    ranked = _in_parts(partial(selector.in_numpy.top_k, k=max(TOP_K)), sizes).T
     best_so_far = np.maximum.accumulate([of(indices).efficiency for indices in ranked])
     top_k = best_so_far[np.minimum(TOP_K, len(ranked)) - 1].T
-    return of(_in_parts(partial(numpy_pick.pick, selector), sizes))._replace(top_k=top_k)
+    return of(_in_parts(selector.in_numpy.pick, sizes))._replace(top_k=top_k)
 
 
 _RESAMPLES = 400  # This many put ten resamples beyond each end of a 95% interval.

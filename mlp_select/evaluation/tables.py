@@ -10,7 +10,8 @@ import numpy as np
 
 from mlp_select.evaluation.scores import LIBRARY_DEFAULT, PLAIN, SELECTOR, TITLES, Evaluation, Score
 from mlp_select.model.selector import Selector
-from mlp_select.problems.space import Space, Value
+from mlp_select.problems.dimensions import Value
+from mlp_select.problems.space import Space
 from mlp_select.storage.library import Library
 
 _FIGURES = {

@@ -19,14 +19,14 @@ from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.exporters.deploy.placement import Overrides, overrides_of
 from mlp_select.exporters.deploy.tiers import trusted_boxes
-from mlp_select.model import numpy_pick
 from mlp_select.model.network import Box
 from mlp_select.model.selector import Selector, require_gemm
 from mlp_select.problems import epilogue
-from mlp_select.problems.kernel import Kernel, KernelKey, match, without_indices, workspace_of
+from mlp_select.problems.kernel import Kernel, KernelKey, match, without_indices
 from mlp_select.problems.predicates import can_run
 from mlp_select.problems.problem_type import Problem, revisions_agree
 from mlp_select.problems.sizes import Size, as_int32
+from mlp_select.problems.workspace import workspace_of
 from mlp_select.rocm.call import Call
 from mlp_select.rocm.stock.folder import StockLibrary, completed
 from mlp_select.rocm.stock.lookup import Lookup, find_kernels
@@ -162,7 +162,7 @@ class Chooser:
         is_handed_back = size in self._overrides.keep_stock or any(x.holds(size) for x in barred)
         if is_handed_back or not any(x.holds(size) for x in self._trusted):
             return None
-        order = np.argsort(-numpy_pick.logits(self.selector, [size])[0], kind="stable")
+        order = np.argsort(-self.selector.in_numpy.logits([size])[0], kind="stable")
         choices = (self._choice(self._network_kernels[i], size, timed=False) for i in order)
         return next(filter(None, choices), None)
 

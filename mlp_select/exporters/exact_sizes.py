@@ -28,8 +28,8 @@ from mlp_select.exporters.override import (
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector
 from mlp_select.problems import epilogue
-from mlp_select.problems.kernel import BENCH_WORKSPACE, LEAST_WORKSPACE, as_bytes
 from mlp_select.problems.problem_type import Problem, revisions_agree
+from mlp_select.problems.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, as_bytes
 from mlp_select.rocm.call import Call
 from mlp_select.rocm.stock.folder import open_library
 from mlp_select.workloads.sources import text_files
@@ -79,7 +79,7 @@ def _choosers(selectors: Named, library: PathLike | None, workspace: int) -> lis
         raise InputError("\n".join(faults))
     for fault in faults:
         log.warning("%s; it is left out", fault)
-    if len(gpus := {x.problem.gpu for x in found} - {""}) > 1:
+    if len(gpus := {x.problem.device.architecture for x in found} - {""}) > 1:
         raise InputError(
             f"a file serves one GPU, but the selectors are for {', '.join(sorted(gpus))}"
         )

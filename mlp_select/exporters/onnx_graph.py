@@ -116,6 +116,7 @@ def _stack(columns: Sequence[GraphValue]) -> GraphValue:
 XP = SimpleNamespace(
     argmax=_argmax,
     float32=lambda x: x.astype(np.float32),
+    int32=lambda x: x,  # The problems are in int32 already.
     floor=lambda x: x.apply("Floor"),
     log=lambda x: x.apply("Log"),
     log2=lambda x: x.apply("Log") / math.log(2),

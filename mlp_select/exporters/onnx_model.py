@@ -33,12 +33,11 @@ def _pick_and_logits(selector: Selector, problems: GraphValue) -> tuple[GraphVal
     from mlp_select.exporters.onnx_graph import ONNX, XP
 
     parts, space = portable(selector), selector.space
-    lowest = int(space.is_gemm)
-    in_range = problems >= lowest
+    in_range = problems >= space.lowest
     if not space.is_gemm:
         in_range &= problems <= [dimension.largest for dimension in space.dimensions]
-    narrow = XP.where(in_range, problems, lowest)
-    if space.is_gemm:  # This is `gemm.sizes.as_int32`.
+    narrow = XP.where(in_range, problems, space.lowest)
+    if space.is_gemm:  # This is `problems.sizes.as_int32`.
         folded = narrow % (_LOW_BITS + 1) + (INT32_MAX - _LOW_BITS)
         narrow = XP.where(narrow <= INT32_MAX, narrow, folded)
     dimensions, verdicts = (

@@ -69,7 +69,7 @@ def override_row(call: Call, choice: Choice) -> OverrideRow | None:
         "hipblaslt-gflops": f"{speed:.6g}",
         "us": f"{2e-3 * math.prod(call.size) / speed if speed else 0:.6g}",
         "solution_index": choice.kernel.index,
-        "gcnarchname": call.problem.gpu or "unknown",
+        "gcnarchname": call.problem.device.architecture or "unknown",
         "cus": call.problem.device.cu_count or 0,
     }
     row = ",".join(_field(name, fields.get(name.lower(), 0)) for name in TUNING_FILE_COLUMNS)

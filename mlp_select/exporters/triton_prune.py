@@ -13,12 +13,12 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.model import numpy_pick
 from mlp_select.model.pick_rule import NONE
 from mlp_select.model.selector import Selector, logit_positions
-from mlp_select.problems.kernel import Kernel, shape_of
+from mlp_select.problems.dimensions import Dimension, Value
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.settings import shape_of
 from mlp_select.problems.sizes import INT32_MAX
-from mlp_select.problems.space import Dimension, Value
 
 DTYPES = "dtypes"  # The name of the dimension that holds the types of all tensor arguments.
 
@@ -231,7 +231,7 @@ def triton_pruner(
         if description not in owners_of:
             owners_of[description] = _owners(selector.solutions, configs)
         owners = owners_of[description]
-        ranked = logit_positions(selector, numpy_pick.top_k(selector, size, len(selector.table))[0])
+        ranked = logit_positions(selector, selector.in_numpy.top_k(size, len(selector.table))[0])
         usable = {x for x in owners if x != NONE and selector.kernels[x] not in masked}
         best = [position for position in ranked.tolist() if position in usable][:keep]
         kept = [

@@ -58,8 +58,10 @@ def check_build(validators: Mapping[str, str], chooser: Chooser) -> None:
         )
     problem = chooser.problem
     theirs = plain_architecture(validators.get("GCN_ARCH_NAME", ""))
-    if theirs and problem.gpu not in ("", theirs):
-        raise InputError(f"the selector is for {problem.gpu}, the validators for {theirs}")
+    if theirs and problem.device.architecture not in ("", theirs):
+        raise InputError(
+            f"the selector is for {problem.device.architecture}, the validators for {theirs}"
+        )
     revision = validators.get("HIPBLASLT_VERSION", "").partition("-")[2]
     builds = {"hipBLASLt": (problem.device.revision, revision)}
     kernels = chooser.timings.solutions if chooser.timings else ()
@@ -78,7 +80,7 @@ def _type_names(call: Call) -> list[str | None]:
     types = operand_arguments(call.problem, call.arguments)
     names = [types[f"{operand}_type"] for operand in "abd"]
     names.append(call.arguments.get("bias_type", types["d_type"]))
-    return [_TYPES.get(bench_spelling(name, call.problem.gpu)) for name in names]
+    return [_TYPES.get(bench_spelling(name, call.problem.device.architecture)) for name in names]
 
 
 def key_of(call: Call, validators: Mapping[str, str]) -> Key | None:

@@ -20,8 +20,8 @@ from mlp_select.data.readers.vllm import (
     FAMILY,
     PREDICTIONS,
     UNQUANTIZED,
+    Entry,
     FileName,
-    Settings,
     TunedFile,
 )
 from mlp_select.errors import InputError, first_few, option, quote, within
@@ -66,7 +66,7 @@ class TunedEntry(NamedTuple):
 
     file: FileName
     tokens: int
-    settings: Settings
+    settings: Entry
     is_measured: bool  # They won a timing of this shape and count on this device.
 
 
@@ -81,7 +81,7 @@ def _dimension_of(selector: Selector) -> dict[str, str]:
     return roles
 
 
-def _settings(kernel: Kernel, problem: Problem) -> Settings:
+def _settings(kernel: Kernel, problem: Problem) -> Entry:
     """Return a kernel's settings in vLLM's spelling and order. vLLM passes each to the kernel."""
     named = {_SPELLING.get(x.lower(), x): y for x, y in kernel.settings.items() if y is not None}
     if problem.family != FAMILY:  # What came from vLLM's own files suits it.
@@ -105,9 +105,16 @@ def _device_name(name: str) -> str:
 def _timed_device(problem: Problem, stated: object) -> str:
     """Return the name of the GPU that was timed, or "" if only its architecture is known."""
     if problem.family == FAMILY and not stated:
-        return problem.gpu
-    name = str(stated or (problem.model if problem.gpu.startswith("gfx") else problem.gpu))
-    if re.fullmatch(r"MI\d+[A-Z]?", name := name or problem.model):
+        return problem.device.architecture
+    name = str(
+        stated
+        or (
+            problem.device.model
+            if problem.device.architecture.startswith("gfx")
+            else problem.device.architecture
+        )
+    )
+    if re.fullmatch(r"MI\d+[A-Z]?", name := name or problem.device.model):
         name = f"AMD Instinct {name}"
     return _device_name(name) if name and not name.startswith("gfx") else ""
 

@@ -1,7 +1,4 @@
-"""Keeping two runs from writing to one file or folder at the same time.
-
-Writing a file or a folder whole or not at all, whatever interrupts it.
-"""
+"""Writing a file or a folder whole or not at all, and keeping two runs from writing at once."""
 
 import ctypes
 import errno

@@ -1,7 +1,4 @@
-"""Opening a file, plain or compressed, within the size limits.
-
-The fields of a line of text: splitting it, and reading names and numbers from the parts.
-"""
+"""Reading text: opening a file within the size limits, and the fields and numbers of its lines."""
 
 import csv
 import gzip

@@ -1,10 +1,10 @@
-"""Reading YAML into plain data, from the events of libyaml's parser.
+"""Reading and writing YAML.
 
-Building the values here is what makes limits on nesting and aliases possible, and it is several
-times faster than PyYAML's constructors. No tag can run code. Scalars are typed as Tensile types
-them: `1e-05` is a number, and `on` and dates are text.
+The reader builds plain data from the events of libyaml's parser. That is what makes limits on
+nesting and aliases possible, and it is several times faster than PyYAML's constructors. No tag can
+run code. Scalars are typed as Tensile types them: `1e-05` is a number, and `on` and dates are text.
 
-Writing YAML that PyYAML, Tensile's loader and our own all read back with the same types.
+What is written reads back with the same types in PyYAML, in Tensile's loader and in our own.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The residual MLP of Tensile: its weights, its forward pass and its Flax module.
+"""The model: Tensile's residual MLP, its Flax module, and the `Selector` that picks with it.
 
-The selector, and picking kernels with it in JAX and in NumPy.
+Start reading at `flax_module.py`, or at `network.py` for the same network on plain arrays.
 """

@@ -1,6 +1,6 @@
-"""Tensile's StandardScaler, ResBlock and MLPNet as Flax NNX modules. A DenseLayer is `nnx.Linear`.
+"""Tensile's StandardScaler, ResBlock and MLPNet as Flax NNX modules.
 
-The modules hold the weights as Flax variables. Their arithmetic is that of `forward.py`.
+Tensile's DenseLayer is `nnx.Linear`.
 """
 
 from collections.abc import Sequence
@@ -13,17 +13,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from mlp_select.errors import InputError
-from mlp_select.model.jax_forward import JAX
-from mlp_select.model.network import (
-    Array,
-    Block,
-    Layer,
-    Network,
-    apply_block,
-    apply_layer,
-    standardise,
-)
-from mlp_select.problems.space import GEMM, Space, feature_count, features_of
+from mlp_select.model.network import Array, Block, Layer, Network, res_block, run_layers
+from mlp_select.problems.space import GEMM, Space
 
 _LAST_LAYER_GAIN = 0.1  # The last layer starts small, so that the first logits are about equal.
 
@@ -81,7 +72,8 @@ class StandardScaler(nnx.Module):
         self.scale = Fixed(jax.device_put(scale))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return standardise(self.mean[...], self.scale[...], x, JAX)
+        mean, scale = (jnp.broadcast_to(vector[...], x.shape) for vector in (self.mean, self.scale))
+        return (x - mean) / scale
 
 
 class ResBlock(nnx.Module):
@@ -97,7 +89,7 @@ class ResBlock(nnx.Module):
         return Block(_weights(self.linear1), _weights(self.linear2), _weights(self.res))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return apply_block(self.weights(), x, JAX)
+        return res_block(x, self.linear1, self.linear2, self.res, nnx.relu)
 
 
 class MLPNet(nnx.Module):
@@ -151,7 +143,7 @@ class MLPNet(nnx.Module):
                 features are not scaled.
             space: The space of the problems.
         """
-        network = random_network(feature_count(space), blocks, kernels, seed=seed)
+        network = random_network(space.feature_count, blocks, kernels, seed=seed)
         return cls(network._replace(mean=scaler[0], scale=scaler[1]) if scaler else network, space)
 
     def weights(self) -> Network:
@@ -159,18 +151,9 @@ class MLPNet(nnx.Module):
         blocks = tuple(block.weights() for block in self.res_blocks)
         return Network(self.scaler.mean[...], self.scaler.scale[...], blocks, _weights(self.dense))
 
-    def set_head(self, blocks: Sequence[Block], dense: Layer) -> None:
-        """Replace the last blocks and the final layer with these weights."""
-        for position, block in enumerate(blocks, len(self.res_blocks) - len(blocks)):
-            self.res_blocks[position] = ResBlock(block)
-        self.dense = _linear(dense)
-
     def from_features(self, x: jax.Array) -> jax.Array:
         """Return the logits for features that are already computed."""
-        x = self.scaler(x)
-        for block in self.res_blocks:
-            x = block(x)
-        return apply_layer(_weights(self.dense), x, JAX)
+        return run_layers([self.scaler, *self.res_blocks, self.dense], x)
 
     def __call__(self, sizes: ArrayLike) -> jax.Array:
         """Return the logits `[..., kernels]` for encoded problems `[..., dimensions]`.
@@ -180,12 +163,12 @@ class MLPNet(nnx.Module):
         """
         if self.space is None:
             return self.from_features(jnp.asarray(sizes))
-        if self.scaler.mean.shape != (feature_count(self.space),):
+        if self.scaler.mean.shape != (self.space.feature_count,):
             raise InputError(
                 f"the network is not one for problems {self.space}; "
                 "use MLPNet(selector.network, selector.space)"
             )
-        return self.from_features(features_of(self.space, sizes, jnp))
+        return self.from_features(self.space.feature_rows(sizes, jnp))
 
 
 def random_network(

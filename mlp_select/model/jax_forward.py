@@ -1,11 +1,7 @@
-"""The operations of the forward pass in JAX, in two layouts.
+"""The forward pass in JAX for large batches: its layout, and first blocks without their zeros.
 
-Products use the highest precision, because the default of GPUs and TPUs changes picks.
-
-A network's first blocks without their zeros, for large batches on a CPU.
-
-This is a special case of `forward.apply_block`. A constructed encoder is nearly all zeros, and
-skipping them makes `pick` 1.6 times as fast for a network of 7,000 multiply-adds.
+A sparse block is a special case of `network.res_block`. A constructed encoder is nearly all zeros,
+and on a CPU skipping them makes `pick` 1.6 times as fast for a network of 7,000 multiply-adds.
 
 A unit is a short sum of weighted rows of `[units, problems]`. Units with about as many terms form a
 group, which XLA turns into one vectorised loop. Writing out each unit apart is hardly faster, and
@@ -13,7 +9,6 @@ takes up to three times as long to compile.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -23,25 +18,16 @@ import numpy as np
 from mlp_select.model.network import Array, Block, Layer, Ops
 from mlp_select.model.sparsity import joined
 
-# Activations are `[..., units]`, as in Flax.
-JAX = Ops(
-    jnp,
-    stack=partial(jnp.stack, axis=-1),
-    matmul=partial(jnp.matmul, precision="highest"),
-    broadcast=lambda vector, x: jnp.broadcast_to(vector, x.shape),
-    relu=jax.nn.relu,
-)
-
 # Activations are `[units, ...]`. The layers are narrow and the problems many, so this layout fills
-# a CPU's vector lanes whatever the widths.
-JAX_UNITS_FIRST = Ops(
+# a CPU's vector lanes whatever the widths. Products use the highest precision, because the
+# default of GPUs and TPUs changes picks.
+UNITS_FIRST = Ops(
     jnp,
     stack=jnp.stack,
     matmul=lambda x, kernel: jnp.tensordot(kernel.T, x, axes=1, precision="highest"),
     broadcast=lambda vector, x: jax.lax.broadcast_in_dim(vector, x.shape, (0,)),
     relu=lambda x: jnp.where(x > 0, x, 0),  # One instruction, where `maximum` also tests for NaN.
 )
-
 
 # These are the most terms that a unit of each group has. More groups would pad less, but each
 # is compiled apart.
@@ -113,7 +99,7 @@ def _apply_group(group: _UnitGroup, x: jax.Array) -> jax.Array:
     total = jnp.asarray(group.bias[:, None])
     for rows, weights in zip(group.rows, group.weights, strict=True):
         total += weights[:, None] * _take(x, rows)
-    return JAX_UNITS_FIRST.relu(total)
+    return UNITS_FIRST.relu(total)
 
 
 def apply_sparse_block(block: SparseBlock, x: jax.Array) -> jax.Array:

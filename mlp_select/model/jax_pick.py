@@ -1,17 +1,15 @@
-"""Running a jitted function over any number of problems.
+"""A selector's `logits`, `pick` and `top_k` in JAX, for any number of problems.
 
 Problems on the host are cut into chunks and padded to one of a few lengths. So memory does not grow
 with problems times kernels, and the number of compiles is bounded. Large batches are split over the
 local devices.
-
-A selector's `logits`, `pick` and `top_k` in JAX.
 """
 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -20,18 +18,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
-from mlp_select.model.jax_forward import (
-    JAX_UNITS_FIRST,
-    SparseBlock,
-    apply_sparse_block,
-    sparse_blocks,
-)
-from mlp_select.model.network import Array, Network, Ranges, Shortcuts, forward
-from mlp_select.model.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.model.jax_forward import UNITS_FIRST, SparseBlock, apply_sparse_block, sparse_blocks
+from mlp_select.model.network import Array, Network, Ranges, layers_of, run_layers
+from mlp_select.model.pick_rule import NONE, Choices, pick_positions
+from mlp_select.model.pytrees import is_traced
 from mlp_select.model.sparsity import features_read, without_unused_units
 from mlp_select.problems.predicates import ANY_SIZE, Rule, can_run, passes, stack
 from mlp_select.problems.sizes import as_int32
-from mlp_select.problems.space import Space, split_dimensions
+from mlp_select.problems.space import Space
 
 # This takes a pytree of arrays and problems `[rows, dimensions]`, and returns `[rows, ...]`.
 RowFunction = Callable[[Any, jax.Array], jax.Array]
@@ -98,11 +92,6 @@ def _on_host(function: RowFunction, arrays: object, sizes: np.ndarray) -> np.nda
         return np.concatenate(list(pool.map(run, range(0, len(sizes), length))))
 
 
-def is_traced(tree: object) -> bool:
-    """Return whether a JAX transformation stands in for any of these arrays."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def over_sizes(function: RowFunction, arrays: object, sizes: Array) -> jax.Array:
     """Apply `function` to problems `[..., dimensions]`: checked NumPy arrays, or traced ones."""
     result: Array
@@ -163,17 +152,16 @@ def _argmax(scores: jax.Array) -> jax.Array:
 
 def _scores(arrays: _Arrays, problems: jax.Array) -> jax.Array:
     """Return the logits as `[kernels, rows]`."""
-    dimensions = split_dimensions(arrays.space, problems, jnp)
-    blocks = [partial(apply_sparse_block, block) for block in arrays.sparse]
-    shortcuts = Shortcuts(blocks, arrays.unread_features)
-    return forward(
-        arrays.network, arrays.space, dimensions, JAX_UNITS_FIRST, arrays.ranges, shortcuts
-    )
+    dimensions = arrays.space.split(problems, jnp)
+    features = arrays.space.features(dimensions, jnp)
+    for position in arrays.unread_features:  # Any values will do, and XLA drops the formula.
+        features[position] = features[0]
+    layers = layers_of(arrays.network, UNITS_FIRST, arrays.ranges, dimensions)
+    layers[1 : 1 + len(arrays.sparse)] = [partial(apply_sparse_block, x) for x in arrays.sparse]
+    return run_layers(layers, jnp.stack(features))
 
 
 def _is_valid(space: Space, problems: jax.Array) -> jax.Array:
-    if space.is_gemm:  # A size has no upper limit, because it is clamped.
-        return reduce(jnp.minimum, split_dimensions(space, problems, jnp)) >= 1
     return space.is_valid(problems.astype(jnp.promote_types(problems.dtype, jnp.int32)))
 
 
@@ -216,16 +204,9 @@ def _top_k(k: int) -> RowFunction:
 class JaxPicker:
     """A selector's arrays on the device, and the jitted functions of them."""
 
-    def __init__(
-        self,
-        network: Network,
-        space: Space,
-        ranges: Ranges | None,
-        rules: Sequence[Rule],
-        table: Sequence[int],
-    ) -> None:
-        indices, order = np.array(table, np.int32), runtime_order(table)
-        arrays = _Arrays(network, ranges, indices, order, _conditions(rules), space)
+    def __init__(self, network: Network, space: Space, ranges: Ranges | None, choices: Choices):
+        table, order, rules = choices
+        arrays = _Arrays(network, ranges, table, order, _conditions(rules), space)
         with jax.ensure_compile_time_eval():  # A caller's trace must not get into the cache.
             self._arrays = jax.device_put(arrays)
 
@@ -237,7 +218,7 @@ class JaxPicker:
             self._arrays,
             network=network,
             ranges=ranges,
-            sparse=sparse_blocks(network.blocks),
+            sparse=sparse_blocks(network.blocks[: ranges.block if ranges else None]),
             unread_features=tuple(np.flatnonzero(~features_read(network)).tolist()),
         )
         with jax.ensure_compile_time_eval():

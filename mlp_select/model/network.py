@@ -1,25 +1,11 @@
-"""The network's weights, as immutable arrays.
+"""Tensile's residual MLP: its weights as immutable arrays, and its forward pass.
 
-Inference uses these directly, because importing Flax also imports optax. `forward.py` runs them,
-and `flax_module.py` wraps them in NNX modules for training.
-
-Size ranges: how one network tells apart sizes that Tensile's clamp makes equal.
-
-A deployed library can hold a row for each range of sizes, each with its own copy of the network.
-Training gives one block an extra input for each range. That input is 0 or 1, so the copies differ
-only in the biases of that block.
-
-The forward pass, written once for NumPy, JAX, Flax and ONNX.
-
-Each function takes an `Ops`, which holds the few operations in which those libraries differ.
-`NUMPY` is defined here, JAX's are in `jax_ops.py`, and ONNX's in `exporters/onnx_graph.py`.
-
-Checking that weights form a network, before they are stored or exported and once they are read.
-
-The faults of Tensile's own files have other key paths, and are found by `tensile/validation.py`.
+Inference uses these arrays directly, because importing Flax also imports optax. The forward pass
+is written once, over layers that can be called. The Flax modules give it their `nnx.Linear`, and
+`layers_of` makes such layers from plain weights for NumPy, JAX and ONNX.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import le
@@ -32,7 +18,7 @@ from mlp_select.errors import raise_faults
 from mlp_select.model.pytrees import Pytree
 from mlp_select.problems.predicates import Number
 from mlp_select.problems.sizes import INT32_MAX, Size
-from mlp_select.problems.space import Space, feature_columns
+from mlp_select.problems.space import Space
 
 if TYPE_CHECKING:
     import jax
@@ -122,7 +108,10 @@ class Box(NamedTuple):
 class Ranges(Pytree):
     """Boxes that do not overlap, and what each adds to the biases of the block `block`.
 
-    A size in no box gets the plain network.
+    This is how one network tells apart sizes that Tensile's clamp makes equal. A deployed library
+    can hold a row for each box, each with its own copy of the network. Training gives one block an
+    extra input for each box. That input is 0 or 1, so the copies differ only in the biases of that
+    block. A size in no box gets the plain network.
     """
 
     _arrays = ("linear1", "res")
@@ -160,7 +149,10 @@ Tensor = Any  # An array of NumPy or JAX, or a value in an ONNX graph. They shar
 
 
 class Ops(NamedTuple):
-    """How one array library computes with activations, which hold a vector for each problem."""
+    """How one array library computes with activations, which hold a vector for each problem.
+
+    `NUMPY` is defined here, JAX's in `jax_forward.py`, and ONNX's in `exporters/onnx_graph.py`.
+    """
 
     xp: Any  # The namespace of elementwise functions, such as `numpy`.
     stack: Callable[[Sequence[Tensor]], Tensor]  # Joins one array for each unit into activations.
@@ -178,63 +170,55 @@ NUMPY = Ops(
 )
 
 
-def standardise(mean: Array, scale: Array, x: Tensor, ops: Ops = NUMPY) -> Tensor:
-    """Apply Tensile's StandardScaler to features."""
-    return (x - ops.broadcast(mean, x)) / ops.broadcast(scale, x)
+Step = Callable[[Tensor], Tensor]  # A layer that can be called.
 
 
-def apply_layer(layer: Layer, x: Tensor, ops: Ops = NUMPY) -> Tensor:
-    """Apply Tensile's DenseLayer."""
-    product = ops.matmul(x, layer.kernel)
-    return product + ops.broadcast(layer.bias, product)
+def res_block(x: Tensor, linear1: Step, linear2: Step, res: Step, relu: Step) -> Tensor:
+    """Apply Tensile's ResBlock."""
+    return relu(linear2(relu(linear1(x))) + res(x))
 
 
-def apply_block(
-    block: Block, x: Tensor, ops: Ops = NUMPY, shifts: Sequence[Tensor] | None = None
-) -> Tensor:
-    """Apply Tensile's ResBlock. `shifts` are added to the outputs of `linear1` and `res`."""
-    hidden, skip = apply_layer(block.linear1, x, ops), apply_layer(block.res, x, ops)
-    if shifts is not None:
-        hidden, skip = hidden + shifts[0], skip + shifts[1]
-    return ops.relu(apply_layer(block.linear2, ops.relu(hidden), ops) + skip)
-
-
-def _range_shifts(ranges: Ranges, size: Sequence[Tensor], ops: Ops) -> list[Tensor]:
-    inside = ops.stack([ops.xp.float32(box.holds(size)) for box in ranges.boxes])
-    return [ops.matmul(inside, biases) for biases in (ranges.linear1, ranges.res)]
-
-
-class Shortcuts(NamedTuple):
-    """Ways to spare work that hold for one network's weights only."""
-
-    blocks: Sequence[Callable[[Tensor], Tensor]] = ()  # Faster forms of the first blocks.
-    unread_features: Collection[int] = ()  # The features that no weight reads.
-
-
-_NO_SHORTCUTS = Shortcuts()
-
-
-def activations(
-    network: Network,
-    space: Space,
-    problem: Sequence[Tensor],
-    ops: Ops = NUMPY,
-    ranges: Ranges | None = None,
-    shortcuts: Shortcuts = _NO_SHORTCUTS,
-) -> Tensor:
-    """Return the outputs of the last block. `problem` holds one array for each dimension."""
-    features = feature_columns(space, problem, ops.xp)
-    for position in shortcuts.unread_features:  # Any values will do, and XLA drops the formula.
-        features[position] = features[0]
-    x = standardise(network.mean, network.scale, ops.stack(features), ops)
-    for number, block in enumerate(network.blocks):
-        if ranges is not None and number == ranges.block:
-            x = apply_block(block, x, ops, _range_shifts(ranges, problem, ops))
-        elif number < len(shortcuts.blocks):
-            x = shortcuts.blocks[number](x)
-        else:
-            x = apply_block(block, x, ops)
+def run_layers(layers: Iterable[Step], x: Tensor) -> Tensor:
+    """Apply layers one after another."""
+    for layer in layers:
+        x = layer(x)
     return x
+
+
+def _dense(layer: Layer, ops: Ops, shift: Tensor | None = None) -> Step:
+    """Return Tensile's DenseLayer with these weights. `shift` is added to its outputs."""
+
+    def apply(x: Tensor) -> Tensor:
+        product = ops.matmul(x, layer.kernel)
+        outputs = product + ops.broadcast(layer.bias, product)
+        return outputs if shift is None else outputs + shift
+
+    return apply
+
+
+def layers_of(
+    network: Network, ops: Ops, ranges: Ranges | None = None, size: Sequence[Tensor] = ()
+) -> list[Step]:
+    """Return the scaler, each block and the final layer. With `ranges`, they are for `size`."""
+
+    def scaler(x: Tensor) -> Tensor:
+        return (x - ops.broadcast(network.mean, x)) / ops.broadcast(network.scale, x)
+
+    def block_at(number: int, block: Block) -> Step:
+        hidden_shift = res_shift = None
+        if ranges is not None and number == ranges.block:
+            inside = ops.stack([ops.xp.float32(box.holds(size)) for box in ranges.boxes])
+            hidden_shift, res_shift = (ops.matmul(inside, x) for x in (ranges.linear1, ranges.res))
+        return partial(
+            res_block,
+            linear1=_dense(block.linear1, ops, hidden_shift),
+            linear2=_dense(block.linear2, ops),
+            res=_dense(block.res, ops, res_shift),
+            relu=ops.relu,
+        )
+
+    blocks = [block_at(number, block) for number, block in enumerate(network.blocks)]
+    return [scaler, *blocks, _dense(network.dense, ops)]
 
 
 def forward(
@@ -243,11 +227,10 @@ def forward(
     problem: Sequence[Tensor],
     ops: Ops = NUMPY,
     ranges: Ranges | None = None,
-    shortcuts: Shortcuts = _NO_SHORTCUTS,
 ) -> Tensor:
     """Return a logit for each kernel. `problem` holds one array for each dimension."""
-    x = activations(network, space, problem, ops, ranges, shortcuts)
-    return apply_layer(network.dense, x, ops)
+    features = ops.stack(space.features(problem, ops.xp))
+    return run_layers(layers_of(network, ops, ranges, problem), features)
 
 
 def named_arrays(network: Network) -> dict[str, Array]:

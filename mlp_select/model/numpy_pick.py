@@ -1,14 +1,11 @@
-"""A selector's `logits`, `pick` and `top_k` in NumPy, for problems `[rows, dimensions]`.
+"""A selector's picks in NumPy, for one problem or for up to some thousands.
 
-For up to some thousands of problems, this is over before JAX could be imported. The results equal
-the selector's own, except where rounding settles a near-tie.
+That is over before JAX could be imported. The results equal those of JAX, except where rounding
+settles a near-tie.
 
-The logits of one problem, in as few NumPy calls as possible.
-
-This is a special case of `forward.py`, kept because it is faster for a single problem,
-where the calls cost more than the arithmetic. `benchmarks/speed.py --only one_size` measures it.
-
-Picking for one problem, in NumPy. A call into JAX would cost more than the whole network.
+A single problem is the fast case. The calls into NumPy then cost more than the arithmetic, so
+`SingleForward` rearranges the network to make as few as possible. `benchmarks/speed.py --only
+one_size` measures it.
 """
 
 from __future__ import annotations
@@ -16,63 +13,23 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mlp_select.errors import InputError
 from mlp_select.model.network import NUMPY, Network, Ranges, forward
-from mlp_select.model.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.model.pick_rule import NONE, Choices, pick_positions
+from mlp_select.model.pytrees import is_traced
 from mlp_select.model.sparsity import features_read, joined, without_unused_units
 from mlp_select.problems.predicates import ANY_SIZE, Number, Rule, can_run, passes, stack
 from mlp_select.problems.sizes import INT32_MAX, as_int32
-from mlp_select.problems.space import PYTHON, Space, feature_columns
+from mlp_select.problems.space import PYTHON, Space
 
-if TYPE_CHECKING:
-    from mlp_select.model.selector import Selector
-
-
-def _dimensions(selector: Selector, problems: ArrayLike) -> tuple[np.ndarray, ...]:
-    rows = as_int32(selector.space.checked(problems))
-    return tuple(rows.reshape(-1, rows.shape[-1]).T)
-
-
-def _verdicts(check: Callable[..., Number], selector: Selector, problems: ArrayLike) -> np.ndarray:
-    """Return whether each kernel passes `check` for each problem, as `[rows, kernels]`."""
-    columns = [x[:, None] for x in _dimensions(selector, problems)]
-    if not selector.space.is_gemm:
-        return np.ones((len(columns[0]), len(selector.table)), bool)
-    return check(stack([kernel.rule for kernel in selector.solutions]), columns)
-
-
-def _indices(selector: Selector, positions: np.ndarray) -> np.ndarray:
-    return np.where(positions == NONE, NONE, np.array(selector.table)[positions])
-
-
-def logits(selector: Selector, problems: ArrayLike) -> np.ndarray:
-    """Return the network's scores, `[rows, kernels]`."""
-    dimensions = _dimensions(selector, problems)
-    return forward(selector.network, selector.space, dimensions, NUMPY, selector.ranges)
-
-
-def pick(selector: Selector, problems: ArrayLike) -> np.ndarray:
-    """Return each problem's solution index, or -1 where no kernel accepts it."""
-    scores, accepts = logits(selector, problems), _verdicts(passes, selector, problems)
-    return _indices(selector, pick_positions(scores, accepts, runtime_order(selector.table))[:, 0])
-
-
-def top_k(selector: Selector, problems: ArrayLike, k: int) -> np.ndarray:
-    """Return the best-scored solutions that can run each problem, `[rows, k]`, padded with -1."""
-    runs = _verdicts(can_run, selector, problems)
-    scores = np.where(runs, logits(selector, problems), -np.inf)
-    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    return _indices(selector, np.where(np.take_along_axis(runs, best, axis=1), best, NONE))
-
-
-_MOST_FOLDED_MEAN = (
-    32  # A mean of this many scales costs 5 of float32's 24 bits if it is folded in.
-)
+# A mean of this many scales costs 5 of float32's 24 bits if it is folded in.
+_MOST_FOLDED_MEAN = 32
 
 _Product = Callable[..., np.ndarray]  # It takes a vector, and perhaps an array for the result.
 _Step = tuple[_Product, np.ndarray, np.ndarray, np.ndarray]  # A product, source, target and zeros.
@@ -140,7 +97,7 @@ class SingleForward:
     def logits(self, problem: Sequence[int]) -> np.ndarray:
         """Return the logits of one encoded problem, which is given as Python ints."""
         features, steps, last = self._units.parts
-        self._write(features, 0, *feature_columns(self._space, problem, PYTHON))
+        self._write(features, 0, *self._space.features(problem, PYTHON))
         if self._mean is not None:
             features -= self._mean
         box, fmax = None if self._ranges is None else self._ranges.box_of(problem), np.fmax
@@ -166,8 +123,17 @@ def encode_arguments(
     ):
         return m, n, count, k
     given = {"m": m, "n": n, "k": k, "batch": batch}
-    row = space.row({name: value for name, value in given.items() if value is not None} | others)
-    return as_int32(np.array(row)).tolist() if space.is_gemm else row
+    given = {name: value for name, value in given.items() if value is not None} | others
+    try:
+        row = space.row(given)
+    except (TypeError, InputError):
+        if is_traced(given):
+            raise InputError(
+                "`select`, `settings` and `ranking` need a problem that is known while JAX traces, "
+                "such as an array's shape; for a traced problem, use `pick`"
+            ) from None
+        raise
+    return row if max(row) <= INT32_MAX else as_int32(np.array(row)).tolist()
 
 
 def _accepts(rule: Rule, size: Sequence[int]) -> bool:
@@ -176,37 +142,62 @@ def _accepts(rule: Rule, size: Sequence[int]) -> bool:
     return rule == ANY_SIZE or passes(rule, numbers)
 
 
-class SinglePicker:
-    """A selector's picks for one encoded problem. `rules` is empty if no kernel has conditions."""
+class NumpyPicker:
+    """A selector's picks. Batches are encoded problems `[rows, dimensions]`."""
 
-    def __init__(
-        self,
-        network: Network,
-        space: Space,
-        ranges: Ranges | None,
-        rules: Sequence[Rule],
-        table: Sequence[int],
-    ) -> None:
-        self._logits = SingleForward(network, space, ranges).logits
-        self._space, self._rules, self._order = space, rules, runtime_order(table)
-        self._stacked_rules = stack(rules or [ANY_SIZE] * len(table))
+    def __init__(self, network: Network, space: Space, ranges: Ranges | None, choices: Choices):
+        self._network, self._space, self._ranges = network, space, ranges
+        self._table, self._order, self._rules = choices
+        self._stacked_rules = stack(self._rules or [ANY_SIZE])
+
+    def _dimensions(self, problems: ArrayLike) -> list[np.ndarray]:
+        rows = as_int32(self._space.checked(problems))
+        return list(rows.reshape(-1, rows.shape[-1]).T)
+
+    def _verdicts(self, check: Callable[..., Number], problems: ArrayLike) -> np.ndarray:
+        """Return whether each kernel passes `check` for each problem, as `[rows, kernels]`."""
+        columns = [x[:, None] for x in self._dimensions(problems)]
+        if not self._rules:
+            return np.ones((len(columns[0]), len(self._table)), bool)
+        return check(self._stacked_rules, columns)
+
+    def _indices(self, positions: np.ndarray) -> np.ndarray:
+        return np.where(positions == NONE, NONE, self._table[positions])
+
+    def logits(self, problems: ArrayLike) -> np.ndarray:
+        """Return the network's scores, `[rows, kernels]`."""
+        return forward(self._network, self._space, self._dimensions(problems), NUMPY, self._ranges)
+
+    def pick(self, problems: ArrayLike) -> np.ndarray:
+        """Return each problem's solution index, or -1 where no kernel accepts it."""
+        accepts = self._verdicts(passes, problems)
+        return self._indices(pick_positions(self.logits(problems), accepts, self._order)[:, 0])
+
+    def top_k(self, problems: ArrayLike, k: int) -> np.ndarray:
+        """Return the best-scored solutions that can run, as `[rows, k]`, padded with -1."""
+        runs = self._verdicts(can_run, problems)
+        scores = np.where(runs, self.logits(problems), -np.inf)
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+        return self._indices(np.where(np.take_along_axis(runs, best, axis=1), best, NONE))
+
+    @cached_property
+    def _single_logits(self) -> Callable[[Sequence[int]], np.ndarray]:
+        return SingleForward(self._network, self._space, self._ranges).logits
 
     def position(self, problem: Sequence[int]) -> int:
-        """Return the position of the logit that is picked."""
-        logits = self._logits(problem)
+        """Return the position of the logit that is picked for one problem."""
+        logits = self._single_logits(problem)
         top = int(logits.argmax())
         if not self._rules or _accepts(self._rules[top], problem):
             return top
-        accepts = passes(self._stacked_rules, list(np.array(problem, np.int32)))
-        position = pick_positions(logits[None], accepts[None], self._order).item()
+        position = pick_positions(logits[None], self._verdicts(passes, problem), self._order).item()
         if position == NONE:
             raise InputError(f"no kernel accepts the size {self._space.label(problem)}")
         return position
 
     def ranking(self, problem: Sequence[int]) -> list[int]:
-        """Return the positions of the kernels that can run the problem, best first."""
-        positions = np.argsort(-self._logits(problem), kind="stable")
+        """Return the positions of the kernels that can run one problem, best first."""
+        positions = np.argsort(-self._single_logits(problem), kind="stable")
         if self._rules:
-            runs = can_run(self._stacked_rules, list(np.array(problem, np.int32)))
-            positions = positions[runs[positions]]
+            positions = positions[self._verdicts(can_run, problem)[0, positions]]
         return positions.tolist()

@@ -10,17 +10,16 @@ is reached: then it is swapped to a place behind the second, and the second is t
 
 Where no kernel has size conditions, as in every space but Tensile's, this is a plain argmax.
 `exporters/c_header.h.jinja` repeats the rule in C.
-
-What a network's logits say about each kernel's efficiency.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlp_select.model.network import Tensor
+from mlp_select.problems.predicates import ANY_SIZE, Rule
 
 NONE = -1  # The pick for a problem that no kernel can run.
 
@@ -28,6 +27,20 @@ NONE = -1  # The pick for a problem that no kernel can run.
 def runtime_order(table: Sequence[int]) -> np.ndarray:
     """Return the positions of the logits in the order of the runtime's list."""
     return np.argsort(table).astype(np.int32)
+
+
+class Choices(NamedTuple):
+    """What the rule needs to know about a selector's kernels, in the order of the logits."""
+
+    table: np.ndarray  # Each kernel's solution index.
+    order: np.ndarray  # The positions of the kernels in the order of the runtime's list.
+    rules: tuple[Rule, ...]  # Each kernel's size conditions, or nothing if no kernel has any.
+
+
+def choices_of(table: Sequence[int], rules: Sequence[Rule]) -> Choices:
+    """Return the choices among kernels with these solution indices and size conditions."""
+    conditions = tuple(rules) if set(rules) - {ANY_SIZE} else ()
+    return Choices(np.array(table, np.int32), runtime_order(table), conditions)
 
 
 def pick_positions(logits: Tensor, accepts: Tensor, order: Any, xp: Any = np) -> Tensor:

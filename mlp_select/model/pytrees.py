@@ -8,6 +8,7 @@ the array fields and then a dict whose only key holds the other fields: JAX trea
 """
 
 import dataclasses
+import sys
 from abc import ABCMeta
 from collections import namedtuple
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -36,6 +37,12 @@ class _Static:
 
     def __hash__(self) -> int:
         return 0  # Each instance is alone in its dict, so a real hash would only cost time.
+
+
+def is_traced(tree: object) -> bool:
+    """Return whether a JAX transformation, such as `jit`, stands in for any of these arrays."""
+    jax = sys.modules.get("jax")
+    return jax is not None and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def _holds_results(arrays: object) -> bool:

@@ -1,17 +1,12 @@
-"""What a selector remembers of its training.
-
-`Picker`: what a trained selector and a stock library have in common.
-
-The selector: a network, the kernels that it chooses among, and the space of its problems.
-"""
+"""`Selector`: a network, the kernels that it chooses among, and the space of its problems."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, SupportsInt
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,11 +14,10 @@ from numpy.typing import ArrayLike
 from mlp_select.errors import InputError, option, quote
 from mlp_select.model.metadata import Metadata
 from mlp_select.model.network import Network, Ranges
-from mlp_select.model.numpy_pick import SinglePicker, encode_arguments
-from mlp_select.model.pick_rule import NONE
-from mlp_select.model.pytrees import Pytree
+from mlp_select.model.numpy_pick import NumpyPicker, encode_arguments
+from mlp_select.model.pick_rule import NONE, Choices, choices_of
+from mlp_select.model.pytrees import Pytree, is_traced
 from mlp_select.problems.kernel import Kernel
-from mlp_select.problems.predicates import ANY_SIZE, Rule
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.space import GEMM, Space
 
@@ -48,7 +42,7 @@ class Provenance:
         loss: The name of the user's own loss function, if there was one.
         encoder_blocks: How many of the first blocks were constructed, and not trained.
         masked: The excluded kernels that stay in the table but never win.
-        overrides: What `deploy` must do at particular sizes. See `exporters/deploy/overrides.py`.
+        overrides: What `deploy` must do at particular sizes. See `exporters/deploy/placement.py`.
         dimensions: The length of a row of `sizes`. A selector sets it from its space.
     """
 
@@ -102,7 +96,7 @@ class Picker(Protocol):
     def pick(self, sizes: ArrayLike) -> Any:
         """Return a solution index for each problem, or -1 where there is none."""
 
-    def name(self, index: SupportsInt) -> str:
+    def name(self, index: ArrayLike) -> Any:
         """Return the name of the kernel with this solution index."""
 
 
@@ -112,6 +106,32 @@ def logit_positions(picker: Picker, indices: ArrayLike) -> np.ndarray:
     order = np.argsort(table)
     positions = order[np.searchsorted(table[order], indices).clip(max=len(table) - 1)]
     return np.where(table[positions] == indices, positions, NONE)
+
+
+def names_of(indices: ArrayLike, name_of: Callable[[int], str]) -> Any:
+    """Return the name for one solution index, or nested lists of names for an array of them.
+
+    `name_of` raises a `KeyError` for an index that no kernel has.
+    """
+    if is_traced(indices):
+        raise InputError("a traced index has no name yet; return it from `jit`, and name it then")
+    given = np.asarray(indices)
+    if given.size and given.dtype.kind not in "iu":
+        raise InputError(f"a solution index must be a whole number, found {quote(indices)}")
+    try:
+        names = [name_of(index) for index in given.ravel().tolist()]
+    except KeyError as error:
+        (index,) = error.args
+        meaning = ", which means that no kernel can run the problem" if index == NONE else ""
+        raise InputError(f"no solution has the index {index}{meaning}") from None
+    return np.array(names, object).reshape(given.shape).tolist()
+
+
+def require_network(picker: object) -> Selector:
+    """Return a trained selector as it is, and refuse a stock library or anything else."""
+    if not isinstance(picker, Selector):
+        raise InputError(f"{quote(picker, 200)} is no network; train a selector for this")
+    return picker
 
 
 def require_gemm(picker: Picker, target: str) -> None:
@@ -132,7 +152,8 @@ class Selector(Pytree):
     It is an immutable pytree whose leaves are the weights. `logits`, `pick` and `top_k` take
     encoded problems `[..., dimensions]`, which for a GEMM are (M, N, batch, K). They are jitted,
     and work under a caller's `jit`, `vmap` and `grad`. `select`, `settings` and `ranking` take one
-    problem, and do not import JAX.
+    problem, and do not import JAX. They work while JAX traces too, if the traced function closes
+    over the selector and the problem is known, as an array's shape is.
 
     Args:
         network: The weights.
@@ -176,7 +197,6 @@ class Selector(Pytree):
 
     _arrays = ("network", "ranges")
     _annotations = ("metadata", "provenance")
-    has_network: ClassVar[bool] = True  # This is False for a `Library`, which `load` can give.
 
     network: Network
     solutions: tuple[Kernel, ...]
@@ -276,7 +296,7 @@ class Selector(Pytree):
                 accepts the size.
         """
         problem = encode_arguments(self.space, m, n, k, batch, dimensions)
-        return self.kernels[self._single.position(problem)]
+        return self.kernels[self.in_numpy.position(problem)]
 
     def settings(
         self,
@@ -293,7 +313,7 @@ class Selector(Pytree):
         The arguments and errors are those of `select`. A kernel with only a name has no settings.
         """
         problem = encode_arguments(self.space, m, n, k, batch, dimensions)
-        return dict(self.solutions[self._single.position(problem)].settings)
+        return dict(self.solutions[self.in_numpy.position(problem)].settings)
 
     def ranking(
         self,
@@ -310,17 +330,21 @@ class Selector(Pytree):
         The arguments are those of `select`. This is `top_k` for all kernels, without JAX.
         """
         problem = encode_arguments(self.space, m, n, k, batch, dimensions)
-        return [self.kernels[position] for position in self._single.ranking(problem)]
+        return [self.kernels[position] for position in self.in_numpy.ranking(problem)]
 
-    def name(self, index: SupportsInt) -> str:
-        """Return the name of the kernel with a solution index from `pick` or `top_k`.
+    def name(self, index: ArrayLike) -> Any:
+        """Name the kernels that `pick` or `top_k` has given.
+
+        Args:
+            index: A solution index, or an array of them.
+
+        Returns:
+            The kernel's name. For an array, it is a list of names with the same nesting.
 
         Raises:
-            InputError: No kernel has this index.
+            InputError: No kernel has one of the indices, as none has -1.
         """
-        if (position := int(logit_positions(self, int(index)))) == NONE:
-            raise InputError(f"no solution has the index {quote(int(index))}")
-        return self.kernels[position]
+        return names_of(index, self._name_by_index.__getitem__)
 
     def replace(self, **changes: Any) -> Selector:
         """Return a copy with other fields, such as `network` or `metadata`.
@@ -333,20 +357,31 @@ class Selector(Pytree):
         return dataclasses.replace(self, **changes)
 
     @cached_property
-    def _rules(self) -> tuple[Rule, ...]:
-        """Each kernel's size conditions, or nothing if no kernel has any."""
-        rules = tuple(kernel.rule for kernel in self.solutions)
-        return rules if self.space.is_gemm and set(rules) != {ANY_SIZE} else ()
+    def _name_by_index(self) -> dict[int, str]:
+        return dict(zip(self.table, self.kernels, strict=True))
+
+    @cached_property
+    def _choices(self) -> Choices:
+        # The conditions are on (M, N, batch, K), so they mean nothing in another space.
+        rules = [kernel.rule for kernel in self.solutions] if self.space.is_gemm else []
+        return choices_of(self.table, rules)
 
     @cached_property
     def _in_jax(self) -> JaxPicker:
         from mlp_select.model.jax_pick import JaxPicker
 
-        return JaxPicker(self.network, self.space, self.ranges, self._rules, self.table)
+        return JaxPicker(self.network, self.space, self.ranges, self._choices)
 
     @cached_property
-    def _single(self) -> SinglePicker:
-        return SinglePicker(self.network, self.space, self.ranges, self._rules, self.table)
+    def in_numpy(self) -> NumpyPicker:
+        """The same picks without JAX, for the package's own use."""
+        if is_traced((self.network, self.ranges)):
+            raise InputError(
+                "`select`, `settings` and `ranking` need the selector's weights, which are not "
+                "known while it is an argument of `jit`; let the function close over the selector, "
+                "or use `pick`"
+            )
+        return NumpyPicker(self.network, self.space, self.ranges, self._choices)
 
     def __repr__(self) -> str:
         problems = self.problem if self.space.is_gemm else self.space

@@ -1,4 +1,1 @@
-"""The vocabulary, with no JAX: sizes, problem types, devices, kernels and their size predicates.
-
-A space names the dimensions of a problem, and turns them into the inputs of a network.
-"""
+"""What a problem and a kernel are: spaces, sizes, problem types, devices and size predicates."""

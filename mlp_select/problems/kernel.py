@@ -1,191 +1,29 @@
-"""A kernel's settings, such as `BLOCK_M=64`: a typed mapping, and the one way to write it.
-
-A kernel's shape: how it divides a size into tiles. It comes from parameters or from a name.
-
-`Kernel`, and the one answer to whether two kernels are the same.
+"""`Kernel`, and the one answer to whether two kernels are the same.
 
 Within one build of a library, two kernels are the same if their keys are. Between tables, builds
 or selectors, `match` decides. A solution index has a meaning only within its build, so it never
 decides by itself, and `without_indices` drops it when the build changes.
-
-The workspace is scratch memory for a kernel's partial sums, which its caller must provide.
 """
 
-import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlp_select.errors import InputError, option, quote
-from mlp_select.limits import MIB
-from mlp_select.problems.predicates import ANY_SIZE, Number, Rule
+from mlp_select.problems.predicates import ANY_SIZE, Rule
 from mlp_select.problems.problem_type import Device
-
-Setting = bool | int | float | str | None
-
-_WORDS: dict[str, Setting] = {"true": True, "false": False, "none": None}
-_INTEGER = re.compile(r"(0|-?[1-9]\d{0,18})(?:[.,]0+)?", re.ASCII)
-_FRACTION = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.ASCII)
-_PAIR = re.compile(r"(?<![\w:])([A-Za-z_]\w*)\s*(?:=|: )\s*(\([^()]*\)|\[[^\[\]]*\]|[^\s,;|#]+)")
-
-
-def typed(text: str) -> Setting:
-    """Return the value that the text of a setting spells.
-
-    A table with a gap in a column saves 64 as 64.0, so both are the integer.
-
-    >>> [typed(text) for text in ("64", "64.0", "0.5", "TRUE", "007", "row")]
-    [64, 64, 0.5, True, '007', 'row']
-    """
-    if integer := _INTEGER.fullmatch(text):
-        return int(integer[1])
-    if _FRACTION.fullmatch(text) and not text.lstrip("-").isdigit() and math.isfinite(float(text)):
-        return float(text)
-    return _WORDS.get(text.lower(), text)
-
-
-def _plain(value: object) -> Setting:
-    """Return a value that JSON and YAML can hold. Any other object becomes its text."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if value is None or type(value) in (bool, int, str):
-        return value  # type: ignore[return-value]
-    return value if type(value) is float and math.isfinite(value) else str(value)
-
-
-class Settings(Mapping[str, Setting]):
-    """An immutable mapping of settings. Its order is by name, whatever order it was given in.
-
-    >>> str(Settings({"num_warps": 4, "BLOCK_M": 64}))
-    'BLOCK_M=64,num_warps=4'
-    """
-
-    def __init__(self, values: Mapping[str, object] | None = None) -> None:
-        items = sorted((values or {}).items(), key=lambda item: str(item[0]).lower())
-        self._values = {str(name): _plain(value) for name, value in items}
-
-    def __getitem__(self, name: str) -> Setting:
-        return self._values[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._values.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._values)
-
-    def __str__(self) -> str:
-        return ",".join(f"{name}={value}" for name, value in self._values.items())
-
-
-def parse_settings(text: str) -> dict[str, Setting]:
-    """Return the settings in a text that `str(Settings(...))` wrote."""
-    pairs = (pair.partition("=") for pair in re.split(r",(?=[^,=]+=)", text))
-    return {name: typed(value) for name, equals, value in pairs if equals}
-
-
-def split_name(name: str) -> tuple[str, dict[str, Setting]]:
-    """Return what is left of a kernel's name without the settings in it, and those settings.
-
-    >>> split_name("gemm#splitK=4"), split_name("BLOCK_M: 64, num_warps: 4")
-    (('gemm', {'splitK': 4}), ('', {'BLOCK_M': 64, 'num_warps': 4}))
-    """
-    if "=" not in name and ": " not in name:
-        return name, {}
-    pairs = _PAIR.findall(name)
-    settings = {setting: typed(value) for setting, value in pairs}
-    if len(settings) < len(pairs):  # A name that states a setting twice is only a name.
-        return name, {}
-    rest = re.sub(r"[\s,;|]*(#|$)", r"\1", _PAIR.sub("", name))
-    return "#".join(filter(None, rest.split("#"))), settings
-
-
-_LARGEST = 1 << 20  # A larger number in a name is an id, not a tile.
-
-# What kernel libraries call each field, in lower case and without punctuation.
-_SPELLINGS = {
-    "tile_m": "macrotile0 blockm blocksizem tilem tilesizem bm ctam mperblock mblock",
-    "tile_n": "macrotile1 blockn blocksizen tilen tilesizen bn ctan nperblock nblock",
-    "depth": "depthu blockk blocksizek tilek tilesizek bk ctak kperblock kblock",
-    "split": "globalsplitu gsu splitk splitkslices ksplit numksplit kbatch",
-    "stream_k": "streamk",
-    "warps": "numwarps warps",
-    "stages": "numstages stages",
-}
-_FIELD_OF = {word: field for field, words in _SPELLINGS.items() for word in words.split()}
-_NAMED_NUMBER = re.compile(
-    "(?<![a-z])(" + "|".join("[-_ ]?".join(word) for word in _FIELD_OF) + r")[-_=: ]*(\d{1,7})"
+from mlp_select.problems.settings import (
+    UNKNOWN_SHAPE,
+    KernelShape,
+    Settings,
+    shape_in_name,
+    shape_of,
+    split_name,
 )
-_TENSILE_TILE = re.compile(r"_MT(\d{1,7})x(\d{1,7})x(\d{1,7})")
-_TENSILE_SPLIT = re.compile(r"_GSU(\d{1,7})")
-_TENSILE_STREAM_K = re.compile(r"_SK(\d)")
-_TILE = re.compile(r"(?<!\d)(\d{2,3})x(\d{2,3})[x_](\d{1,3})(?!\d)")  # This is CUTLASS's way.
-
-
-class KernelShape(NamedTuple):
-    """How a kernel divides its work. A field that is None is unknown.
-
-    >>> shape_in_name("Cijk_Ailk_Bljk_HHS_BH_MT128x64x32_GSU4")[:4]
-    (128, 64, 32, 4)
-    >>> shape_in_name("BLOCK_M=64,BLOCK_N=32,num_warps=4").tile_n
-    32
-    """
-
-    tile_m: int | None = None
-    tile_n: int | None = None
-    depth: int | None = None  # One step of the main loop covers this much of K.
-    split: int | None = None  # This many workgroups share the K of one tile.
-    stream_k: int | None = None  # It is not 0 if the work is spread evenly, whatever the tiles.
-    warps: int | None = None
-    stages: int | None = None
-
-
-UNKNOWN_SHAPE = KernelShape()
-
-
-def _field_of(name: str) -> str | None:
-    return _FIELD_OF.get(re.sub(r"[\W_]", "", name.lower()))
-
-
-def is_shape_parameter(name: str) -> bool:
-    """Return whether kernel libraries use this name for a field of `KernelShape`."""
-    return _field_of(name) is not None
-
-
-def shape_of(parameters: Mapping[str, object], known: KernelShape = UNKNOWN_SHAPE) -> KernelShape:
-    """Return the shape that named parameters state, such as those of a Triton config.
-
-    Other names and values are ignored, and `known` fills in what the parameters leave out.
-    """
-    fields = {}
-    for name, value in parameters.items():
-        field = _field_of(name)
-        least = 0 if field == "stream_k" else 1
-        if field and isinstance(value, int) and least <= value <= _LARGEST:
-            fields[field] = int(value)
-    return known._replace(**fields) if fields else known
-
-
-def shape_in_name(name: str) -> KernelShape:
-    """Return the shape that a name states in the style of Tensile, Triton or CUTLASS."""
-    if tile := _TENSILE_TILE.search(name):
-        found = {"gsu": _TENSILE_SPLIT.search(name), "streamk": _TENSILE_STREAM_K.search(name)}
-        numbers = {word: int(match[1]) for word, match in found.items() if match}
-    else:
-        tile = _TILE.search(name)
-        numbers = {word: int(number) for word, number in _NAMED_NUMBER.findall(name.lower())}
-    in_tile = dict(zip(("bm", "bn", "bk"), map(int, tile.groups()), strict=True)) if tile else {}
-    return shape_of(in_tile | numbers)
-
 
 _SUFFIXES = re.compile(r"(?:#(?:[0-9a-f]+|[^#=]+=[^#]*))+$")
 _NO_SETTINGS = Settings()
@@ -200,9 +38,6 @@ class Source:
     device: Device = field(default_factory=Device)
 
 
-_NO_SOURCE = Source()
-
-
 class KernelKey(NamedTuple):
     """What tells a kernel from the others of its build."""
 
@@ -211,7 +46,7 @@ class KernelKey(NamedTuple):
     solution_index: int | None
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Kernel:
     """One of the kernels that a selector chooses among. Tensile calls it a solution.
 
@@ -225,9 +60,8 @@ class Kernel:
         index: Its solution index, in the build that `Device.revision` names.
         launch: The settings that a caller passes beside the index, such as "splitK=4". A library
             cannot pass these, so such a kernel cannot be deployed.
-        config: Settings as text, such as "BLOCK_M=64,num_warps=4".
-        settings: Settings as a mapping. The attribute `settings` holds these, those of `config`
-            and `launch`, and those that the name spells out, all typed.
+        settings: Settings as a mapping. The attribute `settings` holds these, those of `launch`,
+            and those that the name spells out, all typed.
 
     >>> Kernel("gemm_MT128x64x32_GSU2", index=4321).shape.split
     2
@@ -236,47 +70,28 @@ class Kernel:
     ('BLOCK_M=64,num_warps=4', True)
     """
 
-    name: str
-    identity: str
-    rule: Rule
-    parameters: Mapping[str, Any] | None = field(compare=False, repr=False)
-    source: Source = field(repr=False)
-    shape: KernelShape = field(repr=False)
-    index: int | None
-    launch: str
-    settings: Settings = field(repr=False)
+    name: str = ""
+    _: KW_ONLY
+    identity: str = ""
+    rule: Rule = ANY_SIZE
+    parameters: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    source: Source = field(default=Source(), repr=False)
+    shape: KernelShape = field(default=UNKNOWN_SHAPE, repr=False)
+    index: int | None = None
+    launch: str = ""
+    settings: Mapping[str, Any] = field(default=_NO_SETTINGS, repr=False)
     # `identity` leaves this part of the parameters out, but kernels that differ in it are unequal.
     problem_type: Mapping[str, Any] | None = field(init=False, hash=False, repr=False)
 
-    def __init__(
-        self,
-        name: str = "",
-        identity: str = "",
-        rule: Rule = ANY_SIZE,
-        parameters: Mapping[str, Any] | None = None,
-        source: Source = _NO_SOURCE,
-        shape: KernelShape = UNKNOWN_SHAPE,
-        index: int | None = None,
-        launch: str = "",
-        config: str = "",
-        *,
-        settings: Mapping[str, object] = _NO_SETTINGS,
-    ) -> None:
-        stated = {**settings, **parse_settings(config)} if config else settings
-        merged = {**split_name(name)[1], **stated, **split_name(launch)[1]}
-        if shape == UNKNOWN_SHAPE:
-            shape = shape_of(merged, shape_in_name(name))
+    def __post_init__(self) -> None:
+        stated = self.settings
+        merged = {**split_name(self.name)[1], **stated, **split_name(self.launch)[1]}
+        is_shaped = self.shape != UNKNOWN_SHAPE
         vars(self).update(
-            name=name or (str(Settings(stated)) if stated else ""),
-            identity=identity,
-            rule=rule,
-            parameters=parameters,
-            source=source,
-            shape=shape,
-            index=index,
-            launch=launch,
+            name=self.name or str(Settings(stated)),
+            shape=self.shape if is_shaped else shape_of(merged, shape_in_name(self.name)),
             settings=Settings(merged) if merged else _NO_SETTINGS,
-            problem_type=(parameters or {}).get("ProblemType"),
+            problem_type=(self.parameters or {}).get("ProblemType"),
         )
 
     @cached_property
@@ -419,65 +234,3 @@ def match(
 def _disagree(first: Kernel, second: Kernel) -> bool:
     """Return whether two kernels give one setting different values."""
     return any(second.settings.get(x, value) != value for x, value in first.settings.items())
-
-
-LEAST_WORKSPACE = 32 * MIB  # This is the least that common callers give, such as older PyTorch.
-PYTORCH_WORKSPACE = 76 * MIB  # PyTorch gives hipBLASLt this much by default.
-BENCH_WORKSPACE = 128 * MIB  # hipblaslt-bench gives this much by default.
-WORKSPACE_ENTRY = "workspace_bytes"  # A selector's metadata has what its callers give by this name.
-_UNITS = {"": 1, "k": 1 << 10, "m": MIB, "g": 1 << 30}
-
-
-class Workspace(NamedTuple):
-    """What a kernel needs: `fixed` bytes, and `per_tile` for each output tile of the whole batch.
-
-    >>> workspace_of(KernelShape(64, 32, split=4)).needed([100, 32, 1, 512])
-    65536.0
-    """
-
-    tile: tuple[int, int] = (1, 1)
-    per_tile: float = 0  # It is infinite if no bound is known.
-    fixed: float = 0
-
-    @property
-    def is_bounded(self) -> bool:
-        """Whether the need is known."""
-        return math.isfinite(self.per_tile)
-
-    def needed(self, size: Sequence[Number]) -> Number:
-        """Return the bytes for one size, or for four arrays of dimensions."""
-        m, n, batch, _ = size
-        tiles_m, tiles_n = (m - 1) // self.tile[0] + 1, (n - 1) // self.tile[1] + 1
-        return float(self.per_tile) * tiles_m * tiles_n * batch + self.fixed
-
-
-UNBOUNDED = Workspace(per_tile=math.inf)
-
-
-def workspace_of(shape: KernelShape, *, element_bytes: float = 4) -> Workspace:
-    """Return the workspace without which a kernel cannot run.
-
-    A kernel that splits K keeps each partial tile there. What a Stream-K kernel needs depends on
-    the GPU and the build, so it is not counted here. `Lookup.most_workspace` adds it.
-    """
-    if shape.stream_k or shape.split == 1:
-        return Workspace()
-    if not (shape.tile_m and shape.tile_n and shape.split):
-        return UNBOUNDED
-    tile_bytes = shape.tile_m * shape.tile_n * element_bytes
-    return Workspace((shape.tile_m, shape.tile_n), tile_bytes * shape.split)
-
-
-def as_bytes(workspace: int | str) -> int:
-    """Return the bytes that a number or a text such as `32MiB` means. K is 1024.
-
-    >>> as_bytes("32 MiB"), as_bytes("1.5k"), as_bytes(0)
-    (33554432, 1536, 0)
-    """
-    text = str(workspace).strip().lower()
-    if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmg])i?)?b?", text)):
-        raise InputError(
-            f"{option('workspace')} must be bytes, or a size such as 32MiB, "
-            f"found {quote(workspace)}"
-        )
-    return int(float(found[1]) * _UNITS[found[2] or ""])

@@ -1,8 +1,6 @@
-"""The GPU, and the library build on it.
+"""`Problem`, which is a problem type on a `Device`, and how a user's words choose among problems.
 
-Find the labels of problem types or GPUs that a user's words name.
-
-`Problem`: the problem type and the GPU. Only kernels that share both compete.
+Only kernels that share both the problem type and the device compete.
 """
 
 import hashlib
@@ -110,8 +108,7 @@ def named(
         for names in (own, other):
             if found := {item for item, text in names if words <= _words(text, separators)}:
                 return found
-    # An earlier release printed "unknown" for labels that are now known.
-    return set(labels) if wanted == "unknown" else set()
+    return set()
 
 
 _TYPE_FIELDS = ("transposes", "types", "family", "epilogue", "unit", "build")
@@ -153,21 +150,10 @@ class Problem:
     coarse: bool = False
 
     @property
-    def gpu(self) -> str:
-        return self.device.architecture
-
-    @property
-    def model(self) -> str:
-        return self.device.model
-
-    @property
-    def cu_count(self) -> str:
-        return str(self.device.cu_count or "")
-
-    @property
     def fields(self) -> tuple[str, ...]:
         """All that tells problems apart. Device names do not: files list them unreliably."""
-        return (*(getattr(self, x) for x in _TYPE_FIELDS), self.gpu, self.model, self.cu_count)
+        device = self.device.architecture, self.device.model, str(self.device.cu_count or "")
+        return (*(getattr(self, x) for x in _TYPE_FIELDS), *device)
 
     @property
     def type_label(self) -> str:
@@ -242,8 +228,9 @@ class Problem:
             refined = replace(refined, types=other.types)
         if epilogues.coarsened(self.epilogue) == epilogues.coarsened(other.epilogue):
             refined = replace(refined, epilogue=other.epilogue)
-        if self.gpu and self.gpu.partition(":")[0] in other.gpu_label:
-            refined = refined.on(architecture=other.gpu)
+        architecture = self.device.architecture.partition(":")[0]
+        if architecture and architecture in other.gpu_label:
+            refined = refined.on(architecture=other.device.architecture)
         return refined
 
     def on(self, **changes: object) -> "Problem":

@@ -170,9 +170,16 @@ def operand_arguments(problem: Problem, logged: Mapping[str, str]) -> dict[str, 
     >>> operand_arguments(Problem("TN", "fp32", epilogue="xf32"), {})["compute_type"]
     'xf32_r'
     """
-    a, b, out = (bench_spelling(x, problem.gpu) for x in labels_in(problem.types))
+    a, b, out = (bench_spelling(x, problem.device.architecture) for x in labels_in(problem.types))
     words = problem.epilogue.split("+")
-    c = next((bench_spelling(x[7:], problem.gpu) for x in words if x.startswith("c-type=")), out)
+    c = next(
+        (
+            bench_spelling(x[7:], problem.device.architecture)
+            for x in words
+            if x.startswith("c-type=")
+        ),
+        out,
+    )
     stated = (bench_spelling(word) for word in words if _COMPUTE_WORD.fullmatch(word))
     compute = next(stated, _USUAL_COMPUTE.get(a, "f32_r"))
     usual = {"a_type": a, "b_type": b, "c_type": c, "d_type": out, "compute_type": compute}

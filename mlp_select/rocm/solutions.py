@@ -15,9 +15,10 @@ from typing import Any
 from mlp_select import limits
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.yaml_files import Aliases, parse_yaml
-from mlp_select.problems.kernel import Kernel, Source, shape_of
+from mlp_select.problems.kernel import Kernel, Source
 from mlp_select.problems.predicates import Rule
 from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.settings import shape_of
 from mlp_select.problems.sizes import INT32_MAX
 from mlp_select.rocm.predicates import BY_INDEX, K, M, N, SizeTest, rule_of
 from mlp_select.rocm.types import Operands, built_problem, name_prefix, operands, problem_of_prefix
@@ -149,7 +150,14 @@ def kernel_of(parameters: Any, source: Source) -> Kernel:
     shape = shape_of({key: parameters.get(key) for key in _SHAPE_KEYS})
     if "TileProcessingStrategy" in parameters:
         shape = shape._replace(stream_k=int(is_stream_k(parameters)))
-    return Kernel(str(name or f"solution-{digest[:8]}"), digest, rule, parameters, source, shape)
+    return Kernel(
+        str(name or f"solution-{digest[:8]}"),
+        identity=digest,
+        rule=rule,
+        parameters=parameters,
+        source=source,
+        shape=shape,
+    )
 
 
 def kernels_of(solutions: Sequence[Any], source: Source, path: str) -> tuple[Kernel, ...]:

@@ -32,11 +32,13 @@ from mlp_select.files.yaml_files import dump_yaml, plain_scalar
 from mlp_select.model.metadata import Metadata, check_metadata
 from mlp_select.model.network import Box, Network, Ranges
 from mlp_select.model.selector import Provenance, Selector, pack_sizes
-from mlp_select.problems.kernel import Kernel, KernelShape, Source
+from mlp_select.problems.dimensions import Dimension
+from mlp_select.problems.kernel import Kernel, Source
 from mlp_select.problems.predicates import ANY_SIZE, Rule
 from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.settings import KernelShape, parse_settings
 from mlp_select.problems.sizes import INT32_MAX, Size
-from mlp_select.problems.space import GEMM, Dimension, Space
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.rocm.mlp_classification import decode_vector, encode_vector
 
 _FLOAT32_MAX = 3e38
@@ -291,14 +293,14 @@ def _decode_timings(text: str) -> bytes:
 def _decode_kernel(name: str, stored: dict[str, Any]) -> Kernel:
     return Kernel(
         name,
-        stored.get("identity", ""),
-        Rule(**{field: stored[field] for field in Rule._fields if field in stored}),
+        identity=stored.get("identity", ""),
+        rule=Rule(**{field: stored[field] for field in Rule._fields if field in stored}),
         source=stored.get("source", Source()),
         shape=stored.get("shape", KernelShape()),
         index=stored.get("build_index"),
         launch=stored.get("launch", ""),
-        config=stored.get("config", ""),
-        settings=stored.get("settings", {}),
+        # A card of format 2 has the settings as text.
+        settings=stored.get("settings", {}) | parse_settings(stored.get("config", "")),
     )
 
 

@@ -27,10 +27,9 @@ from mlp_select.files.atomic import check_folder, is_first_process, resolved, wr
 from mlp_select.files.text import PathLike, read_bytes, read_text
 from mlp_select.files.yaml_files import dump_yaml, parse_yaml, read_yaml
 from mlp_select.model.network import Network, checked_network, from_named_arrays, named_arrays
-from mlp_select.model.selector import Selector
+from mlp_select.model.selector import Selector, require_network
 from mlp_select.problems.kernel import Kernel, Source, match
 from mlp_select.problems.sizes import INT32_MAX
-from mlp_select.problems.space import feature_count
 from mlp_select.rocm.logic_file import Target, is_mlp_logic, mlp_logic_kernels
 from mlp_select.rocm.mlp_classification import decode_node, encode_node
 from mlp_select.storage.card import Card, decode_card, encode_card, selector_of
@@ -38,7 +37,7 @@ from mlp_select.storage.card import Card, decode_card, encode_card, selector_of
 
 def network_to_write(selector: Selector) -> Network:
     """Return a selector's network in NumPy, once it is checked to fit its space and its table."""
-    network = selector.network
+    network = require_network(selector).network
     with within("the selector cannot be written"):
         raise_faults(
             f"table must hold each solution index once, from 0 up; found {index!r}"
@@ -50,7 +49,7 @@ def network_to_write(selector: Selector) -> Network:
                 raise InputError("it has ranges, which only a selector of GEMM sizes can have")
             if not np.isfinite(np.hstack([ranges.linear1, ranges.res])).all():
                 raise InputError("its ranges have biases that are not finite")
-        return checked_network(network, feature_count(selector.space), len(selector.table))
+        return checked_network(network, selector.space.feature_count, len(selector.table))
 
 
 def encode_weights(selector: Selector) -> bytes:
@@ -134,7 +133,7 @@ def _read_weights(folder: Path, card: Card) -> Network:
     with within(folder / WEIGHTS):
         if _digest(content := read_bytes(folder / WEIGHTS)) != card.weights_sha256:
             raise InputError(_CHANGED)
-        return decode_weights(content, feature_count(card.space), len(card.table))
+        return decode_weights(content, card.space.feature_count, len(card.table))
 
 
 def _described(kernel: Kernel, in_logic: Kernel) -> Kernel:

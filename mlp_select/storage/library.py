@@ -5,15 +5,15 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn, Protocol, SupportsInt
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlp_select.errors import InputError, option, quote
+from mlp_select.errors import InputError, option
 from mlp_select.limits import MIB
 from mlp_select.model.metadata import Metadata
-from mlp_select.model.selector import Provenance, Selector
+from mlp_select.model.selector import names_of
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import MOST_LISTED, Device, Problem, choose, listing
 from mlp_select.problems.sizes import Size, as_int32, as_sizes, label
@@ -28,10 +28,6 @@ log = logging.getLogger(__name__)
 CANNOT_EVALUATE = (
     "the library answers with a row that cannot be evaluated here, such as Origami's model"
 )
-
-
-class _NoNetworkError(InputError, AttributeError):
-    """A network was asked of a library. It is an `AttributeError` too, so `hasattr` is false."""
 
 
 class Tables(Protocol):
@@ -56,25 +52,13 @@ class Library:
         stock.picks([[4096, 1024, 1, 8192]])
     """
 
-    has_network: ClassVar[bool] = False
     space: ClassVar[Space] = GEMM
-    provenance: ClassVar[Provenance] = Provenance()
-    ranges: ClassVar[None] = None
 
     place: str
     problem: Problem
     lookup: Tables
     aliases: Mapping[int, Kernel] = field(default_factory=dict)  # See `named_as`.
     metadata: Metadata = field(default_factory=Metadata)
-
-    @property
-    def network(self) -> NoReturn:
-        """A library has no network, so this raises an `InputError` that says what to do."""
-        raise _NoNetworkError(
-            f"{self.place} picks from tables of sizes, and is no network; train a selector for this"
-        )
-
-    logits = network
 
     @property
     def device(self) -> Device:
@@ -167,12 +151,12 @@ class Library:
             log.warning("%s: %s", label(size), *reasons)
         return self.lookup.kernel(index)
 
-    def name(self, index: SupportsInt) -> str:
-        """Return the library's own name for a solution index. Other solutions may share it."""
-        try:
-            return self.lookup.kernel(int(index)).name
-        except KeyError:
-            raise InputError(f"no solution has the index {quote(int(index))}") from None
+    def name(self, index: ArrayLike) -> Any:
+        """Return the library's own name for a solution index, or a list for an array of them.
+
+        Other solutions may share a name.
+        """
+        return names_of(index, lambda number: self.lookup.kernel(number).name)
 
     def replace(self, **changes: Any) -> "Library":
         """Return a copy with other fields, such as `metadata`."""
@@ -190,11 +174,6 @@ class Library:
         return f"Library({self.place}, {self.problem})"
 
 
-# The public API promises that whatever `load` returns is an instance of `Selector`. Code in the
-# package that takes either is annotated with `Picker`, and asks `isinstance(x, Library)`.
-Selector.register(Library)
-
-
 def warn_if_stale(stock: StockLibrary) -> None:
     """Warn if this is a deployed folder whose install has changed since."""
     if changes := staleness(stock, quick=True):
@@ -206,25 +185,27 @@ def _warn_of_cu_counts(problem: Problem, offered: Iterable[Problem]) -> None:
         log.warning(
             "the library picks otherwise on a GPU with %s compute units; for one of those, pass %s",
             " or ".join(map(str, counts)),
-            option("gpu", f"{problem.gpu} {counts[-1]}cu"),
+            option("gpu", f"{problem.device.architecture} {counts[-1]}cu"),
         )
 
 
 def installed(stock: StockLibrary, problem: Problem, workspace: int) -> Library:
     """Open one problem type of an install. What `problem` leaves open gets the usual value."""
     problem = completed(problem, stock)
-    problem = problem.on(architecture=stock.architecture(problem.gpu))
+    problem = problem.on(architecture=stock.architecture(problem.device.architecture))
     lookup = stock.lookup(problem, workspace=workspace)
     if lookup.call.device.cu_count is None:
         operands = Problem(problem.transposes, problem.types)
-        offered = (x for x, _ in entries(stock, problem.gpu) if operands.agrees_with(x))
+        offered = (
+            x for x, _ in entries(stock, problem.device.architecture) if operands.agrees_with(x)
+        )
         _warn_of_cu_counts(problem, offered)
     return Library(str(stock.root), problem, lookup)
 
 
 def only_problem(problems: Sequence[Problem]) -> Problem:
     """Return the one problem that these all describe, with or without a CU count, or refuse."""
-    problem = max(problems, key=lambda x: bool(x.cu_count))
+    problem = max(problems, key=lambda x: bool(x.device.cu_count))
     if not all(map(problem.agrees_with, problems)):
         raise InputError(
             f"holds {len(set(problems))} problem types or GPUs; choose one, such as:\n"
@@ -250,7 +231,7 @@ def shipped(
 ) -> Library:
     """Open one problem type of logic files. A GPU with no CU count gets those that name none."""
     chosen = fitting([x.problem for x in logics], wanted, problem_type)
-    if not wanted.cu_count and (general := [x for x in chosen if not x.cu_count]):
+    if not wanted.device.cu_count and (general := [x for x in chosen if not x.device.cu_count]):
         _warn_of_cu_counts(only_problem(general), chosen)
         chosen = general
     lookup = LogicLookup([x for x in logics if x.problem in chosen])

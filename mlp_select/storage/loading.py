@@ -12,9 +12,9 @@ from mlp_select.errors import InputError, within
 from mlp_select.files.packed import is_packed, read_packed
 from mlp_select.files.text import PathLike, ending
 from mlp_select.files.yaml_files import read_yaml
-from mlp_select.model.selector import Selector
-from mlp_select.problems.kernel import BENCH_WORKSPACE, as_bytes
+from mlp_select.model.selector import Selector, require_network
 from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.workspace import BENCH_WORKSPACE, as_bytes
 from mlp_select.rocm.logic_file import (
     Logic,
     LogicLookup,
@@ -179,21 +179,23 @@ def load(
     True
     """
     loaded = load_for(path, None, problem_type=problem_type, gpu=gpu, workspace=workspace)
-    return cast(Selector, loaded)  # To users a `Library` counts as one. See `store/library.py`.
+    # Nearly every caller loads a selector, and should not have to prove that to a type checker.
+    return cast(Selector, loaded)
 
 
 def load_all(selectors: Selectors) -> list[tuple[str, Selector]]:
     """Return each selector with a name for it. A folder of selector folders gives them all."""
-    given = [selectors] if isinstance(selectors, Selector | str | os.PathLike) else selectors
+    is_several = isinstance(selectors, Iterable) and not isinstance(selectors, Selector | str)
+    given = list(cast(Iterable[Any], selectors)) if is_several else [selectors]
     loaded = []
     for position, item in enumerate(given):
-        if isinstance(item, Selector):
-            loaded.append((f"selector {position}", item))
+        if not isinstance(item, str | os.PathLike):
+            loaded.append((f"selector {position}", require_network(item)))
         elif is_library_folder(Path(item)):
             raise InputError(f"{item} is an installed library, and this needs a trained selector")
         else:
             paths = selector_folders(Path(item)) or [Path(item)]
-            loaded += [(str(path), load(path)) for path in paths]
+            loaded += [(str(path), require_network(load(path))) for path in paths]
     if not loaded:
         raise InputError("no selector was given")
     return loaded

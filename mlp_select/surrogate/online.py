@@ -9,9 +9,14 @@ The teacher of `fit` is a second model over the same features, because neither c
 job. A refit of the teacher takes seconds, and a new problem costs this model milliseconds. But at
 unseen sizes the teacher picks better from the same timings: 0.976 of the best speed against 0.958,
 from 500 timings on an H100 with an A100's as the prior.
+
+The model's answer for one problem is a `Belief`. A timing is worth its expected improvement: the
+speed that it is expected to gain over the kernel that would be picked without it, times the chance
+that it runs.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,13 +24,92 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.space import Space
 from mlp_select.surrogate import gaussian_process as gp
-from mlp_select.surrogate import run_chance, tile_model
-from mlp_select.surrogate.belief import SLOW_NOISE, Belief
 from mlp_select.surrogate.blas import one_blas_thread
-from mlp_select.surrogate.features import name_features, setting_features
-from mlp_select.surrogate.history import History, Nearby
-from mlp_select.surrogate.prediction import Prediction
+from mlp_select.surrogate.history import (
+    FIRST_RUN_WEIGHTS,
+    History,
+    Nearby,
+    fit_run_weights,
+    run_chance,
+    run_evidence,
+)
+from mlp_select.surrogate.kernel_features import name_features, setting_features
 from mlp_select.surrogate.prior import PriorModel
+from mlp_select.surrogate.tiles import TILE_FEATURES, TileModel, has_tiles
+
+# The error in a slow kernel's slowdown, as a share of it. Without this, the few kernels that are
+# many times too slow would decide the model. Chosen on replays of the A100 tables.
+SLOW_NOISE = 0.15
+# Errors are taken to be logistic, whose tails are heavier than a normal's. A scale of 0.55 standard
+# deviations would keep the variance, and a little more allows for a model that is too sure.
+_LOGISTIC_SCALE = 0.65
+# If a problem's own timings are further off than expected, the variances grow, as in a Student's t
+# distribution. What was expected counts as this many timings.
+_TRUSTED_TIMINGS = 4
+_UNKNOWN_LEVEL = 10.0  # The variance of what all log times of a problem have in common.
+
+
+class Belief(NamedTuple):
+    """A normal distribution of some kernels' log times, up to a constant that they share."""
+
+    columns: np.ndarray  # Which kernels these are.
+    mean: np.ndarray
+    covariance: np.ndarray
+    runs: np.ndarray  # The chance that each can run the problem.
+    tried: np.ndarray  # Whether each was timed on it.
+    fastest: int | None = None  # The position of the fastest among those, if any ran.
+
+    def given(self, columns: np.ndarray, seconds: np.ndarray) -> "Belief":
+        """Return the belief after the problem's own timings, which are infinite for a failure."""
+        position, timing = np.nonzero(self.columns[:, None] == columns)
+        ran = np.isfinite(seconds[timing])
+        runs, tried = self.runs.copy(), self.tried.copy()
+        runs[position], tried[position] = ran, True
+        if not ran.any():
+            return self._replace(runs=runs, tried=tried)
+        position, logs = position[ran], np.log(seconds[timing[ran]])
+        slowdown = logs - logs.min()
+        covariance = self.covariance + _UNKNOWN_LEVEL
+        cross = covariance[position]
+        inverse = np.linalg.inv(cross[:, position] + np.diag((SLOW_NOISE * slowdown) ** 2))
+        errors, weights = slowdown - self.mean[position], inverse @ cross
+        surprise = (_TRUSTED_TIMINGS + errors @ inverse @ errors) / (
+            _TRUSTED_TIMINGS + len(errors) - 1
+        )
+        covariance = (covariance - cross.T @ weights) * max(surprise, 1)
+        fastest = int(position[slowdown.argmin()])
+        return Belief(self.columns, self.mean + errors @ weights, covariance, runs, tried, fastest)
+
+    @property
+    def pick(self) -> int:
+        """The position of the fastest kernel that ran, or else of the one expected to do best."""
+        if self.fastest is not None:
+            return self.fastest
+        # A failure is worse than any slow kernel, so its chance counts twice.
+        worth = 2 * np.log(self.runs + 1e-12) - self.mean
+        return int(np.where(self.tried, -np.inf, worth).argmax())
+
+    def improvements(self) -> np.ndarray:
+        """Return each kernel's expected improvement on the pick, in log time. It is 0 if tried."""
+        pick, variances = self.pick, self.covariance.diagonal()
+        apart = np.maximum(variances + variances[pick] - 2 * self.covariance[pick], 1e-12)
+        scale = _LOGISTIC_SCALE * np.sqrt(apart)
+        gains = self.runs * scale * np.logaddexp(0, (self.mean[pick] - self.mean) / scale)
+        gains[pick] = 0
+        return np.where(self.tried, 0, gains)
+
+    def awaiting(self, position: int) -> "Belief":
+        """Return the belief while a kernel is being timed, so that a batch avoids its likes.
+
+        The timing is assumed to come out as expected, which lowers the variances and nothing else.
+        """
+        pick, tried = self.pick, self.tried.copy()
+        tried[position] = True
+        cross = self.covariance[position] - self.covariance[pick]
+        variance = cross[position] - cross[pick] + 1e-9
+        covariance = self.covariance - np.outer(cross, cross * (self.runs[position] / variance))
+        return self._replace(covariance=covariance, tried=tried, fastest=pick)
+
 
 # These trade quality against time, and were chosen on replays of five GPUs' tables.
 _LOCAL_TIMINGS = 160  # The process is conditioned on this many timings.
@@ -64,32 +148,17 @@ class OnlineModel:
         self.history = History(space)
         self._seed = seed
         self._settings = np.hstack([setting_features(kernels), name_features(kernels)])
-        tiled = tile_model.has_tiles(kernels, space)
-        self._tiles = tile_model.TileModel(kernels, space, cu_count) if tiled else None
+        tiled = has_tiles(kernels, space)
+        self._tiles = TileModel(kernels, space, cu_count) if tiled else None
         self._prior = PriorModel(prior, space) if prior is not None and len(prior.sizes) else None
         self._in_prior: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._hyper = gp.first_hyperparameters(
-            self.history.points.shape[1], self._settings.shape[1], tiled * tile_model.FEATURES
+            self.history.points.shape[1], self._settings.shape[1], tiled * TILE_FEATURES
         )
-        self._run_weights = run_chance.FIRST_WEIGHTS
+        self._run_weights = FIRST_RUN_WEIGHTS
         self._fitted_at, self._next_fit = _FIRST_FIT, float(_FIRST_FIT)
         self._flags = sum(len(x.categories) for x in space.dimensions)  # A point ends with these.
         self._last: tuple[object, Belief] | None = None
-
-    @one_blas_thread()
-    def predict(self, sizes: np.ndarray) -> Prediction:
-        """Return what to expect of every kernel on the encoded problems `[rows, dimensions]`."""
-        self._fit_if_due()
-        count = len(self._settings)
-        mean, variance, runs = np.zeros((3, len(sizes), count))
-        for i, size in enumerate(sizes.tolist()):
-            row = self.history.row(tuple(size))
-            nearby = self.history.nearby(row)
-            for part in np.array_split(np.arange(count), -(-count // _MOST_KERNELS)):
-                belief = self._from_others(row, nearby, part, self._chance(row, nearby, part))
-                mean[i, part], variance[i, part] = belief.mean, belief.covariance.diagonal()
-                runs[i, part] = belief.runs
-        return Prediction(np.exp(-np.maximum(mean, 0)), np.sqrt(np.maximum(variance, 0)), runs)
 
     def belief(self, row: int, allowed: np.ndarray) -> Belief:
         """Return the belief about a problem, for the most promising of the `allowed` columns.
@@ -157,10 +226,10 @@ class OnlineModel:
         if self._prior:
             elsewhere = self._prior.chance(*self._neighbours_in_prior(self._prior, row), columns)
         points = self.history.points
-        return run_chance.evidence(nearby, points, row, columns, self._settings, elsewhere)
+        return run_evidence(nearby, points, row, columns, self._settings, elsewhere)
 
     def _chance(self, row: int, nearby: Nearby, columns: np.ndarray) -> np.ndarray:
-        return run_chance.chance(self._evidence(row, nearby, columns), self._run_weights)
+        return run_chance(self._evidence(row, nearby, columns), self._run_weights)
 
     def _pairs(self, rows: np.ndarray, columns: np.ndarray) -> gp.Pairs:
         """Describe pairs for the process. `rows` may be one row for all columns."""
@@ -240,7 +309,7 @@ class OnlineModel:
             both = np.append(columns, rng.permutation(others))[:_MOST_KERNELS]
             inputs.append(self._evidence(row, nearby, both)[: len(columns)])
             ran.append(np.isfinite(seconds))
-        self._run_weights = run_chance.fit_weights(np.concatenate(inputs), np.concatenate(ran))
+        self._run_weights = fit_run_weights(np.concatenate(inputs), np.concatenate(ran))
 
         rows = rows[history.ran[rows] > 1]
         if len(rows) < 2:

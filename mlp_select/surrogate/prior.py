@@ -11,7 +11,6 @@ from mlp_select.data.cells import CANNOT_RUN, UNTRIED
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.problems.kernel import Kernel, match, without_indices
 from mlp_select.problems.space import Space
-from mlp_select.surrogate.features import coordinates
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class PriorModel:
     """What an aligned prior says of a problem: a weighted mean over its nearest problems."""
 
     def __init__(self, prior: Benchmarks, space: Space) -> None:
-        self._points = coordinates(prior.sizes, space)
+        self._points = space.aligned_points(prior.sizes)
         self.corners = np.stack([self._points.min(axis=0), self._points.max(axis=0)])
         self._ran, self._failed = prior.speed > 0, prior.speed == CANNOT_RUN
         slowdown = -np.log(np.maximum(prior.efficiency, np.exp(-_WORST_SLOWDOWN)))
@@ -99,7 +98,9 @@ def is_borne_out(prior: Benchmarks, sizes: np.ndarray, winners: np.ndarray) -> b
         return bool(len(prior.sizes))
     model, ratings = PriorModel(prior, prior.space), []
     step = math.ceil(len(sizes) / _MOST_WINNERS)
-    for point, winner in zip(coordinates(sizes[::step], prior.space), winners[::step], strict=True):
+    for point, winner in zip(
+        prior.space.aligned_points(sizes[::step]), winners[::step], strict=True
+    ):
         near, column = model.neighbours(point), np.array([winner])
         ratings.append(
             np.exp(-model.slowdown(*near, column)) * (model.chance(*near, column) > 0.25)

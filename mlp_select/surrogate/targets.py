@@ -6,6 +6,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.coverage import row_weights
 from mlp_select.problems.predicates import can_run_table
 from mlp_select.problems.space import Space
 
@@ -39,14 +40,6 @@ class Targets(NamedTuple):
         tables = (self.efficiency, self.allowed, self.known, self.failed)
         efficiency, allowed, known, failed = (table[:, columns] for table in tables)
         return self._replace(efficiency=efficiency, allowed=allowed, known=known, failed=failed)
-
-
-def row_weights(benchmarks: Benchmarks) -> np.ndarray:
-    """Return each problem's weight. Only half follows the calls, so no problem is given up."""
-    even = np.full(len(benchmarks.sizes), 1 / len(benchmarks.sizes))
-    if benchmarks.calls is None or not benchmarks.calls.any():
-        return even
-    return (even + benchmarks.calls / benchmarks.calls.sum()) / 2
 
 
 def targets_for(benchmarks: Benchmarks, columns: np.ndarray) -> Targets:

@@ -7,9 +7,9 @@ import numpy as np
 
 from mlp_select.model.pick_rule import implied_efficiency
 from mlp_select.model.selector import Selector
+from mlp_select.problems import sampling
 from mlp_select.problems.kernel import Kernel, match
 from mlp_select.problems.predicates import can_run_table
-from mlp_select.surrogate import sampling
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training.config import Config
@@ -20,9 +20,6 @@ _ANYWHERE_SHARE = 0.04  # Share of samples far from the measurements, so picks s
 _REALIGNED_SHARE = 0.06  # Share of samples with odd sizes, which a table of round ones lacks.
 _GUESS_DISCOUNT = 0.97  # On a measured problem, a guess must beat a timing by more than the noise.
 _NOISE_DISCOUNT = 0.95  # A measured problem counts this much less if the table is all noise.
-# With named dimensions, a large table teaches the network more than the forest's labels do. On the
-# convolutions it is best drawn this often, and a smaller table counts in proportion to its rows.
-_LARGE_TABLE_ROWS, _LARGE_TABLE_SHARE = 7500, 0.4
 
 # These were set by judgement.
 _FAR_OCTAVES = 3  # In a space without a clamp, the far samples move by up to this much.
@@ -110,8 +107,7 @@ def distilled(
     # network learns the noise by heart and applies it to the problems in between.
     noise = _NOISE_DISCOUNT * teacher.blend.overall
     each_sample = np.where(first[inverse[rows:]] < rows, 1 - noise, 1)
-    by_rows = 0 if targets.space.is_gemm else _LARGE_TABLE_SHARE * min(rows / _LARGE_TABLE_ROWS, 1)
-    share = max(max(_LEAST_MEASURED_SHARE, by_rows) * (1 - noise), rows / len(drawn))
+    share = max(_LEAST_MEASURED_SHARE * (1 - noise), rows / len(drawn))
     each_sample *= (1 - share) / each_sample.sum()
     weights = np.bincount(inverse, np.concatenate([share * targets.weights, each_sample]))
     return TrainingSet(sizes, efficiency, weights)

@@ -1,6 +1,7 @@
-"""Estimate what a picker gains by knowing one more fact about a size than its rough magnitude.
+"""Decide what an encoder should compute: the tiles that win, and the alignments that matter.
 
-Decide what an encoder should compute: the tiles that win, and the alignments that matter.
+Each choice rests on an estimate of what a picker gains by knowing that one fact about a size,
+beyond its rough magnitude.
 """
 
 import math
@@ -12,8 +13,8 @@ import numpy as np
 from scipy import sparse
 
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.sampling import distinct
 from mlp_select.problems.sizes import clamp
-from mlp_select.surrogate.sampling import distinct
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import ALIGNMENTS, Alignment, Detail, EncoderPlan, K, M, N, Tile
 

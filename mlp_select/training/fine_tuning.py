@@ -12,7 +12,7 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.cells import UNTRIED
 from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, first_few, option, within
-from mlp_select.model.selector import Selector
+from mlp_select.model.selector import Selector, require_network
 from mlp_select.problems.kernel import Kernel, match, without_indices
 from mlp_select.problems.problem_type import is_same_revision
 from mlp_select.training.config import Config
@@ -62,7 +62,7 @@ def reconciled(benchmarks: Benchmarks, old: Selector) -> tuple[Benchmarks, Selec
         InputError: The two have other problem types or dimensions, or no kernel in common.
     """
     with within(option("init")):
-        benchmarks = benchmarks.in_space(old.space)
+        benchmarks = benchmarks.in_space(require_network(old).space)
     if not old.problem.is_compatible(benchmarks.problem):
         raise InputError(
             f"{option('init')} is for {old.problem}, the data for {benchmarks.problem}"

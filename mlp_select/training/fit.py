@@ -1,7 +1,4 @@
-"""`fit` fits a teacher, chooses the kernels, and trains the network to imitate the teacher.
-
-What a new selector records of its data and of how it was made.
-"""
+"""`fit` fits a teacher, chooses the kernels, and trains the network to imitate the teacher."""
 
 import importlib.metadata
 import math
@@ -19,22 +16,27 @@ from mlp_select.data.packing import pack_timings, unpack_timings
 from mlp_select.data.screening import exclude, is_excluded
 from mlp_select.model.metadata import Metadata
 from mlp_select.model.selector import Provenance, Selector, pack_sizes
-from mlp_select.problems.kernel import WORKSPACE_ENTRY, Kernel
+from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
-from mlp_select.surrogate.absence import with_inapplicable
+from mlp_select.problems.workspace import WORKSPACE_ENTRY
 from mlp_select.surrogate.blas import one_blas_thread
-from mlp_select.surrogate.fit_teacher import fit_teacher
 from mlp_select.surrogate.targets import Targets, targets_for
-from mlp_select.surrogate.teacher import Teacher
+from mlp_select.surrogate.teacher import Teacher, fit_teacher
 from mlp_select.surrogate.transfer import fit_prior
-from mlp_select.training import architecture, distillation, fine_tuning, kernel_subset, size_ranges
+from mlp_select.training import distillation, fine_tuning, kernel_subset, size_ranges
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder_plans import encoder_plans
 from mlp_select.training.loop import Loss, Optimisation
 from mlp_select.training.scaler import fit_scaler
-from mlp_select.training.student import Student, train_student
+from mlp_select.training.student import (
+    Student,
+    inherited_network,
+    mask_logits,
+    new_network,
+    train_student,
+)
 
 # More than these gained nothing measurable on any table in docs/quality.md.
 _SAMPLES_FOR_A_SIZE = 150
@@ -80,7 +82,7 @@ def _teacher(
     if earlier and benchmarks.kind == "timings":
         earlier = earlier.shifted_to(targets, rng)
     teacher = fit_teacher(
-        with_inapplicable(targets, rng),
+        targets,
         kernels,
         timed=benchmarks.kind == "timings",
         cu_count=benchmarks.device.cu_count or (earlier.cu_count if earlier else None),
@@ -145,18 +147,16 @@ def _train(
     kernels, training_set, known_sizes, cu_count = distilled
     config, space = optimisation.config, benchmarks.space
     if init is not None:
-        start = architecture.inherited_network(init, kernels, config)
+        start = inherited_network(init, kernels, config)
     else:
         plans = encoder_plans(known_sizes, training_set, kernels, cu_count, rng)
         scaler = fit_scaler(benchmarks.sizes, space)
-        start = architecture.new_network(
-            scaler, plans if space.is_gemm else (), training_set, config
-        )
+        start = new_network(scaler, plans if space.is_gemm else (), training_set, config)
     can_shift = space.is_gemm and config.ranges and len(start.network.blocks) > start.frozen
     boxes = size_ranges.choose_boxes(training_set, rng) if can_shift else ()
     training_set, withheld = size_ranges.withhold(training_set, boxes, rng)
     network, ranges, curve = train_student(start, training_set, space, boxes, optimisation, rng)
-    network = architecture.mask_logits(network, is_excluded(kernels, benchmarks.excluded))
+    network = mask_logits(network, is_excluded(kernels, benchmarks.excluded))
     ranges = ranges and size_ranges.keep_useful(ranges, network, withheld)
     return Student(network, ranges, curve), start.frozen
 

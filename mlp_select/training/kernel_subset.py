@@ -3,15 +3,15 @@
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.coverage import best_subset, efficiency_table, greedy
 from mlp_select.errors import InputError, option
 from mlp_select.model.selector import Selector
 from mlp_select.problems.kernel import match
 from mlp_select.problems.sizes import find_rows
 from mlp_select.surrogate.teacher import Teacher
-from mlp_select.training import pruning
-from mlp_select.training.architecture import affordable_kernels
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import distilled
+from mlp_select.training.student import affordable_kernels
 
 FEW_SIZES = 100  # A table with fewer problems has little to learn from.
 _MOST_KERNELS, _MOST_FOR_FEW_SIZES = 128, 32  # These are defaults. More only fit the noise.
@@ -44,7 +44,7 @@ def _fallbacks(
     benchmarks: Benchmarks, columns: np.ndarray, efficiency: np.ndarray, weights: np.ndarray
 ) -> list[int]:
     """Return the positions in `columns` that come first. Only Tensile's runtime needs two."""
-    first = pruning.fallbacks(efficiency, weights, benchmarks.general[columns])
+    first = fallbacks(efficiency, weights, benchmarks.general[columns])
     return first if benchmarks.space.is_gemm else first[:1]
 
 
@@ -78,13 +78,13 @@ def teacher_columns(benchmarks: Benchmarks, config: Config, old: Selector | None
     columns = candidates(benchmarks, config)
     if config.keep_kernels:
         return columns if old is None else kept
-    efficiency, weights = pruning.efficiency_table(benchmarks, columns)
+    efficiency, weights = efficiency_table(benchmarks, columns)
     first = _fallbacks(benchmarks, columns, efficiency, weights)
     required = _with_inherited(first, benchmarks, columns, old)
     most = max(_most_kernels(benchmarks, config), len(required))
     if benchmarks.kind == "timings":  # With winners alone, one kernel says nothing about another.
         most = max(most, _MOST_TEACHER_CELLS // rows)
-    return np.sort(columns[pruning.greedy(efficiency, weights, required, most)])
+    return np.sort(columns[greedy(efficiency, weights, required, most)])
 
 
 def _evidence(
@@ -124,7 +124,7 @@ def choose_kernels(
     positions = np.flatnonzero(np.isin(columns, candidates(benchmarks, config)))
     columns = columns[positions]
     if teacher is None or teacher.model is None:
-        efficiency, weights = pruning.efficiency_table(benchmarks, columns)
+        efficiency, weights = efficiency_table(benchmarks, columns)
     else:
         efficiency, weights = _evidence(teacher, positions, prior_sizes, rng)
     first = _fallbacks(benchmarks, columns, efficiency, weights)
@@ -136,7 +136,30 @@ def choose_kernels(
     if config.max_kernels is None:
         required = _with_inherited(first, benchmarks, columns, old)
         most = max(most, len(required)) if old is not None else most
-    chosen = pruning.best_subset(efficiency, weights, required, most)
+    chosen = best_subset(efficiency, weights, required, most)
     # The teacher may favour a kernel that the measurements show to be of no use.
-    dominated = pruning.dominated(benchmarks.speed[:, columns[chosen]], efficiency[:, chosen] > 0)
-    return positions[chosen][~dominated | np.isin(chosen, required)], min(len(first), len(chosen))
+    is_beaten = dominated(benchmarks.speed[:, columns[chosen]], efficiency[:, chosen] > 0)
+    return positions[chosen][~is_beaten | np.isin(chosen, required)], min(len(first), len(chosen))
+
+
+def fallbacks(efficiency: np.ndarray, weights: np.ndarray, general: np.ndarray) -> list[int]:
+    """Return the two best kernels that run every size, or else the best kernel.
+
+    The runtime falls back to whichever of the first two scored lower, so each must be good alone.
+    """
+    ranked = np.lexsort((-(weights @ efficiency), ~general))
+    return ranked[: np.clip(general.sum(), 1, 2)].tolist()
+
+
+def dominated(speed: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Return whether each kernel was tried at every size, and always lost to the same rival.
+
+    `speed` is `[measured sizes, kernels]`. The rival must also run wherever the kernel does, by
+    `runs`, which is `[any sizes, kernels]`.
+    """
+    verdicts = np.zeros(speed.shape[1], bool)
+    for kernel in np.flatnonzero(~np.isnan(speed).any(axis=0)):
+        timed = speed[speed[:, kernel] > 0]
+        is_faster = (timed > timed[:, kernel, None]).all(axis=0)
+        verdicts[kernel] = len(timed) and (is_faster & runs[runs[:, kernel]].all(axis=0)).any()
+    return verdicts

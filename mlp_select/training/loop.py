@@ -1,10 +1,8 @@
-"""The loss, which measures lost speed and not agreement with the winner.
+"""Train an `MLPNet` by gradient descent: the loss, the learning rate over time, and the loop.
 
-The learning rate over time: a warm-up, a level stretch, and a linear decay to 0.
-
-Train an `MLPNet` by gradient descent.
-
-One compiled loop takes a round of steps, and each batch is split over all devices.
+The loss measures lost speed, and not agreement with the winner. The learning rate has a warm-up, a
+level stretch, and a linear decay to 0. One compiled loop takes a round of steps, and each batch is
+split over all devices.
 """
 
 import math

@@ -17,7 +17,6 @@ from mlp_select.data.packing import unpack_timings
 from mlp_select.data.read import Dataset
 from mlp_select.data.timings import TIMINGS
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.model import numpy_pick
 from mlp_select.model.selector import Selector
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.space import GEMM, Space
@@ -42,8 +41,8 @@ def prior_for(priors: Sequence[Benchmarks], problem: Problem) -> Benchmarks | No
         is_same_type = _type_alone(problem).is_compatible(_type_alone(other))
         return (
             is_same_type,
-            other.gpu == problem.gpu,
-            other.model == problem.model,
+            other.device.architecture == problem.device.architecture,
+            other.device.model == problem.device.model,
             len(prior.sizes),
         )
 
@@ -55,7 +54,7 @@ def _of_selector(selector: Selector) -> Benchmarks:
     if (timings := unpack_timings(selector.provenance.packed_timings, selector.space)) is not None:
         return replace(timings.benchmarks, problem=selector.problem)
     sizes = selector.provenance.sizes
-    picked = numpy_pick.pick(selector, sizes)[:, None] == np.array(selector.table)
+    picked = selector.in_numpy.pick(sizes)[:, None] == np.array(selector.table)
     return Benchmarks(
         sizes,
         np.where(picked, 1, UNTRIED),

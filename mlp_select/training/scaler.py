@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.preprocessing import StandardScaler
 
 from mlp_select.model.network import Layer
-from mlp_select.problems.space import GEMM, REMAINDER_FEATURES, SIZE_FEATURES, Space, features_of
+from mlp_select.problems.space import GEMM, REMAINDER_FEATURES, SIZE_FEATURES, Space
 
 # These were chosen on the simulated tables, where whitening is worth about twice the steps.
 _LEAST_SPREAD = 0.5  # Standardising must not blow up a rare flag.
@@ -34,7 +34,7 @@ def fit_scaler(sizes: ArrayLike, space: Space = GEMM) -> tuple[np.ndarray, np.nd
     >>> mean[0].item(), scale[0].item()
     (200.0, 128.0)
     """
-    features = features_of(space, space.checked(sizes).reshape(-1, len(space.dimensions)))
+    features = space.feature_rows(space.checked(sizes).reshape(-1, len(space.dimensions)))
     scaler = StandardScaler().fit(features.astype(np.float64))
     mean, scale = scaler.mean_, scaler.scale_
     whole = [*SIZE_FEATURES, *REMAINDER_FEATURES] if space.is_gemm else []

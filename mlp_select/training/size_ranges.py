@@ -1,35 +1,15 @@
-"""Run a network's first blocks in NumPy, once, for all the problems that training draws from.
-
-Every fit has an encoder of another shape, and compiling it would take longer than this does.
-
-Choose the size ranges that tell apart sizes past Tensile's clamp. A box is one such range.
-"""
+"""Choose the size ranges that tell apart sizes past Tensile's clamp. A box is one such range."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.model.network import Box, Network, Ranges, activations, apply_layer
+from mlp_select.model.network import Box, Network, Ranges, forward
 from mlp_select.problems.sizes import CLAMP, as_int32
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder_plans import by_octave, split_gains, thinned
-
-_ROWS_AT_ONCE = 2048  # The activations of this many problems stay in the CPU's cache.
-
-
-def encode(network: Network, blocks: int, sizes: np.ndarray, space: Space = GEMM) -> np.ndarray:
-    """Return the outputs `[problems, width]` of the scaler and the first `blocks` blocks."""
-    encoder = network._replace(blocks=network.blocks[:blocks])
-    parts = np.array_split(sizes, 1 + len(sizes) // _ROWS_AT_ONCE)
-    return np.concatenate([activations(encoder, space, list(part.T)) for part in parts])
-
-
-def logits_of(network: Network, sizes: np.ndarray, space: Space = GEMM) -> np.ndarray:
-    """Return the logits `[problems, kernels]` of the whole network."""
-    return apply_layer(network.dense, encode(network, len(network.blocks), sizes, space))
-
 
 MOST_BOXES = 16  # Each box costs a copy of the network in a deployed library.
 _EDGES = 32  # The number of places at which a cut is tried.
@@ -110,7 +90,7 @@ def keep_useful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Rang
     """Keep the boxes in which the withheld sizes get better picks than from the plain network."""
 
     def reached(network: Network, rows: TrainingSet) -> float:
-        picks = logits_of(network, rows.sizes).argmax(axis=1)
+        picks = forward(network, GEMM, GEMM.split(rows.sizes)).argmax(axis=1)
         return float(rows.efficiency[np.arange(len(picks)), picks].sum())
 
     numbers, kept = box_numbers(ranges.boxes, withheld.sizes), []

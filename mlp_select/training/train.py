@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.coverage import efficiency_table
 from mlp_select.errors import option
 from mlp_select.evaluation.evaluate import evaluate, random_folds
 from mlp_select.evaluation.report import render_report
@@ -18,7 +19,6 @@ from mlp_select.problems.kernel import match
 from mlp_select.rocm.logic_file import Target
 from mlp_select.rocm.logic_writer import export_errors, export_warnings
 from mlp_select.storage.folder import LOGIC, save
-from mlp_select.training import pruning
 from mlp_select.training.config import Config
 from mlp_select.training.cross_validation import Progress, held_out, side_by_side, without_rows
 from mlp_select.training.fit import fit, provenance_entries, with_held_out
@@ -106,7 +106,7 @@ def _data_warnings(benchmarks: Benchmarks, config: Config) -> Iterator[str]:
     if len(timed) == 1:
         yield "only one kernel has a timing, so the selector always picks it"
     if len(kept := candidates(benchmarks, config)) < len(timed):
-        efficiency, weights = pruning.efficiency_table(benchmarks, kept)
+        efficiency, weights = efficiency_table(benchmarks, kept)
         reach = efficiency.max(axis=1)
         yield (
             f"only {len(kept):,} of {len(timed):,} timed kernels have parameters, and only "

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from mlp_select.problems.sizes import DIMENSIONS, find_rows
-from mlp_select.surrogate.features import alignment
+from mlp_select.problems.space import alignment
 
 _M, _N, _BATCH, _K = range(4)
 # A sign that a dimension counts tokens is worth this many distinct values of it, because a layer

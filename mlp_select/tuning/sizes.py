@@ -11,7 +11,6 @@ from scipy.spatial.distance import cdist
 from mlp_select.errors import InputError, option
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
-from mlp_select.surrogate.features import coordinates
 
 MOST_CANDIDATES = 3000  # The distances between all candidates are held in memory.
 _HEAVY_SHARE = 0.95  # The sizes that make up this much of a workload's time are searched first.
@@ -77,6 +76,6 @@ def size_order(
     heavy = np.flatnonzero((before < _HEAVY_SHARE * demand[:called].sum()) & ~known[:called])
     covered = known.copy()
     covered[heavy] = True
-    points, rest = coordinates(sizes, space), np.flatnonzero(~covered)
+    points, rest = space.aligned_points(sizes), np.flatnonzero(~covered)
     ranked = covering(points[rest], demand[rest], points[covered], len(rest))
     return [*heavy.tolist(), *rest[ranked].tolist()]

@@ -15,12 +15,11 @@ from mlp_select.data.timings import Pair
 from mlp_select.errors import InputError, first_few, option
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector
+from mlp_select.problems import sampling
 from mlp_select.problems.kernel import Kernel, match
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
-from mlp_select.surrogate import sampling
-from mlp_select.surrogate.features import coordinates
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.candidates import by_problem, candidates_for
 from mlp_select.tuning.pairs import Planner
@@ -46,9 +45,9 @@ class _Wanted(NamedTuple):
 def _points(sizes: np.ndarray, space: Space, selector: Selector | None) -> np.ndarray:
     """Return sizes as points. Those that get different kernels lie three octaves further apart."""
     if selector is None or not len(sizes):
-        return coordinates(sizes, space)
+        return space.aligned_points(sizes)
     likely_picks = softmax(np.asarray(selector.logits(sizes)) / 2, axis=1)
-    return np.hstack([coordinates(sizes, space), 2 * likely_picks])
+    return np.hstack([space.aligned_points(sizes), 2 * likely_picks])
 
 
 def _invented(measured: np.ndarray, space: Space, rng: np.random.Generator) -> np.ndarray:

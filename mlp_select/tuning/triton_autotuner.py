@@ -37,7 +37,7 @@ from mlp_select.problems.problem_type import Device
 from mlp_select.tuning.tuner import Tuner
 
 
-def layers_of(kernel: Any) -> Iterator[Any]:
+def wrappers_of(kernel: Any) -> Iterator[Any]:
     """Yield a kernel and what it wraps: any heuristics, the jitted function, the Python one."""
     while kernel is not None:
         yield kernel
@@ -60,7 +60,7 @@ def _sources(kernel: Any, seen: set[int]) -> Iterator[str]:
     Triton's own `cache_key` is not used, since it changes when the kernel moves to another line.
     """
     seen.add(id(kernel))
-    *_, function = layers = list(layers_of(kernel))
+    *_, function = layers = list(wrappers_of(kernel))
     source = next((x.src for x in layers if hasattr(x, "src")), None)
     if source is None:
         with suppress(OSError, TypeError):
@@ -321,7 +321,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
 
     def __init__(self, fn: Any, configs: Any, *arguments: Any, **options: Any) -> None:
         self._of_thread = threading.local()
-        function = next(filter(inspect.isfunction, layers_of(fn)), _unnamed_kernel)
+        function = next(filter(inspect.isfunction, wrappers_of(fn)), _unnamed_kernel)
         super().__init__(function, fn.arg_names, list(configs or ()), *arguments, **options)
         self.fn = fn
         self.timings_folder: Path | None = None
@@ -457,7 +457,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
             )
         if listener := getattr(knobs, "listener", None):
             listener(
-                fn=next((x for x in layers_of(self.fn) if hasattr(x, "src")), self.fn),
+                fn=next((x for x in wrappers_of(self.fn) if hasattr(x, "src")), self.fn),
                 key=key,
                 best_config=self.cache[key],
                 configs_timings=search.timings,

@@ -21,14 +21,14 @@ from mlp_select.data.timings import Record, Timing, space_of
 from mlp_select.data.timings_table import benchmarks_of, table_of
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
+from mlp_select.problems.dimensions import Dimension, Value, values_of
 from mlp_select.problems.kernel import Kernel, match, with_distinct_names
 from mlp_select.problems.predicates import ANY_SIZE, can_run, stack
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.sizes import as_int32
-from mlp_select.problems.space import GEMM, Dimension, Space, Value, values_of
-from mlp_select.surrogate.belief import Belief
+from mlp_select.problems.space import GEMM, Space
 from mlp_select.surrogate.history import Row
-from mlp_select.surrogate.online import OnlineModel
+from mlp_select.surrogate.online import Belief, OnlineModel
 from mlp_select.surrogate.prior import aligned, checked_prior
 from mlp_select.tuning.timings_file import Searches, TimingsFolder
 
@@ -87,9 +87,7 @@ class GrowingSpace:
 
     def _become(self, space: Space) -> None:
         self.current = space
-        if (
-            padded := Space(tuple(map(_padded, space.dimensions)), space.is_gemm)
-        ) != self.with_room:
+        if (padded := type(space)(tuple(map(_padded, space.dimensions)))) != self.with_room:
             self.with_room = padded
 
     def settle(self, records: Sequence[Record]) -> None:

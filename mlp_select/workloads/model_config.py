@@ -147,7 +147,7 @@ def _feed_forward(model: Model) -> Iterator[LinearLayer]:
             yield from _mlp(model, "shared_expert_intermediate_size", sparse, "shared_")
 
 
-def layers_of(model: Model) -> list[LinearLayer]:
+def linear_layers(model: Model) -> list[LinearLayer]:
     """Return the layers that run as ordinary GEMMs. Routed experts do not."""
     layers = [*_attention(model), *_feed_forward(model)]
     padded = -(-model.number("vocab_size") // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
@@ -242,7 +242,7 @@ def model_calls(path: Path, tp: int, tokens: Sequence[int] | None, log: ReadLog)
     """Yield the calls of one step at each token count, on one of `tp` ranks."""
     config = _load(path)
     model = _language_model(config, tp)
-    layers, element = layers_of(model), _element(model, log)
+    layers, element = linear_layers(model), _element(model, log)
     left_out = ["attention itself, which has its own kernels"]
     if model.has_experts:
         left_out.append("the routed experts, which Triton or aiter runs, and their routers")

@@ -85,7 +85,7 @@ def test_counts(cli, data, path, sizes, kernels, tables, valid):
 )
 def test_gfx906(data, name, first, bests):
     benchmarks = ms.read_benchmarks(data / f"tensile-gfx906-sgemm/Cijk_{name}_SB.csv")
-    assert (benchmarks.speed[0, 0], benchmarks.problem.gpu) == (first, "gfx906")
+    assert (benchmarks.speed[0, 0], benchmarks.problem.device.architecture) == (first, "gfx906")
     for size, (speed, position) in zip(
         [(192, 240, 1, 256), (319, 300, 1, 256)], bests, strict=True
     ):
@@ -171,7 +171,7 @@ def test_workloads(cli, data, path, sizes, problems, calls, first):
 
 def test_tunableop(data):
     largest = ms.read_benchmarks(data / "tunableop", problem_type="GemmAndBiasTunableOp_float_TN")
-    assert (largest.speed.shape, largest.problem.gpu) == ((2052, 5), "gfx1151")
+    assert (largest.speed.shape, largest.problem.device.architecture) == ((2052, 5), "gfx1151")
     assert cells_of(largest)[(10, 158, 1, 256), "Gemm_Hipblaslt_1286"] == 1
 
 

@@ -8,7 +8,6 @@ import mlp_select as ms
 from mlp_select.model.network import Layer, Network
 from mlp_select.model.selector import Provenance
 from mlp_select.problems.predicates import Rule
-from mlp_select.problems.space import feature_count
 
 triton = pytest.importorskip("triton")
 
@@ -90,7 +89,9 @@ def test_only_kernels_with_a_config_count_and_excluded_ones_never_do():
 
 
 def test_namesakes_are_told_apart_by_their_config_columns():
-    kernels = (ms.Kernel(f"mm#{i}", config=x) for i, x in enumerate(selector_of().kernels))
+    kernels = (
+        ms.Kernel(f"mm#{i}", settings=x.settings) for i, x in enumerate(selector_of().solutions)
+    )
     selector = selector_of().replace(solutions=tuple(kernels))
     assert settings(ms.triton_pruner(selector)(CONFIGS, SIZE)) == best(selector, [512, 64, 1, 256])
 
@@ -126,7 +127,7 @@ def test_errors(name, options, message):
 
 def test_a_selector_of_named_dimensions(caplog):
     space = ms.Space.of(["seq_len", "causal", "dtype"], [(1, True, "float16"), (2, False, "bf16")])
-    rng, inputs = np.random.default_rng(0), feature_count(space)
+    rng, inputs = np.random.default_rng(0), space.feature_count
     dense = Layer(*(rng.normal(size=x).astype(np.float32) for x in ((inputs, 8), 8)))
     network = Network(np.zeros(inputs, np.float32), np.ones(inputs, np.float32), (), dense)
     selector = ms.Selector(network, selector_of().solutions, space=space)

@@ -7,7 +7,7 @@ from flax import nnx
 from samples import TINY, random_selector, random_sizes
 
 import mlp_select as ms
-from mlp_select.problems.space import GEMM, PYTHON, feature_columns, features_of
+from mlp_select.problems.space import GEMM, PYTHON
 from mlp_select.rocm.mlp_classification import encode_node
 
 SIZES = np.array([[1, 1, 1, 1], [255, 257, 33, 16383], [16385, 3, 2, 2**31 - 1], *random_sizes(20)])
@@ -15,10 +15,8 @@ SIZES = np.array([[1, 1, 1, 1], [255, 257, 33, 16383], [16385, 3, 2, 2**31 - 1],
 
 def test_features_follow_the_reference():
     expected = [reference.features(size) for size in SIZES.tolist()]
-    np.testing.assert_allclose(features_of(GEMM, SIZES, jnp), expected, rtol=1e-6)
-    np.testing.assert_allclose(
-        [feature_columns(GEMM, size, PYTHON) for size in SIZES.tolist()], expected
-    )
+    np.testing.assert_allclose(GEMM.feature_rows(SIZES, jnp), expected, rtol=1e-6)
+    np.testing.assert_allclose([GEMM.features(size, PYTHON) for size in SIZES.tolist()], expected)
 
 
 @pytest.mark.parametrize("blocks", [(), ((1, 1),), ((7, 3), (2, 9), (5, 5))])
@@ -33,7 +31,7 @@ def test_module_and_selector_follow_the_reference(blocks):
 def test_each_layer_is_a_module_of_its_own():
     selector = random_selector()
     model = ms.MLPNet(selector.network)
-    stepwise = model.dense(model.res_blocks[0](model.scaler(features_of(GEMM, SIZES, jnp))))
+    stepwise = model.dense(model.res_blocks[0](model.scaler(GEMM.feature_rows(SIZES, jnp))))
     np.testing.assert_allclose(stepwise, selector.logits(SIZES), rtol=1e-5, atol=1e-6)
     assert jax.tree.all(jax.tree.map(np.array_equal, model.weights(), selector.network))
 
@@ -86,3 +84,11 @@ def test_fit_calls_the_module(monkeypatch):
     monkeypatch.setattr(ms.MLPNet, "__call__", refuse)
     with pytest.raises(Called):  # A loss of its own makes the fit trace its code anew.
         ms.fit(ms.simulate(9, 3), TINY.replace(samples=0), loss=lambda logits, *_: logits[:, 0])
+
+
+def test_the_modules_call_their_own_linear_layers():
+    """So whatever replaces a layer, such as a LoRA adapter, takes effect."""
+    model = ms.MLPNet.create(blocks=[(8, 6)], kernels=3)
+    model.res_blocks[0].res = nnx.data(lambda x: jnp.full((len(x), 6), -np.inf))
+    model.dense = nnx.data(lambda x: x + 1)
+    assert (model(SIZES) == 1).all()

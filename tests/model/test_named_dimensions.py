@@ -12,7 +12,6 @@ import reference
 from samples import random_selector
 
 import mlp_select as ms
-from mlp_select.model import numpy_pick
 from mlp_select.model.selector import Provenance, pack_sizes
 
 SPACE, ROWS = exported.SPACE, exported.problems()
@@ -45,7 +44,7 @@ def test_every_path_gives_the_top_score_of_a_plain_forward_pass(selector, logits
     encoded = SPACE.encode(pd.DataFrame(PROBLEMS))
     np.testing.assert_allclose(selector.logits(encoded), logits, atol=1e-4)
     assert jax.jit(selector.pick)(encoded).tolist() == expected
-    assert numpy_pick.pick(selector, encoded).tolist() == expected
+    assert selector.in_numpy.pick(encoded).tolist() == expected
     for given in (encoded, encoded.tolist(), PROBLEMS, pd.DataFrame(PROBLEMS)):
         assert selector.pick(given).tolist() == expected
     assert [selector.select(**x) for x in PROBLEMS] == [selector.kernels[i] for i in expected]

@@ -9,7 +9,6 @@ import reference
 from samples import constant_node, problem_type, random_selector, random_sizes, with_ranges
 
 import mlp_select as ms
-from mlp_select.model import numpy_pick
 from mlp_select.problems.kernel import Source
 from mlp_select.problems.predicates import Rule, passes
 from mlp_select.rocm.mlp_classification import decode_node
@@ -52,7 +51,7 @@ def test_every_path_follows_the_runtimes_rule(picky):
         expected.append(-1 if position < 0 else 10 + position)
     assert len(set(expected)) > 4
     assert picky.pick(sizes).tolist() == expected
-    assert numpy_pick.pick(picky, sizes).tolist() == expected
+    assert picky.in_numpy.pick(sizes).tolist() == expected
     assert jax.jit(lambda selector, x: selector.pick(x))(picky, sizes).tolist() == expected
     assert jax.jit(jax.vmap(picky.pick))(sizes).tolist() == expected
     assert jax.jit(lambda: picky.replace().pick(sizes))().tolist() == expected
@@ -66,7 +65,7 @@ def test_every_path_follows_the_runtimes_rule(picky):
 
 def test_top_k_under_jit_and_in_numpy(picky):
     sizes = random_sizes(50)
-    assert np.array_equal(numpy_pick.top_k(picky, sizes, 99), picky.top_k(sizes, 99))
+    assert np.array_equal(picky.in_numpy.top_k(sizes, 99), picky.top_k(sizes, 99))
     assert np.array_equal(jax.jit(lambda x: picky.top_k(x, 3))(sizes), picky.top_k(sizes, 3))
 
 
@@ -76,13 +75,13 @@ def test_pick_ignores_the_workspace_limit_and_top_k_does_not():
     )
     assert selector.pick([11, 10, 1, 1]) == 1
     assert selector.top_k([[10, 10, 1, 1], [11, 10, 1, 1]], 1).tolist() == [[1], [0]]
-    assert numpy_pick.top_k(selector, [[10, 10, 1, 1], [11, 10, 1, 1]], 1).tolist() == [[1], [0]]
+    assert selector.in_numpy.top_k([[10, 10, 1, 1], [11, 10, 1, 1]], 1).tolist() == [[1], [0]]
 
 
 def test_an_exact_tie_goes_to_the_first_logit_on_every_path():
     selector = decode_node(constant_node([0, 1, 1], range(3)))
     assert selector.select(5, 5, 5) == selector.name(selector.pick([5, 5, 1, 5])) == "solution 1"
-    assert numpy_pick.pick(selector, [[5, 5, 1, 5]]).tolist() == [1]
+    assert selector.in_numpy.pick([[5, 5, 1, 5]]).tolist() == [1]
 
 
 def test_a_kernel_that_ties_with_a_failing_top_score_is_not_lost():
@@ -188,6 +187,36 @@ def test_a_range_has_its_own_biases_on_every_path(tmp_path):
     ms.save(selector, tmp_path / "s")
     for own in (selector, ms.load(tmp_path / "s"), jax.jit(lambda x: x)(selector)):
         np.testing.assert_allclose(own.logits(sizes), expected, rtol=1e-4, atol=1e-5)
-        np.testing.assert_allclose(numpy_pick.logits(own, sizes), expected, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(own.in_numpy.logits(sizes), expected, rtol=1e-4, atol=1e-5)
         assert own.pick(sizes).tolist() == expected.argmax(axis=1).tolist()
         assert [select(own, x) for x in sizes.tolist()] == [own.name(i) for i in own.pick(sizes)]
+
+
+def test_an_array_of_picks_is_named_with_its_nesting(tuned):
+    sizes = random_sizes(6)
+    names = [tuned.select(m, n, k, batch=batch) for m, n, batch, k in sizes.tolist()]
+    assert tuned.name(tuned.pick(sizes)) == names
+    assert tuned.name(tuned.pick(sizes.reshape(2, 3, 4))) == [names[:3], names[3:]]
+    assert tuned.name([]) == []
+    with pytest.raises(ms.InputError, match="index -1, which means that no kernel can run"):
+        tuned.name([0, -1])
+    with pytest.raises(ms.InputError, match="must be a whole number"):
+        tuned.name([0.5])
+    with pytest.raises(ms.InputError, match="a traced index has no name"):
+        jax.jit(tuned.name)(0)
+
+
+@pytest.mark.parametrize("method", ["select", "settings", "ranking"])
+def test_one_problem_is_picked_while_jax_traces_or_the_error_says_how(tuned, method):
+    answers, x = [], np.ones((512, 64))
+
+    def by_shape(selector, x):
+        answers.append(getattr(selector, method)(*x.shape, 256))
+        return x
+
+    jax.jit(lambda x: by_shape(tuned.replace(), x))(x)
+    assert answers == [getattr(tuned, method)(512, 64, 256)]
+    with pytest.raises(ms.InputError, match="close over the selector, or use `pick`"):
+        jax.jit(by_shape)(tuned, x)
+    with pytest.raises(ms.InputError, match="for a traced problem, use `pick`"):
+        jax.jit(lambda m: getattr(tuned, method)(m, 64, 256))(512)

@@ -7,7 +7,6 @@ import pytest
 import reference
 from samples import random_selector, random_sizes
 
-from mlp_select.model import numpy_pick
 from mlp_select.model.numpy_pick import SingleForward
 from mlp_select.problems.sizes import as_int32
 
@@ -20,7 +19,7 @@ def logits_one_by_one(selector, sizes):
 @pytest.mark.parametrize("name", ["trained", "foreign", "sparse", "blockless", "constant"])
 def test_one_size_gets_the_logits_of_a_batch(tuned, name):
     selector, sizes = exported.selectors(tuned)[name], exported.sizes()[:300]
-    expected = numpy_pick.logits(selector, sizes)
+    expected = selector.in_numpy.logits(sizes)
     np.testing.assert_allclose(logits_one_by_one(selector, sizes), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -51,5 +50,5 @@ def test_threads_that_share_a_selector_do_not_disturb_each_other():
 def test_a_ranking_leaves_out_the_kernels_that_cannot_run_the_size():
     selector = exported.foreign()
     sizes = exported.sizes()[:100]
-    for (m, n, batch, k), top in zip(sizes, numpy_pick.top_k(selector, sizes, 8), strict=True):
+    for (m, n, batch, k), top in zip(sizes, selector.in_numpy.top_k(sizes, 8), strict=True):
         assert selector.ranking(m, n, k, batch=batch) == [selector.name(i) for i in top if i >= 0]

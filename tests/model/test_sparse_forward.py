@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 from samples import random_selector
 
-from mlp_select.model import jax_pick, numpy_pick
+from mlp_select.model import jax_pick
 from mlp_select.model.jax_forward import apply_sparse_block, sparse_blocks
-from mlp_select.problems.space import features_of
 
 
 def test_the_encoder_is_found_by_its_zeros_and_gives_the_same_bits(tuned):
@@ -14,7 +13,7 @@ def test_the_encoder_is_found_by_its_zeros_and_gives_the_same_bits(tuned):
     assert len(sparse) == tuned.provenance.encoder_blocks > 0
     assert sparse_blocks(random_selector().network.blocks) == ()
 
-    features = features_of(tuned.space, exported.sizes())
+    features = tuned.space.feature_rows(exported.sizes())
     x = (features - network.mean) / network.scale
     for own, (linear1, linear2, res) in zip(sparse, network.blocks, strict=False):
         hidden = np.maximum(x @ linear1.kernel + linear1.bias, 0)
@@ -27,6 +26,6 @@ def test_the_encoder_is_found_by_its_zeros_and_gives_the_same_bits(tuned):
 def test_a_large_batch_gets_the_logits_of_a_small_one(tuned, name, monkeypatch):
     selector, sizes = exported.selectors(tuned)[name].replace(), exported.sizes()[:1000]
     monkeypatch.setattr(jax_pick, "_MANY_SIZES", len(sizes))
-    expected = numpy_pick.logits(selector, sizes)
+    expected = selector.in_numpy.logits(sizes)
     np.testing.assert_allclose(selector.logits(sizes), expected, rtol=1e-4, atol=1e-4)
     assert vars(selector._in_jax)["_without_zeros"].sparse

@@ -9,14 +9,13 @@ PROGRAM = """
 import pickle, sys
 finders = list(sys.meta_path)
 import mlp_select as ms
-from mlp_select.model import numpy_pick
 
 folder, ranged, pickled, named = sys.argv[1:]
 selector = ms.load(ranged)
 print(ms.load(folder).select(64, 64, 64))
 name = selector.select(30000, 64, 64)
 assert pickle.load(open(pickled, "rb")).select(30000, 64, 64) == name
-assert selector.name(numpy_pick.top_k(selector, [[30000, 64, 1, 64]], 1)[0, 0]) == name
+assert selector.name(selector.in_numpy.top_k([[30000, 64, 1, 64]], 1)[0, 0]) == name
 problem = {"batch": 1, "dtype": "float16", "seq len */ int": 2, "causal": True, "k": 3}
 assert ms.load(named).ranking(**problem)[0] == ms.load(named).select(**problem)
 assert not {"jax", "pydantic"} & set(sys.modules)

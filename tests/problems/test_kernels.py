@@ -12,7 +12,6 @@ def test_settings_are_typed_however_they_are_given():
         Kernel(settings=expected),
         Kernel(text),
         Kernel(text.replace("=", ": ").replace(",", ", ")),
-        Kernel(config=text),
     ]
     for kernel in (*kernels, pickle.loads(pickle.dumps(kernels[0]))):
         assert kernel.settings == expected and kernel.settings["even"] is True

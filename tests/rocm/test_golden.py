@@ -13,7 +13,7 @@ import yaml
 
 import mlp_select as ms
 from mlp_select.problems.predicates import passes
-from mlp_select.problems.space import GEMM, features_of
+from mlp_select.problems.space import GEMM
 from mlp_select.rocm.mlp_classification import decode_node
 
 
@@ -25,7 +25,7 @@ def test_forward(shared):
     forward = golden(shared, "forward.json")
     sizes = np.array(forward["sizes"])
     np.testing.assert_allclose(
-        features_of(GEMM, jnp.asarray(sizes), jnp), forward["features"], rtol=1e-6
+        GEMM.feature_rows(jnp.asarray(sizes), jnp), forward["features"], rtol=1e-6
     )
     for network in forward["networks"]:
         selector = decode_node(

@@ -47,13 +47,12 @@ def test_a_library_picks_from_python(install):
     assert library.top_k(IN_EXACT, 2).tolist() == [2, -1]
     assert library.select(512, 512, 512) == ALL[2]["name"]
     assert library.table == tuple(ALL)
-    with pytest.raises(ms.InputError, match="is no network"):
-        library.logits(IN_EXACT)
+    assert library.name([2, 100]) == [ALL[2]["name"], ALL[100]["name"]]
 
 
-def test_a_library_is_an_ordinary_value_that_still_counts_as_a_selector(install, tmp_path):
+def test_a_library_is_an_ordinary_value_that_is_refused_where_a_network_is_needed(install, tmp_path):
     library = ms.load(install, problem_type="nn half", gpu="gfx942 304cu")
-    assert isinstance(library, ms.Selector)
+    assert not isinstance(library, ms.Selector)
     assert not hasattr(library, "network")
     tagged = library.replace(metadata=ms.Metadata({"rack": 7}))
     for copy in (tagged, pickle.loads(pickle.dumps(tagged)), dataclasses.replace(tagged)):
@@ -64,6 +63,15 @@ def test_a_library_is_an_ordinary_value_that_still_counts_as_a_selector(install,
     )
     with pytest.raises(ms.InputError, match="is no network"):
         ms.save(library, tmp_path / "selector")
+    for use in (
+        lambda: ms.fit(ms.simulate(10, 3), init=library),
+        lambda: ms.deploy(library, tmp_path / "deployed", library=install),
+        lambda: ms.export(library, tmp_path / "picks.h"),
+        lambda: ms.export_logic(library, tmp_path / "logic.yaml"),
+        lambda: ms.triton_pruner(library),
+    ):
+        with pytest.raises(ms.InputError, match="is no network"):
+            use()
 
 
 def test_a_row_that_cannot_be_evaluated_is_not_guessed(cli, install):

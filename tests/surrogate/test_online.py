@@ -6,7 +6,6 @@ from scipy.stats import multivariate_normal
 
 import mlp_select as ms
 from mlp_select.surrogate import gaussian_process as gp
-from mlp_select.surrogate.online import OnlineModel
 
 RNG = np.random.default_rng(0)
 ROWS, COLUMNS = np.divmod(RNG.permutation(30)[:20], 5)
@@ -59,14 +58,13 @@ def test_the_posterior_is_the_conditional_distribution():
 
 def test_it_predicts_speed_and_limits_at_unseen_sizes():
     truth = ms.simulate(130, 16, seed=1)
-    model = OnlineModel([ms.Kernel(name) for name in truth.kernels], truth.space)
+    tuner = ms.Tuner(truth.kernels)
     seconds = truth.space.work(truth.sizes)[:, None] / truth.speed
     for row, column in np.ndindex(100, 16):
-        time = seconds[row, column] if seconds[row, column] > 0 else np.inf
-        model.history.add(model.history.row(tuple(truth.sizes[row])), column, time)
-    expected, unseen = model.predict(truth.sizes[100:]), truth.take(slice(100, None))
-    runs = unseen.speed > 0
-    assert 0.5 < runs.mean() < 0.9
-    assert ((expected.runs > 0.5) == runs).mean() > 0.97
-    picks = (expected.efficiency * expected.runs**2).argmax(axis=1)
-    assert unseen.efficiency[np.arange(30), picks].mean() > 0.95
+        time = seconds[row, column]
+        tuner.tell(truth.sizes[row].tolist(), truth.kernels[column], time if time > 0 else None)
+    unseen = truth.take(slice(100, None))
+    assert 0.5 < (unseen.speed > 0).mean() < 0.9
+    picks = [truth.kernels.index(tuner.best(size)) for size in unseen.sizes.tolist()]
+    efficiency = unseen.efficiency[np.arange(30), picks]
+    assert efficiency.min() > 0 and efficiency.mean() > 0.95

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import mlp_select as ms
-from mlp_select.surrogate import sampling
-from mlp_select.surrogate.blend import BLENDS, blends_to_try, preferred
-from mlp_select.surrogate.fit_teacher import fit_teacher
+from mlp_select.problems import sampling
 from mlp_select.surrogate.targets import targets_for
-from mlp_select.training import loop as schedule
+from mlp_select.surrogate.teacher import BLENDS, fit_teacher, preferred
+from mlp_select.training import loop
 
 TABLE = ms.simulate(400, 24)
 TRAIN, TEST = TABLE.take(slice(200)), TABLE.take(slice(200, None))
@@ -57,13 +56,6 @@ def test_a_lead_over_the_best_single_kernel_must_be_large_or_clear(lead, error, 
     assert preferred(scores) == BLENDS[chosen]
 
 
-def test_with_named_dimensions_an_unclear_lead_goes_to_the_forest():
-    blends = blends_to_try(is_gemm=False, has_model=True, has_prior=False)
-    scores = np.full((len(blends), 100), 0.7)
-    scores[blends.index((0, 1, 0, 0))] += 0.005 + 0.04 * (-1) ** np.arange(100)
-    assert preferred(scores, blends).local == 1
-
-
 def test_samples_keep_the_range_and_the_alignment_of_the_measured_sizes():
     sizes = TRAIN.sizes * [64, 1, 1, 1]
     drawn = sampling.near(sizes, np.ones(200), 2000, np.random.default_rng(0))
@@ -75,11 +67,11 @@ def test_samples_keep_the_range_and_the_alignment_of_the_measured_sizes():
 
 
 def test_training_is_cut_short_only_when_the_loss_has_settled():
-    assert schedule.shortened(8000, [0.1, 0.05, 0.03, 0.02]) == 8000
-    assert schedule.shortened(8000, [0.1, 0.003, 0.003, 0.003]) == 1200
-    assert schedule.shortened(8000, [0.1, 0.01, 0.01, 0.01]) == 8000  # perhaps only a pause
-    assert schedule.shortened(8000, [0.1, *[0.01] * 11]) == 3600
-    rates = schedule.rate_shares(np.array([399, 1199]), 1200)
+    assert loop.shortened(8000, [0.1, 0.05, 0.03, 0.02]) == 8000
+    assert loop.shortened(8000, [0.1, 0.003, 0.003, 0.003]) == 1200
+    assert loop.shortened(8000, [0.1, 0.01, 0.01, 0.01]) == 8000  # perhaps only a pause
+    assert loop.shortened(8000, [0.1, *[0.01] * 11]) == 3600
+    rates = loop.rate_shares(np.array([399, 1199]), 1200)
     assert rates == pytest.approx([1, 0], abs=0.002)
 
 
@@ -92,5 +84,5 @@ def test_a_limit_on_large_tiles_is_carried_to_a_dimension_that_never_showed_it(r
     teacher = teacher_of(
         ms.Benchmarks(sizes, np.where(refuses & too_large, -1, [5, 7, 9]), kernels)
     )
-    runs = teacher.predict(np.array([[16, 256, 1, 256], [48, 256, 1, 256], [72, 256, 1, 256]])).runs
-    assert (runs > 0.5).sum(axis=1).tolist() == ([1, 2, 3] if refuses else [3, 3, 3])
+    labels = teacher.label(np.array([[m, 256, 1, 256] for m in (16, 48, 72)]), np.arange(3))
+    assert (labels > 0.3).sum(axis=1).tolist() == ([1, 2, 3] if refuses else [3, 3, 3])

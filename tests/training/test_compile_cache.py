@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mlp_select.training.compile_cache import keep_compiled_code
+from mlp_select.cli import keep_compiled_code
 
 SETTING = "JAX_COMPILATION_CACHE_DIR"
 

@@ -6,7 +6,7 @@ from samples import random_sizes
 import mlp_select as ms
 from mlp_select.model.flax_module import constructed_blocks
 from mlp_select.training.encoder import ALIGNMENTS, Detail, EncoderPlan, M, Tile, build_encoder
-from mlp_select.training.size_ranges import encode
+from mlp_select.training.student import encode
 
 ALL_M = np.arange(1, 17_000)
 SEEN_M = np.minimum(ALL_M, 16384)

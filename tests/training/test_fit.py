@@ -10,11 +10,11 @@ from flax import nnx
 from samples import NAMES, TINY, random_sizes
 
 import mlp_select as ms
+from mlp_select.data.coverage import best_subset, efficiency_table
 from mlp_select.problems.predicates import can_run_table
-from mlp_select.training import pruning
 from mlp_select.training.config import presets
+from mlp_select.training.kernel_subset import dominated, fallbacks
 from mlp_select.training.loop import lost_speed
-from mlp_select.training.pruning import dominated
 
 QUICK = TINY.replace(steps=100, max_macs=3000)
 
@@ -189,9 +189,9 @@ def test_given_blocks_are_the_network():
 
 def test_the_subset_is_close_to_the_best_possible():
     benchmarks = ms.simulate(200, 14)
-    efficiency, weights = pruning.efficiency_table(benchmarks, np.arange(14))
-    first = pruning.fallbacks(efficiency, weights, benchmarks.general)
-    chosen = pruning.best_subset(efficiency, weights, first, 5)
+    efficiency, weights = efficiency_table(benchmarks, np.arange(14))
+    first = fallbacks(efficiency, weights, benchmarks.general)
+    chosen = best_subset(efficiency, weights, first, 5)
     best = max(
         efficiency[:, [*first, *x]].max(axis=1).mean() for x in itertools.combinations(range(14), 3)
     )

@@ -26,8 +26,9 @@ from mlp_select.errors import InputError, first_few
 from mlp_select.files.text import read_lines, without_colours
 from mlp_select.problems import epilogue
 from mlp_select.problems.elements import element_type, type_label
-from mlp_select.problems.kernel import Kernel, split_name
+from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.settings import split_name
 from mlp_select.problems.space import GEMM
 
 BLOCK = re.compile(r"AUTOTUNE ([\w.]+)\(([\dx, ]*)\)")

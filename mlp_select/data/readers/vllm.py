@@ -37,7 +37,7 @@ _NAME = re.compile(
 _DETAIL = re.compile(r"\w+=(?:\[[^\]]*\]|[^,]+)")
 _DOWN = "down"  # SGLang tunes the second GEMM of the experts apart, in files that end in _down.
 
-Settings = Mapping[str, Any]
+Entry = Mapping[str, Any]
 
 
 class FileName(NamedTuple):
@@ -77,7 +77,7 @@ class FileName(NamedTuple):
 class TunedFile(NamedTuple):
     """The content of a tuned file."""
 
-    entries: dict[int, Settings]  # By token count.
+    entries: dict[int, Entry]  # By token count.
     triton_version: object = None
 
     def encode(self) -> bytes:
@@ -98,7 +98,7 @@ def _parsed(text: str) -> Any:
         raise InputError(f"not valid JSON: {error}") from None
 
 
-def _settings(entry: object) -> Settings:
+def _settings(entry: object) -> Entry:
     if not isinstance(entry, dict) or not entry:
         raise InputError(f"expected settings such as BLOCK_SIZE_M, found {quote(entry)}")
     settings = dict(entry)
@@ -140,7 +140,7 @@ def predicted_counts(path: Path, tuned: TunedFile) -> set[int]:
     return counts
 
 
-def prediction_line(name: str, tokens: int, settings: Settings) -> str:
+def prediction_line(name: str, tokens: int, settings: Entry) -> str:
     """Return the line of `PREDICTIONS` that marks one entry."""
     return json.dumps({"file": name, "tokens": tokens, "settings": dict(settings)}) + "\n"
 

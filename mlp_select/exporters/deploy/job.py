@@ -19,8 +19,8 @@ from mlp_select.exporters.deploy.placement import Placement, callers_workspace, 
 from mlp_select.exporters.deploy.planning import Gain, expected_gain, plan_all, rival_of
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_gemm
-from mlp_select.problems.kernel import LEAST_WORKSPACE, PYTORCH_WORKSPACE, as_bytes
 from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.workspace import LEAST_WORKSPACE, PYTORCH_WORKSPACE, as_bytes
 from mlp_select.rocm.mlp_classification import LIBRARY_TYPE
 from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.rocm.stock.folder import (

@@ -16,11 +16,11 @@ import numpy as np
 from mlp_select.data.benchmarks import fastest_runnable
 from mlp_select.data.packing import Timings, unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.model import numpy_pick
 from mlp_select.model.network import Box
 from mlp_select.model.selector import Selector
-from mlp_select.problems.kernel import WORKSPACE_ENTRY, Kernel
+from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.sizes import Size
+from mlp_select.problems.workspace import WORKSPACE_ENTRY
 from mlp_select.rocm.matching import Pick
 from mlp_select.rocm.stock.lookup import Lookup, find_kernels
 
@@ -189,7 +189,7 @@ class Placement:
 
 def _demand(selector: Selector) -> np.ndarray:
     """Return the share of the measured sizes at which each logit is the highest."""
-    top = numpy_pick.logits(selector, selector.provenance.sizes).argmax(axis=1)
+    top = selector.in_numpy.logits(selector.provenance.sizes).argmax(axis=1)
     return np.bincount(top, minlength=len(selector.solutions)) / len(top)
 
 

@@ -18,7 +18,6 @@ from mlp_select.exporters.deploy.patch import ExactEntries, Plan, guards_against
 from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.exporters.deploy.tiers import choose_tiers, order_solutions, tier_picks
 from mlp_select.limits import MIB
-from mlp_select.model import numpy_pick
 from mlp_select.model.network import Box
 from mlp_select.problems.sizes import Size, flops
 from mlp_select.rocm.matching import NO_SOLUTION
@@ -212,7 +211,7 @@ def _held_out(
     """Return the held-out efficiency, lowered where the rows cannot give the network's pick."""
     placement = plan.placement
     picks = tier_picks(placement, plan.order, plan.tiers, benchmarks.sizes)
-    own = numpy_pick.pick(placement.selector, benchmarks.sizes).tolist()
+    own = placement.selector.in_numpy.pick(benchmarks.sizes).tolist()
     table = placement.selector.table
     index_of = {table[logit]: index for index, logit in placement.logit_of.items()}
     differs = np.array([index_of.get(x) != pick for x, pick in zip(own, picks, strict=True)])

@@ -14,15 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.exporters.deploy.placement import Placement
-from mlp_select.model import numpy_pick
 from mlp_select.model.network import Box
 from mlp_select.model.pick_rule import implied_efficiency
 from mlp_select.model.selector import Selector
-from mlp_select.problems.kernel import BENCH_WORKSPACE, Workspace
+from mlp_select.problems import sampling
 from mlp_select.problems.predicates import can_run_table
 from mlp_select.problems.sizes import INT32_MAX, as_int32
+from mlp_select.problems.workspace import BENCH_WORKSPACE, Workspace
 from mlp_select.rocm.matching import NO_SOLUTION, Pick
-from mlp_select.surrogate import sampling
 
 # These are judgements, not fitted values. The margin is about how far training's samples stray
 # from the measured sizes, and it keeps the next power of two out. The batch gets no margin.
@@ -126,7 +125,7 @@ def _logits(
 ) -> np.ndarray:
     """Return the logits in the shard's order, with -inf for other selectors' solutions."""
     columns = np.array([placement.logit_of.get(index, -1) for index in order])
-    return np.where(columns[None] < 0, -np.inf, numpy_pick.logits(selector, sizes)[:, columns])
+    return np.where(columns[None] < 0, -np.inf, selector.in_numpy.logits(sizes)[:, columns])
 
 
 def _accepts(placement: Placement, order: Sequence[int], sizes: np.ndarray) -> np.ndarray:

@@ -31,8 +31,8 @@ from mlp_select.files.text import PathLike, sha256
 from mlp_select.files.yaml_files import dump_yaml, read_yaml
 from mlp_select.problems.elements import element_type, type_label
 from mlp_select.problems.epilogue import label
-from mlp_select.problems.kernel import BENCH_WORKSPACE
 from mlp_select.problems.problem_type import MOST_LISTED, Device, Problem, listing
+from mlp_select.problems.workspace import BENCH_WORKSPACE
 from mlp_select.rocm.predicates import Predicate, terms
 from mlp_select.rocm.stock.conditions import calls_for, features_of
 from mlp_select.rocm.stock.lookup import Lookup
@@ -231,7 +231,7 @@ class StockLibrary:
 
         A device whose CU count is unknown meets only the rows that name none.
         """
-        architecture = self.architecture(problem.gpu)
+        architecture = self.architecture(problem.device.architecture)
         problem = replace(problem, device=replace(problem.device, architecture=architecture))
         for call in calls_for(problem):
             top = self.top(architecture)
@@ -357,7 +357,7 @@ def completed(problem: Problem, library: StockLibrary) -> Problem:
     """Fill in the problem's transposes and types, if the library leaves only one choice."""
     if problem.transposes and problem.types:
         return problem
-    architecture = library.architecture(problem.gpu)
+    architecture = library.architecture(problem.device.architecture)
     wanted, device = Problem(problem.transposes, problem.types), Device(architecture)
     offered = {
         Problem(x.transposes, x.types, device=device)

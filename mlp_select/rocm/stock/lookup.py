@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.errors import raise_faults
-from mlp_select.model import numpy_pick
 from mlp_select.model.selector import Selector
-from mlp_select.problems.kernel import UNBOUNDED, Kernel, Workspace, match, with_distinct_names
+from mlp_select.problems.kernel import Kernel, match, with_distinct_names
 from mlp_select.problems.predicates import can_run
 from mlp_select.problems.sizes import Size, as_int32
+from mlp_select.problems.workspace import UNBOUNDED, Workspace
 from mlp_select.rocm import matching
 from mlp_select.rocm.matching import NO_SOLUTION, Pick, PickFunction, Verdict
 from mlp_select.rocm.mlp_classification import (
@@ -311,7 +311,7 @@ class Lookup:
             )
         table = tuple(node["table"][position] for position in order)
         selector = Selector(decode_network(node["mlp"]), tuple(map(shard.kernel, table)), table)
-        return lambda size: int(numpy_pick.pick(selector, size)[0])
+        return lambda size: int(selector.in_numpy.pick(size)[0])
 
 
 class Found(NamedTuple):

@@ -12,14 +12,9 @@ from typing import Any
 
 from mlp_select.errors import InputError, within
 from mlp_select.files.packed import pack, read_packed, unpack
-from mlp_select.problems.kernel import (
-    UNBOUNDED,
-    Kernel,
-    KernelShape,
-    Workspace,
-    shape_of,
-    workspace_of,
-)
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.settings import KernelShape, shape_of
+from mlp_select.problems.workspace import UNBOUNDED, Workspace, workspace_of
 from mlp_select.rocm.predicates import problem_terms, rule_from_runtime
 from mlp_select.rocm.runtime_file import operands_of
 

@@ -12,9 +12,9 @@ from mlp_select.data.notes import warn_about
 from mlp_select.data.readers.calls import read_named_calls
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import PathLike
-from mlp_select.problems.kernel import PYTORCH_WORKSPACE
 from mlp_select.problems.problem_type import Problem, choose
 from mlp_select.problems.space import Space
+from mlp_select.problems.workspace import PYTORCH_WORKSPACE
 from mlp_select.rocm.stock.folder import read_manifest
 from mlp_select.training.priors import read_priors
 from mlp_select.tuning.backends.choose import choose_backend

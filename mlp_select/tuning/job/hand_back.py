@@ -9,9 +9,10 @@ import numpy as np
 from mlp_select.exporters.deploy.placement import Overrides, with_overrides
 from mlp_select.model.network import Box
 from mlp_select.model.selector import Selector
-from mlp_select.problems.kernel import WORKSPACE_ENTRY, Kernel, workspace_of
+from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import DIMENSIONS, INT32_MAX, Size
+from mlp_select.problems.workspace import WORKSPACE_ENTRY, workspace_of
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.candidates import Calls, Row
 from mlp_select.tuning.job.budget import operands

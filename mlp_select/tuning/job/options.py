@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.errors import InputError, option, quote
-from mlp_select.problems.kernel import as_bytes
 from mlp_select.problems.sizes import DIMENSIONS
+from mlp_select.problems.workspace import as_bytes
 from mlp_select.training.config import Config, load_config
 from mlp_select.tuning.backends.options import BackendOptions
 

@@ -113,7 +113,10 @@ def test_what_describes_a_run_makes_no_kernel():
         Remarks="fine",
     )
     table = ms.read_benchmarks(rows, dims=["s"])
-    assert (table.kernels, table.problem.gpu) == (("unroll=1", "unroll=2"), "gfx942")
+    assert (table.kernels, table.problem.device.architecture) == (
+        ("unroll=1", "unroll=2"),
+        "gfx942",
+    )
     assert notes_of(table) == {"unused_column": 4, "repeats": 60}
 
 

@@ -51,7 +51,7 @@ def test_client_log(tmp_path):
         (B, "good"): 7,
         (B, "wrong"): -1,
     }
-    assert (benchmarks.kind, benchmarks.problem.gpu, notes_of(benchmarks)) == (
+    assert (benchmarks.kind, benchmarks.problem.device.architecture, notes_of(benchmarks)) == (
         "timings",
         "gfx942",
         {"cut_row": 1},
@@ -87,7 +87,7 @@ def test_tunableop_is_winners_and_a_workload(tmp_path):
     path = write(tmp_path, TUNABLEOP, "results.csv")
     benchmarks = ms.read_benchmarks(path)
     assert cells_of(benchmarks) == {(A, "Gemm_Rocblas_-9"): 1, (B, "Default"): 1}
-    assert (benchmarks.kind, benchmarks.problem.gpu, benchmarks.problem.types) == (
+    assert (benchmarks.kind, benchmarks.problem.device.architecture, benchmarks.problem.types) == (
         "winners",
         "gfx942",
         "fp16",

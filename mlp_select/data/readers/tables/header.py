@@ -9,7 +9,7 @@ from mlp_select.data.precision import PRECISION_KEYS
 from mlp_select.data.readers.tables.units import is_measurement, words_of
 from mlp_select.errors import InputError
 from mlp_select.files.text import key
-from mlp_select.problems.kernel import is_shape_parameter
+from mlp_select.problems.settings import is_shape_parameter
 from mlp_select.rocm.call import COUNT_KEYS
 
 

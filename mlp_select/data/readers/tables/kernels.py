@@ -14,7 +14,8 @@ from mlp_select.data.readers.tables.header import NAME_KEYS, Role, role_of
 from mlp_select.data.readers.tables.layout import Layout
 from mlp_select.data.readers.tables.table import InputTable
 from mlp_select.files.text import key, plain_spaces
-from mlp_select.problems.kernel import Kernel, Setting, index_name, launched, typed
+from mlp_select.problems.kernel import Kernel, index_name, launched
+from mlp_select.problems.settings import Setting, typed
 from mlp_select.rocm.bench_output import LAUNCH_ARGUMENTS
 
 _NO_SETTING = re.compile("remarks?|notes?|comments?|description|layer|rank")

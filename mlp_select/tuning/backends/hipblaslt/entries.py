@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from mlp_select.data.timings import Pair, Stage
-from mlp_select.problems.kernel import PYTORCH_WORKSPACE
 from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.workspace import PYTORCH_WORKSPACE
 from mlp_select.rocm.call import Entry, bench_entry
 from mlp_select.tuning.backends.backend import Logged
 

@@ -10,9 +10,9 @@ from typing import Any
 from mlp_select.data.timings import Pair, Runner, Timing
 from mlp_select.errors import InputError, option
 from mlp_select.limits import MIB
-from mlp_select.problems.kernel import BENCH_WORKSPACE, LEAST_WORKSPACE, PYTORCH_WORKSPACE
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import label
+from mlp_select.problems.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, PYTORCH_WORKSPACE
 from mlp_select.rocm.bench_output import BenchRow
 from mlp_select.rocm.call import call_problem, logged_index
 from mlp_select.rocm.stock.folder import LIBPATH, StockLibrary, installs

@@ -10,8 +10,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mlp_select.problems.sizes import CLAMP, INT32_MAX
-from mlp_select.problems.space import GEMM, Space
-from mlp_select.surrogate.features import alignment, category_flags, is_number, log_numbers
+from mlp_select.problems.space import GEMM, Space, alignment
 
 # These were chosen by the held-out quality of fits on the A100 and the simulated tables.
 _NEIGHBOURS = 30
@@ -20,9 +19,7 @@ _FAR_SWAP_SHARE = 0.1  # Share of swaps that take from any problem and not from 
 _NUDGE_SHARE = 0.4  # Share of numbers that move off the measured values.
 _NUDGE_OCTAVES = 0.25
 
-# These were set by judgement.
-_LEAST_VALUES = 8  # A named dimension with fewer measured values, such as a stride, is not nudged.
-_TIED_SHARE = 0.9  # Two dimensions that are equal this often, as height and width, move together.
+_FEW_DIMENSIONS = 4  # With more than a GEMM has, each dimension changes less often.
 _USUAL_MULTIPLES = (1, 8, 64)
 _REDRAWN_SHARES = (0.7, 0.7, 0.3, 0.7)  # How often M, N, batch and K get a new value.
 _MISALIGNED_SHARE = 0.5  # Share of clamped numbers that may get another measured size's alignment.
@@ -31,30 +28,12 @@ _MOVED_SHARE = 0.6  # Share of numbers that `moved` changes.
 _ALIGNED_SHARE = 0.9  # Share of those that keep their alignment, as a model's weights do.
 
 
-def _points(sizes: np.ndarray, space: Space) -> np.ndarray:
-    return np.hstack([log_numbers(sizes, space), category_flags(sizes, space)])
-
-
-def _neighbours(points: np.ndarray, rows: np.ndarray, space: Space) -> np.ndarray:
+def _neighbours(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the nearest points to each of `rows`. In many dimensions an exact search is slow."""
     ranks = [*range(1, min(_NEIGHBOURS, len(points)) + 1)]
-    return KDTree(points).query(points[rows], ranks, eps=0 if space.is_gemm else 1)[1]
-
-
-def _leaders(sizes: np.ndarray, space: Space) -> np.ndarray:
-    """Return for each dimension the first one that nearly always has the same value."""
-    if space.is_gemm:
-        return np.arange(4)
-    equal = np.array([(sizes == column[:, None]).mean(axis=0) for column in sizes.T])
-    numbers = is_number(space)
-    tied = (equal >= _TIED_SHARE) & numbers & numbers[:, None]
-    return (tied | np.eye(len(tied), dtype=bool)).argmax(axis=1)
-
-
-def _is_movable(sizes: np.ndarray, space: Space) -> np.ndarray:
-    """Return for each dimension whether values between the measured ones are likely."""
-    values = np.array([len(np.unique(column)) for column in sizes.T])
-    return is_number(space) & (space.is_gemm | (values >= _LEAST_VALUES))
+    return KDTree(points).query(
+        points[rows], ranks, eps=0 if points.shape[1] <= _FEW_DIMENSIONS else 1
+    )[1]
 
 
 def near(
@@ -69,25 +48,25 @@ def near(
     Each starts as a measured problem, and swaps a few dimensions for those of its neighbours. Some
     numbers are then nudged, which keeps their alignment and stays within the measured range.
     """
-    shape, leaders = (count, sizes.shape[1]), _leaders(sizes, space)
-    varying = 4 if space.is_gemm else max(len({*leaders[np.ptp(sizes, axis=0) > 0]}), 4)
+    shape = (count, sizes.shape[1])
+    varying = max(int(np.count_nonzero(np.ptp(sizes, axis=0))), _FEW_DIMENSIONS)
 
     def chance(share: float) -> np.ndarray:
         return rng.random(shape) < share
 
     own = rng.choice(len(sizes), (count, 1), p=weights / weights.sum())
     used, position = np.unique(own, return_inverse=True)
-    neighbours = _neighbours(_points(sizes, space), used, space)
+    neighbours = _neighbours(space.points(sizes), used)
     other = neighbours[position.reshape(count, 1), rng.integers(neighbours.shape[1], size=shape)]
     other = np.where(chance(_FAR_SWAP_SHARE), rng.integers(len(sizes), size=shape), other)
     sources = np.where(chance(_SWAPPED_DIMENSIONS / varying), other, own)
-    drawn = np.take_along_axis(sizes, sources[:, leaders], axis=0)
+    drawn = np.take_along_axis(sizes, sources, axis=0)
 
-    step, factor = alignment(drawn), 2 ** rng.normal(0, _NUDGE_OCTAVES, shape)[:, leaders]
+    step, factor = alignment(drawn), 2 ** rng.normal(0, _NUDGE_OCTAVES, shape)
     multiples = np.round(drawn * factor / step).clip(np.minimum(drawn, 1), 2**53)
     nudged = (multiples * step).clip(max=2**62).astype(np.int64)
     inside = (nudged >= sizes.min(axis=0)) & (nudged <= sizes.max(axis=0))
-    is_nudged = chance(_NUDGE_SHARE * 4 / varying)[:, leaders] & _is_movable(sizes, space)
+    is_nudged = chance(_NUDGE_SHARE * _FEW_DIMENSIONS / varying) & space.has_values_between(sizes)
     return np.where(inside & is_nudged, nudged, drawn)
 
 
@@ -102,8 +81,7 @@ def moved(
     step = np.where(rng.random(sizes.shape) < _ALIGNED_SHARE, np.minimum(alignment(sizes), 64), 1)
     factor = 2 ** rng.uniform(-octaves, octaves, sizes.shape)
     scaled = np.maximum(np.round(sizes * factor / step), 1) * step
-    movable = np.array([True, True, False, True]) if space.is_gemm else is_number(space)
-    moves = (rng.random(sizes.shape) < _MOVED_SHARE) & movable & (sizes > 0)
+    moves = (rng.random(sizes.shape) < _MOVED_SHARE) & space.is_length & (sizes > 0)
     return np.where(moves, scaled, sizes).clip(max=INT32_MAX).astype(np.int64)
 
 
@@ -131,7 +109,7 @@ def misaligned_past_clamp(
     to be aligned, it would pick a kernel there that cannot run the other sizes of the range.
     """
     wanted = alignment(rng.choice(measured, len(sizes)))
-    is_hidden = (sizes > np.array(CLAMP)) & np.array([True, True, False, True])
+    is_hidden = (sizes > np.array(CLAMP)) & GEMM.is_length
     moves = is_hidden & (wanted < alignment(sizes)) & (rng.random(sizes.shape) < _MISALIGNED_SHARE)
     return np.where(moves, sizes - wanted, sizes)  # Rounding up could add a tile.
 
@@ -158,7 +136,7 @@ def around_limits(like: np.ndarray, outputs: Sequence[int], rng: np.random.Gener
 
 def distance(sizes: np.ndarray, others: np.ndarray, space: Space = GEMM) -> np.ndarray:
     """Return the distance in octaves from each problem to the nearest of `others`."""
-    return KDTree(_points(others, space)).query(_points(sizes, space))[0]
+    return KDTree(space.points(others)).query(space.points(sizes))[0]
 
 
 def distinct(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Decide which kernels a library keeps, and which two the runtime falls back to."""
+"""How much of the best speed a subset of the kernels can reach, and the subsets that reach most."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,19 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.problems.predicates import can_run_table
-from mlp_select.surrogate.targets import row_weights
 
 # A kernel is kept if it adds this much mean efficiency, or this much on a single problem.
 _LEAST_MEAN_GAIN, _LEAST_SIZE_GAIN = 1e-4, 0.05
 _MOST_CELLS = 20_000_000  # A larger table is thinned to this many cells, to bound the memory.
 _MOST_FOR_SWAPS = 32  # With more kernels than this, swapping one gains next to nothing.
+
+
+def row_weights(benchmarks: Benchmarks) -> np.ndarray:
+    """Return each problem's weight. Only half follows the calls, so no problem is given up."""
+    even = np.full(len(benchmarks.sizes), 1 / len(benchmarks.sizes))
+    if benchmarks.calls is None or not benchmarks.calls.any():
+        return even
+    return (even + benchmarks.calls / benchmarks.calls.sum()) / 2
 
 
 def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -23,15 +30,6 @@ def efficiency_table(benchmarks: Benchmarks, columns: np.ndarray) -> tuple[np.nd
     runs = can_run_table([benchmarks.solutions[i].rule for i in columns], benchmarks.sizes[rows])
     efficiency = efficiency_of(speed, benchmarks.best[rows, None]) * runs
     return efficiency, (weights / weights.sum()).astype(np.float32)
-
-
-def fallbacks(efficiency: np.ndarray, weights: np.ndarray, general: np.ndarray) -> list[int]:
-    """Return the two best kernels that run every size, or else the best kernel.
-
-    The runtime falls back to whichever of the first two scored lower, so each must be good alone.
-    """
-    ranked = np.lexsort((-(weights @ efficiency), ~general))
-    return ranked[: np.clip(general.sum(), 1, 2)].tolist()
 
 
 def _gains(efficiency: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
@@ -55,20 +53,6 @@ def greedy(
         rows = np.flatnonzero(gains[:, best])
         gains[rows] = np.maximum(gains[rows] - gains[rows, best][:, None], 0)
     return chosen
-
-
-def dominated(speed: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    """Return whether each kernel was tried at every size, and always lost to the same rival.
-
-    `speed` is `[measured sizes, kernels]`. The rival must also run wherever the kernel does, by
-    `runs`, which is `[any sizes, kernels]`.
-    """
-    verdicts = np.zeros(speed.shape[1], bool)
-    for kernel in np.flatnonzero(~np.isnan(speed).any(axis=0)):
-        timed = speed[speed[:, kernel] > 0]
-        is_faster = (timed > timed[:, kernel, None]).all(axis=0)
-        verdicts[kernel] = len(timed) and (is_faster & runs[runs[:, kernel]].all(axis=0)).any()
-    return verdicts
 
 
 def best_subset(
