@@ -31,7 +31,7 @@ from common import (
 )
 
 import mlp_select as ms
-from mlp_select.data.raw_table import named_kernel
+from mlp_select.data.formats.reader import named_kernel
 from mlp_select.exporters.c_header import encode_c
 from mlp_select.model.jax_forward import sparse_blocks
 from mlp_select.model.sparsity import without_unused_units

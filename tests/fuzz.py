@@ -18,7 +18,7 @@ import msgpack
 import pandas as pd
 import samples
 import yaml
-from data.readers import (
+from data.formats import (
     test_autotune_logs,
     test_bench_output,
     test_csv,
@@ -30,8 +30,8 @@ from data.readers import (
 from rocm import test_logic_reader
 
 import mlp_select as ms
-from mlp_select.data.options import ReadOptions
-from mlp_select.data.readers.calls import read_named_calls
+from mlp_select.data.formats.calls import read_named_calls
+from mlp_select.data.sources import ReadOptions
 from mlp_select.evaluation.inspection import summarise
 
 TOKENS = [

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 if TYPE_CHECKING:
-    from mlp_select.data.options import ReadOptions
+    from mlp_select.data.sources import ReadOptions
 
 TARGET = ("architecture", "cu_count", "device_names", "tensile_version")
 
@@ -122,6 +122,6 @@ def given(context: Context, names: Iterable[str]) -> dict[str, Any]:
 
 def read_options(context: Context) -> "ReadOptions":
     """Return what the command's flags say about reading."""
-    from mlp_select.data.options import ReadOptions
+    from mlp_select.data.sources import ReadOptions
 
     return ReadOptions(**given(context, (field.name for field in fields(ReadOptions))))

@@ -8,11 +8,12 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mlp_select.data.benchmarks import Benchmarks
-    from mlp_select.data.options import ReadOptions
+    from mlp_select.data.sources import ReadOptions
     from mlp_select.evaluation.tables import ScoreTable
 
 log = logging.getLogger(__name__)
@@ -72,9 +73,9 @@ def size_label(size: Sequence[int]) -> str:
 def read_and_warn(data: Sequence[str], options: ReadOptions) -> Benchmarks:
     """Read the table that the command's DATA names, and print its notes as warnings."""
     from mlp_select.data.notes import warn_about
-    from mlp_select.data.read import read_table
+    from mlp_select.data.read import read_benchmarks
 
-    benchmarks = read_table(data, options)
+    benchmarks = read_benchmarks(data, **asdict(options))
     if benchmarks.simulated:
         log.warning("this data is simulated, and describes no real GPU")
     warn_about(benchmarks.notes)

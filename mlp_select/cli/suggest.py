@@ -82,8 +82,8 @@ def suggest(
     json: flags.Json = False,
 ) -> None:
     """Name the sizes, or the pairs of size and kernel, most worth benchmarking next."""
-    from mlp_select.data.options import ReadOptions
-    from mlp_select.data.readers.calls import read_named_calls
+    from mlp_select.data.formats.calls import read_named_calls
+    from mlp_select.data.sources import ReadOptions
     from mlp_select.problems.problem_type import Problem
     from mlp_select.problems.space import GEMM
     from mlp_select.tuning.backends.command import read_kernels

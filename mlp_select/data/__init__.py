@@ -1,1 +1,4 @@
-"""Benchmark files to `Benchmarks`, workloads to sizes, and the simulated example."""
+"""`Benchmarks`, and the way to it: every reader returns long tables, which are merged and pivoted.
+
+Start reading at `read.py`.
+"""

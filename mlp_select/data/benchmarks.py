@@ -1,7 +1,4 @@
-"""`Benchmarks`: the table of measurements that every reader produces.
-
-The fastest measured kernel that may run, which every export of exact picks writes.
-"""
+"""`Benchmarks`: the measured speed of each kernel at each size, for one problem type."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +9,20 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlp_select.data.cells import CANNOT_RUN, UNTRIED, Cells, Combined, combine
+from mlp_select import limits
 from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, quote
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem
-from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# A cell that holds no speed holds one of these. Tensile's own files use the first two.
+CANNOT_RUN = -1.0
+SKIPPED = 0.0  # The benchmark gave up on the kernel because it was slow.
+UNTRIED = np.nan
 
 Kind = Literal["timings", "winners", "baseline"]
 Rows = np.ndarray | slice | Sequence[int]
@@ -33,6 +34,12 @@ class StridedWinner(NamedTuple):
     size: tuple[int, ...]
     leading_dimensions: tuple[int, ...]  # These are lda, ldb and ldc.
     kernel: str
+
+
+def check_extent(sizes: int, kernels: int) -> None:
+    """Refuse a table that is past the limits, before its memory is taken."""
+    limits.check(kernels, limits.KERNELS, "kernels")
+    limits.check(sizes * kernels, limits.CELLS, "cells of sizes by kernels")
 
 
 def _kernel(given: object) -> Kernel:
@@ -209,7 +216,9 @@ class Benchmarks:
         Raises:
             InputError: The tables cannot be compared.
         """
-        return _join([self, *others])
+        from mlp_select.data.long_table import join  # That module builds on this one.
+
+        return join([self, *others])
 
     def take(self, rows: Rows) -> "Benchmarks":
         """Return a table of some of the sizes.
@@ -252,9 +261,7 @@ class Benchmarks:
         """
         from mlp_select.data.frame import long_frame
 
-        tables = [self] if self.failed is None else [self, self.failed]
-        cells = list(map(_cells, tables))
-        return long_frame(cells, self.problem, self.space, self.kind == "winners")
+        return long_frame(self)
 
     def __repr__(self) -> str:
         return (
@@ -267,65 +274,6 @@ def efficiency_of(speed: np.ndarray, best: np.ndarray) -> np.ndarray:
     return np.where(speed > 0, speed, 0) / np.where(best > 0, best, 1)
 
 
-def with_failed_apart(benchmarks: Benchmarks) -> Benchmarks:
-    """Move the rows that have no timing to `failed`."""
-    if (timed := benchmarks.best > 0).all():
-        return benchmarks
-    failed = dataclasses.replace(benchmarks.take(~timed), failed=None, notes=())
-    if benchmarks.failed is not None:
-        sizes, speed, kernels, *_ = combine([_cells(failed), _cells(benchmarks.failed)])
-        failed = Benchmarks(
-            sizes, speed, kernels, problem=failed.problem, kind=failed.kind, space=failed.space
-        )
-    return dataclasses.replace(benchmarks.take(timed), failed=failed)
-
-
-def _cells(benchmarks: Benchmarks) -> Cells:
-    return Cells(
-        benchmarks.sizes, benchmarks.speed, benchmarks.solutions, benchmarks.device.revision
-    )
-
-
-def _join(tables: Sequence[Benchmarks]) -> Benchmarks:
-    problem, kind, space = tables[0].problem, tables[0].kind, tables[0].space
-    for table in tables:
-        if not problem.agrees_with(table.problem):
-            raise InputError(f"{problem} cannot be joined with {table.problem}")
-        if table.kind != kind:
-            raise InputError(f"data of the kind {kind} cannot be joined with {table.kind}")
-        problem |= table.problem
-        space |= table.space
-    tables = [table.in_space(space) for table in tables]
-    failed = [table.failed for table in tables if table.failed is not None]
-    combined = combine([_cells(table) for table in (*tables, *failed)])
-    sizes = combined.sizes
-    calls, baseline = np.zeros(len(sizes)), np.full(len(sizes), np.nan)
-    for table in tables:
-        rows = find_rows(table.sizes, sizes)
-        if table.calls is not None:
-            np.add.at(calls, rows, table.calls)
-        if table.baseline is not None:
-            baseline[rows] = np.where(table.baseline > 0, table.baseline, baseline[rows])
-    joined = Benchmarks(
-        sizes,
-        combined.speed,
-        combined.kernels,
-        problem=problem.on(revision=combined.revision),
-        space=space,
-        kind=kind,
-        calls=calls if calls.any() else None,
-        baseline=None if np.isnan(baseline).all() else baseline,
-        excluded=tuple(dict.fromkeys(x for table in tables for x in table.excluded)),
-        notes=tuple(x for table in tables for x in table.notes),
-        files={name: digest for table in tables for name, digest in table.files.items()},
-        strided_winners=tuple(x for table in tables for x in table.strided_winners),
-        workspace=min((x.workspace for x in tables if x.workspace is not None), default=None),
-        simulated=any(table.simulated for table in tables),
-        pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
-    )
-    return with_failed_apart(with_notes_of(joined, combined))
-
-
 def with_note(
     benchmarks: Benchmarks, kind: str, number: int | np.integer, detail: str = ""
 ) -> Benchmarks:
@@ -334,30 +282,6 @@ def with_note(
         return benchmarks
     notes = (*benchmarks.notes, note(kind, int(number), detail=detail))
     return dataclasses.replace(benchmarks, notes=notes)
-
-
-def with_notes_of(benchmarks: Benchmarks, combined: Combined) -> Benchmarks:
-    """Add notes on the repeats, the conflicts and the builds that combining has found."""
-    benchmarks = with_note(benchmarks, "repeats", combined.repeats)
-    benchmarks = with_note(benchmarks, "conflict", combined.conflicts)
-    builds = combined.builds if combined.builds > 1 else 0
-    return with_note(benchmarks, "several_builds", builds, combined.revision)
-
-
-def comparable(benchmarks: Benchmarks) -> Benchmarks:
-    """Return the sizes that have a winner, and refuse data from which no winner follows."""
-    if benchmarks.kind == "baseline":
-        raise InputError(
-            "only one kernel was timed for each size, or none was named: that is a baseline, not "
-            "proof of a winner. Add tuning results, or time many kernels (--algo_method all)"
-        )
-    if not (benchmarks.best > 0).any():
-        raise InputError("there is no measured size")
-    sizes, rows = np.unique(benchmarks.sizes, axis=0, return_counts=True)
-    if rows.max() > 1:  # A held-out size could then be trained on.
-        size = benchmarks.space.label(sizes[rows.argmax()])
-        raise InputError(f"the size {size} has several rows; merge them")
-    return with_failed_apart(benchmarks)
 
 
 def fastest_runnable(speed: np.ndarray, may_run: Callable[[int], bool]) -> int | None:

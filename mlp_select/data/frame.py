@@ -1,12 +1,9 @@
 """Writing cells as a pandas DataFrame, with the columns that the table reader expects."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
-from mlp_select.data.cells import Cells
-from mlp_select.problems.problem_type import Problem
+from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.problems.space import Space
 
 
@@ -19,17 +16,18 @@ def _problem_columns(sizes: np.ndarray, space: Space) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def _rows(cells: Cells, space: Space, is_winners: bool) -> pd.DataFrame:
+def _rows(cells: Benchmarks) -> pd.DataFrame:
+    space, is_winners = cells.space, cells.kind == "winners"
     rows, columns = np.nonzero(cells.speed > 0 if is_winners else ~np.isnan(cells.speed))
     kernels = pd.DataFrame(
         {
-            "kernel": [kernel.name for kernel in cells.kernels],
-            "solution_index": pd.array([kernel.index for kernel in cells.kernels], "Int64"),
-            "launch": [kernel.launch or None for kernel in cells.kernels],
+            "kernel": [kernel.name for kernel in cells.solutions],
+            "solution_index": pd.array([kernel.index for kernel in cells.solutions], "Int64"),
+            "launch": [kernel.launch or None for kernel in cells.solutions],
         }
     )
     if not space.is_gemm:
-        settings = [dict(kernel.unnamed_settings) for kernel in cells.kernels]
+        settings = [dict(kernel.unnamed_settings) for kernel in cells.solutions]
         kernels = kernels.join(pd.DataFrame(settings, dtype=object))
     frame = _problem_columns(cells.sizes[rows], space)
     frame = frame.join(kernels.take(columns).reset_index(drop=True))
@@ -43,11 +41,10 @@ def _rows(cells: Cells, space: Space, is_winners: bool) -> pd.DataFrame:
     return frame
 
 
-def long_frame(
-    tables: Sequence[Cells], problem: Problem, space: Space, is_winners: bool
-) -> pd.DataFrame:
+def long_frame(benchmarks: Benchmarks) -> pd.DataFrame:
     """Return a row for each measured cell, or for each winner."""
-    frame = pd.concat([_rows(cells, space, is_winners) for cells in tables], ignore_index=True)
+    problem, parts = benchmarks.problem, filter(None, (benchmarks, benchmarks.failed))
+    frame = pd.concat(map(_rows, parts), ignore_index=True)
     frame = frame.drop(columns=[x for x in ("solution_index", "launch") if frame[x].isna().all()])
     if problem.unit == "per-CU":
         frame = frame.rename(columns={"gflops": "gflops_per_cu"})

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of, with_note
-from mlp_select.data.cells import Cells, combine
+from mlp_select.data.long_table import LongTable, pivot
 from mlp_select.errors import InputError, first_few, quote
 from mlp_select.problems.kernel import Kernel
 from mlp_select.rocm.stock.folder import StockLibrary, completed
@@ -27,8 +27,9 @@ def _described(benchmarks: Benchmarks, lookup: Lookup, indices: list[int | None]
         return replace(kernel, name=own.name, rule=own.rule, shape=own.shape, index=index)
 
     kernels = tuple(map(described, benchmarks.solutions, indices))
-    _, speed, kernels, *_ = combine([Cells(benchmarks.sizes, benchmarks.speed, kernels)])
-    return replace(benchmarks, speed=speed, solutions=kernels)
+    renamed = replace(LongTable.of(benchmarks), kernels=kernels)
+    merged = pivot([renamed], benchmarks.problem, benchmarks.kind)
+    return replace(benchmarks, speed=merged.speed, solutions=merged.solutions)
 
 
 def _in_one_shard(benchmarks: Benchmarks, lookup: Lookup) -> Benchmarks:

@@ -12,8 +12,7 @@ import msgpack
 import numpy as np
 
 from mlp_select import limits
-from mlp_select.data.benchmarks import Benchmarks, StridedWinner
-from mlp_select.data.cells import UNTRIED, check_extent
+from mlp_select.data.benchmarks import UNTRIED, Benchmarks, StridedWinner, check_extent
 from mlp_select.errors import InputError
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem

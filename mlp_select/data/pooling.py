@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from mlp_select.data.cells import CANNOT_RUN
-from mlp_select.data.raw_table import RawTable
-from mlp_select.data.readers.tables.table import as_text
+from mlp_select.data.benchmarks import CANNOT_RUN
+from mlp_select.data.formats.arrow_table import as_text
+from mlp_select.data.long_table import LongTable
 from mlp_select.files.text import key
 
 _SAMPLED_SIZES = 400  # This many sizes settle the question, and bound the time that it takes.
@@ -27,34 +27,27 @@ _SIZES_FOR_NEIGHBOURS = 10  # With fewer sizes the first test is blind, so the s
 _OTHER_WORK = 1.5  # So it does if the value changes the best time by this factor.
 
 
-def _repeated_sizes(raw_tables: Sequence[RawTable]) -> np.ndarray:
-    """Return a sample of the sizes that have several rows."""
-    sizes, rows = np.unique(
-        np.concatenate([x.sizes for x in raw_tables]), axis=0, return_counts=True
-    )
-    repeated = sizes[rows > 1]
+def _repeated_sizes(tables: Sequence[LongTable]) -> np.ndarray:
+    """Return a sample of the sizes at which a pair was timed again, or that several tables have."""
+    again = [x.sizes[x.count_by_size() > np.count_nonzero(x.tried(), axis=1)] for x in tables]
+    listed = np.concatenate([*(x.sizes for x in tables), *again])
+    sizes, uses = np.unique(listed, axis=0, return_counts=True)
+    repeated = sizes[uses > 1]
     return repeated[np.random.default_rng(0).permutation(len(repeated))[:_SAMPLED_SIZES]]
 
 
-def _timings(
-    raw_tables: Sequence[RawTable], sizes: np.ndarray
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _timings(tables: Sequence[LongTable], sizes: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the timings at these sizes, and the text of their unknown columns."""
     place_of = {size: place for place, size in enumerate(map(tuple, sizes.tolist()))}
     number_of: dict[object, int] = {}
     name_of: dict[str, str] = {}
     timings, unknown = [], []
-    for raw in raw_tables:
-        if (long := raw.source) is None:
-            continue
-        own = raw.space.recode(long.sizes.values, long.space).tolist()
-        size = np.array([place_of.get(tuple(x), -1) for x in own])[long.sizes.codes]
-        number_of.update((x.key, len(number_of)) for x in raw.kernels if x.key not in number_of)
-        kernel = np.array([number_of.get(x.key, -1) for x in long.kernels.values])[
-            long.kernels.codes
-        ]
+    for long in (x for x in tables if x.unknown is not None):
+        size = np.array([place_of.get(tuple(x), -1) for x in long.sizes.tolist()])[long.rows]
+        numbers = [number_of.setdefault(x.key, len(number_of)) for x in long.kernels]
+        kernel = np.array(numbers)[long.columns]
         is_timed = (long.speed > 0) | (long.speed == CANNOT_RUN)
-        rows = np.flatnonzero((size >= 0) & (kernel >= 0) & is_timed)
+        rows = np.flatnonzero((size >= 0) & is_timed)
         speed = np.maximum(long.speed[rows], 0)
         timings.append(pd.DataFrame({"size": size[rows], "kernel": kernel[rows], "speed": speed}))
         names = [name_of.setdefault(key(name), name) for name in long.unknown.column_names]
@@ -94,16 +87,16 @@ def _changes_winner(timings: pd.DataFrame, neighbours: pd.DataFrame) -> bool:
     return bool(1 - blind.mean() > (_SMALL_LOSS if is_doubtful else _LARGE_LOSS))
 
 
-def deciding_columns(raw_tables: Sequence[RawTable]) -> list[str]:
+def deciding_columns(tables: Sequence[LongTable]) -> list[str]:
     """Return the unknown columns that change the winner by more than noise does.
 
     The tables are those of one problem type, and share a space.
     """
-    if not len(sizes := _repeated_sizes(raw_tables)):
+    if not len(sizes := _repeated_sizes(tables)):
         return []
-    timings, unknown = _timings(raw_tables, sizes)
-    logs = np.log1p(sizes)
-    distances = np.abs(logs[:, None] - logs[None]).sum(axis=-1)
+    timings, unknown = _timings(tables, sizes)
+    points = tables[0].space.points(sizes)
+    distances = np.abs(points[:, None] - points[None]).sum(axis=-1)
     nearest = np.argsort(distances, axis=1, kind="stable")[:, 1 : 1 + _NEIGHBOURS]
     own = np.repeat(np.arange(len(sizes)), nearest.shape[1])
     neighbours = pd.DataFrame({"size": own, "neighbour": nearest.ravel()})

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.raw_table import RawTable
+from mlp_select.data.long_table import LongTable
 from mlp_select.files.text import key
 from mlp_select.problems import epilogue
 from mlp_select.problems.elements import element_type, labels_in
@@ -53,28 +53,22 @@ def reduced_precision(kernel: Kernel, types: str, exempt: Collection[str] = ()) 
     return "+".join(words + [f"accumulate={x}" for x in sorted(accumulator)])
 
 
-def _with_columns(raw: RawTable, mask: np.ndarray) -> RawTable:
-    kernels = tuple(raw.kernels[i] for i in np.flatnonzero(mask))
-    narrow = replace(raw, speed=raw.speed[:, mask], kernels=kernels)
-    return narrow.take(~np.isnan(narrow.speed).all(axis=1))
-
-
 def split_by_precision(
-    problem: Problem, raw_tables: Sequence[RawTable], exempt: Collection[str]
-) -> dict[Problem, list[RawTable]]:
+    problem: Problem, tables: Sequence[LongTable], exempt: Collection[str]
+) -> dict[Problem, list[LongTable]]:
     """Return the tables of one problem type by precision, with the full precision first."""
     words = [
         np.array([reduced_precision(x, problem.types, exempt) for x in raw.kernels], object)
-        for raw in raw_tables
+        for raw in tables
     ]
     distinct = sorted({word for own in words for word in own})
-    if len(distinct) < 2 or any(raw.are_rivals for raw in raw_tables):
-        return {problem: list(raw_tables)}
+    if len(distinct) < 2 or any(raw.are_rivals for raw in tables):
+        return {problem: list(tables)}
     groups = {}
     for word in distinct:
         label = epilogue.label([*problem.epilogue.split("+"), *word.split("+")])
         parts = (
-            _with_columns(raw, own == word) for raw, own in zip(raw_tables, words, strict=True)
+            raw.where((own == word)[raw.columns]) for raw, own in zip(tables, words, strict=True)
         )
         groups[replace(problem, epilogue=label)] = [part for part in parts if len(part.sizes)]
     return {own: parts for own, parts in groups.items() if parts}

@@ -5,26 +5,32 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from mlp_select.data import screening
 from mlp_select.data.benchmarks import Benchmarks, with_note
-from mlp_select.data.discovery import Data, Frame, Paths, paths_and_frames, source_name
-from mlp_select.data.grouping import group, in_one_space
+from mlp_select.data.formats.detect import read_files, read_frames, read_solutions
+from mlp_select.data.formats.reader import Contents
 from mlp_select.data.library import with_library
-from mlp_select.data.merge import merge
+from mlp_select.data.long_table import LongTable
+from mlp_select.data.merge import group, in_one_space, merge
 from mlp_select.data.notes import Note, note
-from mlp_select.data.options import Names, ReadOptions, names_in, names_option
 from mlp_select.data.precision import split_by_precision
-from mlp_select.data.raw_table import RawTable
 from mlp_select.data.simulation import simulated_table
-from mlp_select.data.sources import File, read_files, read_frames, read_solutions
+from mlp_select.data.sources import (
+    Data,
+    ReadOptions,
+    names_in,
+    names_option,
+    paths_and_frames,
+    source_name,
+)
 from mlp_select.errors import InputError, command, first_few, option, quote
-from mlp_select.files.text import PathLike, key
+from mlp_select.files.text import key
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import MOST_LISTED, Problem, choose, listing
-from mlp_select.problems.space import Space
 from mlp_select.rocm.solutions import problems_of
 from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.rocm.stock.folder import StockLibrary, open_library
@@ -34,14 +40,14 @@ _NOTES_IN_ERROR = 10
 _SHORT_NAME = 200  # A Tensile name that lists every parameter has more characters than this.
 
 
-def _with_pooling_notes(table: Benchmarks, raw_tables: Sequence[RawTable]) -> Benchmarks:
+def _with_pooling_notes(table: Benchmarks, tables: Sequence[LongTable]) -> Benchmarks:
     """Note where tables were joined without proof that they belong together."""
     gpu = table.problem.device.architecture
-    vague = sum(bool(gpu) and not raw.problem.device.architecture for raw in raw_tables)
+    vague = sum(bool(gpu) and not raw.problem.device.architecture for raw in tables)
     table = with_note(table, "gpu_assumed", vague, gpu)
-    tensile_names = [raw.kernels[0] for raw in raw_tables if raw.problem.family.startswith("Ci")]
+    tensile_names = [raw.kernels[0] for raw in tables if raw.problem.family.startswith("Ci")]
     short = sum(not x.identity and len(x.name) < _SHORT_NAME for x in tensile_names)
-    return with_note(table, "short_names", short if len(raw_tables) > 1 else 0)
+    return with_note(table, "short_names", short if len(tables) > 1 else 0)
 
 
 def _screened(table: Benchmarks, patterns: Sequence[str]) -> Benchmarks:
@@ -64,15 +70,15 @@ class Dataset:
         self._patterns = screening.exclusion_patterns(options.exclude)
         is_one_name = len(paths) == 1 and isinstance(paths[0], str) and not frames
         self._simulated = simulated_table(str(paths[0])) if is_one_name else None
-        self.files: list[File] = []
+        self.files: list[Contents] = []
         if self._simulated is None:
             self.files = read_files(paths, options) + read_frames(frames, options)
-        raw_tables = (raw for file in self.files for raw in file.contents.raw_tables)
-        self._groups: dict[Problem, list[RawTable]] = {}
+        tables = (raw for file in self.files for raw in file.tables)
+        self._groups: dict[Problem, list[LongTable]] = {}
         self._lower_precision: list[str] = []
         self._deciding: dict[Problem, list[str]] = {}
         exempt = list(map(key, names_in(options.kernel_columns)))
-        for problem, own in group([raw for raw in raw_tables if len(raw.sizes)]).items():
+        for problem, own in group([raw for raw in tables if len(raw.sizes)]).items():
             parts = {problem: own}
             if not options.pools("precision"):
                 parts = split_by_precision(problem, own, exempt)
@@ -97,7 +103,7 @@ class Dataset:
     @cached_property
     def _solutions(self) -> dict[Problem, list[Kernel]]:
         """The kernels with parameters, by their problem."""
-        known = [x for file in self.files for x in file.contents.solutions] + list(self._further)
+        known = [x for file in self.files for x in file.solutions] + list(self._further)
         by_problem = defaultdict(list)
         for kernel, problem in zip(known, problems_of(known), strict=True):
             by_problem[problem].append(kernel)
@@ -130,25 +136,25 @@ class Dataset:
         problem_type = None if stated_type else self.options.problem_type
         return choose(self._groups, problem_type, None if stated_gpu else self.options.gpu, members)
 
-    def files_of(self, problem: Problem) -> list[File]:
+    def files_of(self, problem: Problem) -> list[Contents]:
         """Return the files that have measurements of a problem type."""
         members = {raw.problem for raw in self._groups.get(problem, ())}
-        return [x for x in self.files if any(y.problem in members for y in x.contents.raw_tables)]
+        return [x for x in self.files if any(y.problem in members for y in x.tables)]
 
     def _deciding_columns(self, problem: Problem) -> list[str]:
         """Return the columns that are pooled although they change the winner."""
-        raw_tables = self._groups.get(problem, ())
-        if problem not in self._deciding and any(raw.source for raw in raw_tables):
+        tables = self._groups.get(problem, ())
+        if problem not in self._deciding and any(x.unknown is not None for x in tables):
             from mlp_select.data.pooling import deciding_columns
 
-            self._deciding[problem] = deciding_columns(raw_tables)
+            self._deciding[problem] = deciding_columns(tables)
         return self._deciding.get(problem, [])
 
     def refuse_pooling(self, problem: Problem) -> None:
         """Raise an `InputError` if rows would be pooled whose winners differ."""
         if not (columns := self._deciding_columns(problem)):
             return
-        size = next(raw.source.size_columns for raw in self._groups[problem] if raw.source)
+        size = next(x.size_columns for x in self._groups[problem] if x.size_columns)
         options = self.options
         ways = {
             "If it describes the problem": ("dims", options.dimensions or size),
@@ -165,12 +171,12 @@ class Dataset:
         """Make the table of one problem type. It has no sizes if none has a timing."""
         if self._simulated is not None:
             return _screened(self._simulated, self._patterns)
-        raw_tables = self._groups[problem]
+        tables = self._groups[problem]
         fitting = (own for x, own in self._solutions.items() if x.agrees_with(problem))
-        table = merge(raw_tables, problem, list(itertools.chain.from_iterable(fitting)))
+        table = merge(tables, problem, list(itertools.chain.from_iterable(fitting)))
         columns = self._deciding_columns(problem)
         table = with_note(table, "changes_winner", len(columns), first_few(map(quote, columns)))
-        table = _screened(_with_pooling_notes(table, raw_tables), self._patterns)
+        table = _screened(_with_pooling_notes(table, tables), self._patterns)
         if self.library is None or not len(table.sizes):
             return table
         table = replace(table, problem=table.problem | parse_problem(*self._stated))
@@ -204,46 +210,14 @@ def _too_many(dataset: Dataset, problems: Sequence[Problem]) -> InputError:
     )
 
 
-def read_table(data: Data, options: ReadOptions) -> Benchmarks:
-    """Do what `read_benchmarks` does, with its options as one value."""
-    dataset = Dataset(data, options)
-    problems = dataset.problems()
-    if not problems:
-        raise dataset.no_measurements()
-    if len(problems) > 1:
-        raise _too_many(dataset, problems)
-    table = dataset.table_with_digests(problems[0])
-    if not len(table.sizes):
-        raise dataset.no_measurements(table.notes)
-    table = replace(table, notes=(*dataset.notes, *table.notes))
-    if options.workload is None:
-        return table
-    if not table.space.is_gemm:
-        raise InputError(
-            f"a workload has GEMM sizes, so it cannot weight problems of {table.space}"
-        )
-    return weighted_by(table, read_workload(options.workload), source_name(options.workload))
-
-
-def read_benchmarks(
-    paths: Data,
-    *,
-    unit: str | None = None,
-    problem_type: str | None = None,
-    gpu: str | None = None,
-    exclude: str | Paths = (),
-    solutions: Paths = (),
-    workload: PathLike | Frame | None = None,
-    library: PathLike | None = None,
-    kernel_columns: Names = (),
-    triton_key: Names = (),
-    dims: Names | Space | None = None,
-    pool: Names = (),
-) -> Benchmarks:
+def read_benchmarks(paths: Data, **options: Any) -> Benchmarks:
     """Read benchmark data into one table. Its `notes` say what was dropped, and why.
 
     Args:
         paths: Files, folders, globs, pandas DataFrames or Arrow tables, alone or in a list.
+        **options: Any of the keywords below. `train_all` and the commands take the same.
+
+    Keyword Args:
         unit: The unit of a table whose header states none, such as "us" or "tflops".
         problem_type: Words that choose one problem type if there are several, such as "TN bf16".
         gpu: Words that choose one GPU if there are several, such as "gfx942".
@@ -271,5 +245,20 @@ def read_benchmarks(
     >>> table.space.names, table.kernels
     (('length', 'dtype'), ('unroll=2', 'unroll=4'))
     """
-    options = {name: value for name, value in locals().items() if name != "paths"}
-    return read_table(paths, ReadOptions(**options))
+    dataset = Dataset(paths, ReadOptions(**options))
+    problems = dataset.problems()
+    if not problems:
+        raise dataset.no_measurements()
+    if len(problems) > 1:
+        raise _too_many(dataset, problems)
+    table = dataset.table_with_digests(problems[0])
+    if not len(table.sizes):
+        raise dataset.no_measurements(table.notes)
+    table = replace(table, notes=(*dataset.notes, *table.notes))
+    if (workload := dataset.options.workload) is None:
+        return table
+    if not table.space.is_gemm:
+        raise InputError(
+            f"a workload has GEMM sizes, so it cannot weight problems of {table.space}"
+        )
+    return weighted_by(table, read_workload(workload), source_name(workload))

@@ -1,6 +1,6 @@
-"""The timings that must not be believed: those of faulty kernels, and impossible times.
+"""Removing what must not be believed before anything learns from it.
 
-Removing excluded kernels and impossible timings from a table, before anything learns.
+That is excluded kernels, the timings of faulty kernels, and impossible times.
 """
 
 import fnmatch
@@ -14,9 +14,10 @@ from statistics import median
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
-from mlp_select.data.discovery import Paths, as_list
+from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.long_table import with_failed_apart
 from mlp_select.data.notes import SUSPECT_LEAD
+from mlp_select.data.sources import Paths, as_list
 from mlp_select.data.timings import Timing
 from mlp_select.errors import InputError, first_few, quote, within
 from mlp_select.files.text import read_text

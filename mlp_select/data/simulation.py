@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import CANNOT_RUN, check_extent
+from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks, check_extent
 from mlp_select.errors import InputError
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.sizes import flops

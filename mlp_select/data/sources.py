@@ -1,133 +1,156 @@
-"""Reading each file or table in memory by itself."""
+"""What a user says about data: the paths, folders and globs that hold it, and how to read it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+import glob
+import logging
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Protocol, cast, runtime_checkable
 
-from mlp_select.data.discovery import Frame, Paths, as_list, find_files, source_name
-from mlp_select.data.notes import Note, ReadLog, note
-from mlp_select.data.options import ReadOptions
-from mlp_select.data.readers import tune_timings
-from mlp_select.data.readers.formats import TUNE_TIMINGS, Refusal, format_of
-from mlp_select.data.readers.probe import Contents, Probe
-from mlp_select.data.readers.refusals import NotBenchmarks, UnusableBenchmarks, refused_as
-from mlp_select.data.readers.table_files import read_frame
-from mlp_select.data.readers.tensile_files import solutions_file_of
-from mlp_select.errors import InputError, option, within
-from mlp_select.files.text import sha256
-from mlp_select.problems.kernel import Kernel, with_distinct_names
-from mlp_select.rocm.solutions import problems_of
+from mlp_select.data.formats.units import UNITS
+from mlp_select.data.timings import is_set_aside
+from mlp_select.errors import InputError, first_few, names_flags, option, within
+from mlp_select.files.text import PathLike, ending, key, plain_path
+from mlp_select.problems.dimensions import Dimension
+from mlp_select.problems.space import Space
+
+log = logging.getLogger(__name__)
 
 
-class File(NamedTuple):
-    """A file or a table in memory that has been read."""
+@runtime_checkable
+class Frame(Protocol):
+    """A pandas DataFrame, an Arrow table, or any other table that Arrow can read."""
 
-    path: Path | None
-    contents: Contents
-    notes: list[Note]
-    digests: Future[dict[str, str]] | None = None  # The SHA-256 of each file that went into it.
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
-def _digests(paths: Sequence[Path]) -> dict[str, str]:
-    return {str(x): sha256(x) for path in paths for x in (path, solutions_file_of(path)) if x}
+Paths = PathLike | Iterable[PathLike]
+Data = PathLike | Frame | Iterable[PathLike | Frame]
+
+PARQUET_ENDINGS = (".parquet", ".pq")
+YAML_ENDINGS = (".yaml", ".yml")
+TABLE_ENDINGS = (".csv", ".tsv")
+TRITON_ENDING = ".autotune.json"
+_LOG_ENDINGS = (".log", ".txt", ".out", ".err")
+_DATA_ENDINGS = (*TABLE_ENDINGS, *YAML_ENDINGS, *PARQUET_ENDINGS, *_LOG_ENDINGS, ".tar")
 
 
-def _with_shared_solutions(contents: Contents, seen: dict[Hashable, Kernel]) -> Contents:
-    """Keep one copy of each solution, since the files of one tuning run repeat them."""
-    if not contents.solutions:
-        return contents
-    pairs = zip(contents.solutions, problems_of(contents.solutions), strict=True)
-    copies = tuple(seen.setdefault((x.name, x.identity, x.source, own), x) for x, own in pairs)
-    copy_of = dict(zip(contents.solutions, copies, strict=True))
-    raw_tables = [
-        replace(raw, kernels=tuple(copy_of.get(x, x) for x in raw.kernels))
-        for raw in contents.raw_tables
-    ]
-    return Contents(raw_tables, copies, contents.format)
+def as_list(paths: Paths) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
-def _with_dimensions(contents: Contents, dims: Sequence[str]) -> Contents:
-    """Keep the tables that have the dimensions which the user named, if they named any."""
-    wanted = sorted(map(str.casefold, dims))
-    named = (raw for raw in contents.raw_tables if not raw.space.is_gemm)
-    fitting = [raw for raw in named if sorted(map(str.casefold, raw.space.names)) == wanted]
-    if not (dims and contents.raw_tables):
-        return contents
-    if not fitting:
-        raise UnusableBenchmarks(
-            f"its problems have the dimensions {contents.raw_tables[0].space}, not "
-            f"({', '.join(dims)}); this format needs no {option('dims')}"
-        )
-    return contents._replace(raw_tables=fitting)
+def source_name(source: PathLike | Frame) -> str:
+    """Return what messages call a file or a table in memory."""
+    return f"the {type(source).__name__}" if isinstance(source, Frame) else str(source)
 
 
-def _read_timings(paths: Sequence[Path], dims: Sequence[str], log: ReadLog) -> Contents:
-    return Contents(tune_timings.read_files(paths, log, dims))
+def paths_and_frames(data: Data) -> tuple[list[PathLike], list[Frame]]:
+    """Separate the paths in `data` from the tables in memory."""
+    is_one = isinstance(data, str | os.PathLike | Frame) or not isinstance(data, Iterable)
+    paths: list[PathLike] = []
+    frames: list[Frame] = []
+    for item in [data] if is_one else cast(Iterable[object], data):
+        if isinstance(item, Frame):
+            frames.append(item)
+        elif isinstance(item, str | os.PathLike):
+            paths.append(item)
+        else:
+            kind = type(item).__name__
+            raise InputError(f"expected a path, a DataFrame or an Arrow table, found a {kind}")
+    return paths, frames
 
 
-def read_files(paths: Paths, options: ReadOptions) -> list[File]:
-    """Read every file. One that a folder holds, but that is of no use, is skipped with a note."""
-    named = find_files(paths)
-    siblings = {sibling for path in named if (sibling := solutions_file_of(path))}
-    files: list[File] = []
-    seen: dict[Hashable, Kernel] = {}
-    timings: dict[Path, list[Path]] = defaultdict(list)
-    hasher = ThreadPoolExecutor(1)  # Hashing takes no interpreter lock, so it runs beside parsing.
-
-    def add(own: Sequence[Path], name: str, read: Callable[[ReadLog], Contents]) -> None:
-        log, digests = ReadLog(), hasher.submit(_digests, own)
-        contents = _with_dimensions(read(log), options.dimensions)
-        contents = _with_shared_solutions(contents._replace(format=contents.format or name), seen)
-        path = own[0] if len(own) == 1 else own[0].parent
-        files.append(File(path, contents, log.notes(str(path)), digests))
-
-    try:
-        for path in (path for path in named if path not in siblings):
-            with within(path):
-                try:
-                    with refused_as(NotBenchmarks):
-                        found = format_of(probe := Probe(path, options))
-                    if isinstance(found.read, Refusal):  # A large archive is not worth hashing.
-                        found.read(probe, ReadLog())
-                    if found is TUNE_TIMINGS:
-                        timings[path.parent].append(path)
-                    else:
-                        add([path], found.name, partial(found.read, probe))
-                except NotBenchmarks as error:
-                    if named[path]:
-                        raise
-                    skipped = note("skipped_file", 1, file=str(path), detail=str(error))
-                    files.append(File(path, Contents(format="skipped"), [skipped]))
-        # A time that one process confirmed replaces another's, so a folder's timings are one table.
-        for own in timings.values():
-            add(own, TUNE_TIMINGS.name, partial(_read_timings, own, options.dimensions))
-    except BaseException:
-        hasher.shutdown(wait=False, cancel_futures=True)
-        raise
-    hasher.shutdown(wait=False)
-    return files
+def _is_data(path: Path) -> bool:
+    is_tuned = path.name.startswith("E=") and ending(path) == ".json"  # vLLM names its files so.
+    is_cache = plain_path(path).name.lower().endswith(TRITON_ENDING)
+    return ending(path) in _DATA_ENDINGS or is_cache or is_tuned
 
 
-def read_frames(frames: Sequence[Frame], options: ReadOptions) -> list[File]:
-    """Read each table in memory."""
-    files = []
-    for position, frame in enumerate(frames):
-        log, name = ReadLog(), source_name(frame) + f" at {position}" * (len(frames) > 1)
-        with within(name):
-            contents = _with_dimensions(read_frame(frame, options, log), options.dimensions)
-        files.append(File(None, contents, log.notes(name)))
-    return files
+def _in_folder(folder: Path) -> Iterator[Path]:
+    """Yield the files that may hold data, but no hidden files and nothing of selector folders."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if "card.yaml" not in names or {"library.yaml", "weights.npz"}.isdisjoint(names):
+            paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+            yield from filter(_is_data, paths)
 
 
-def read_solutions(paths: Paths) -> tuple[Kernel, ...]:
-    """Return the kernels with parameters in these files, named as in the CSVs beside them."""
-    csvs = (path.with_suffix(".csv") for path in find_files(paths))
-    files = read_files([*as_list(paths), *(csv for csv in csvs if csv.is_file())], ReadOptions())
-    kernels = list({x: x for file in files for x in file.contents.solutions})
-    if not kernels:
-        raise InputError(f"{', '.join(map(str, as_list(paths)))}: no solutions found")
-    return with_distinct_names(kernels)
+def find_files(paths: Paths) -> dict[Path, bool]:
+    """Return each file once, with whether the user named it and not just a folder above it.
+
+    What `tune --restart` has set aside is left out, unless it is named without its successor.
+    """
+    found: dict[Path, tuple[Path, bool]] = {}
+    for given in map(os.path.expanduser, as_list(paths)):
+        matches = [given] if Path(given).exists() else sorted(glob.glob(given, recursive=True))  # noqa: PTH207
+        if not matches:
+            raise InputError(f"{given}: no such file or folder")
+        for match in map(Path, matches):
+            for path in _in_folder(match) if match.is_dir() else [match]:
+                found.setdefault(path.resolve(), (path, not match.is_dir()))
+
+    def stays_aside(path: Path, is_named: bool) -> bool:
+        successor = path.with_name(f"{path.name.partition('-')[0]}.csv")
+        return is_set_aside(path) and (not is_named or successor.resolve() in found)
+
+    files = dict(found.values())
+    if aside := [path for path, is_named in files.items() if stays_aside(path, is_named)]:
+        log.warning("passing over %s, which a restart of tune has set aside", first_few(aside))
+    return {path: is_named for path, is_named in files.items() if path not in aside}
+
+
+Names = str | Sequence[str]
+
+
+def names_in(given: Names | None) -> list[str]:
+    """Return the names in a list, in a text with commas, or in a list of such texts."""
+    items = [given] if isinstance(given, str) else given or ()
+    return [name.strip() for item in items for name in str(item).split(",") if name.strip()]
+
+
+def names_option(name: str, names: Sequence[str]) -> str:
+    """Return an option with a list of names, as this caller would write it."""
+    is_flag = names_flags()
+    return f"{option(name)} {shlex.quote(','.join(names))}" if is_flag else option(name, [*names])
+
+
+@dataclass(frozen=True, eq=False)
+class ReadOptions:
+    """The options of `read_benchmarks`, which explains each. They are also the commands' flags."""
+
+    unit: str | None = None
+    problem_type: str | None = None
+    gpu: str | None = None
+    exclude: str | Paths = ()
+    solutions: Paths = ()
+    workload: PathLike | Frame | None = None
+    library: PathLike | None = None
+    kernel_columns: Names = ()
+    triton_key: Names = ()
+    dims: Names | Space | None = None
+    pool: Names = ()
+
+    def __post_init__(self) -> None:
+        unit = self.unit and self.unit.lower()
+        if unit is not None and unit not in UNITS:
+            raise InputError(f"{option('unit')} must be one of {', '.join(UNITS)}, found {unit!r}")
+        object.__setattr__(self, "unit", unit)
+        if self.dimensions:
+            with within(option("dims")):
+                Space(tuple(map(Dimension, self.dimensions)))  # This refuses too many, or twins.
+
+    @cached_property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names in `dims`. There are none if the problems are GEMM sizes."""
+        if isinstance(self.dims, Space):
+            return () if self.dims.is_gemm else self.dims.names
+        if isinstance(self.dims, str):
+            return tuple(names_in(self.dims))
+        return tuple(str(name).strip() for name in (() if self.dims is None else self.dims))
+
+    def pools(self, column: str) -> bool:
+        """Return whether the user asked to pool the rows that differ only in this column."""
+        return key(column) in map(key, names_in(self.pool))

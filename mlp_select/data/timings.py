@@ -1,11 +1,9 @@
-"""One timing: what a backend is asked, and what it answers.
-
-What `tune --restart` sets aside. It stays in the folder under a number, and is not used.
-
-The rows of `timings.csv`: the one place that writes them, and the one that parses them.
+"""Single timings as `tune` takes them, and `timings.csv`, which holds a row for each.
 
 Whatever is written is read back the same. Text that could be taken for something else gets a
 spreadsheet's mark of text in front, and no row takes more than one line.
+
+What `tune --restart` sets aside stays in the folder under a number, and is not used.
 """
 
 import codecs
@@ -14,13 +12,14 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple, cast, get_args
 
-from mlp_select.data.readers.csv_text import HEADER_LINES, NumberFormat
+from mlp_select.data.formats.csv_text import CsvFile, NumberFormat, find_header
 from mlp_select.errors import InputError, quote
 from mlp_select.files.text import (
     TEXT_MARK,
@@ -29,7 +28,6 @@ from mlp_select.files.text import (
     key,
     open_table,
     plain_spaces,
-    split,
     text_cell,
 )
 from mlp_select.problems.dimensions import Dimension, Value
@@ -122,7 +120,6 @@ def was_restarted(folder: Path) -> bool:
 # a row that a kill has cut short is never taken for a whole one.
 _LEADING = ("gpu", "model", "cu_count", "revision", "transposes", "types", "epilogue")
 _TRAILING = ("kernel", "solution_index", "time_us", "stage", "status")
-_SEPARATORS = ",;\t|"
 _NO_TIME = "-1"
 _HEADER_BYTES = 1 << 16  # The header is sought in this much of a file of unknown format.
 _OWN_NUMBERS = NumberFormat()
@@ -233,10 +230,14 @@ def lines_of(content: bytes, errors: str = "strict") -> list[str]:
     return list(io.StringIO(text, newline=None))
 
 
-def columns_of(header: Sequence[str]) -> Columns | None:
+def _has_fixed_columns(keys: Sequence[str]) -> bool:
+    return {*map(key, _LEADING + _TRAILING)} <= set(keys)
+
+
+def timings_columns(header: Sequence[str]) -> Columns | None:
     """Return where a header has each column, or None if `tune` did not write it."""
     keys = list(map(key, header))
-    if not {*map(key, _LEADING + _TRAILING)} <= set(keys):
+    if not _has_fixed_columns(keys):
         return None
     # A dimension may be named like a fixed column, so those are sought from the two ends.
     leading = [keys.index(key(name)) for name in _LEADING]
@@ -250,30 +251,20 @@ def columns_of(header: Sequence[str]) -> Columns | None:
     return Columns(fixed, tuple(between), names) if names else None
 
 
-def _rows(lines: Iterable[str], separator: str, first: int = 1) -> Iterator[Row]:
-    """Split each line by itself, so that a stray quote spoils no other."""
-    for number, line in enumerate(lines, start=first):
-        try:
-            yield from (row._replace(line=number) for row in split(iter([line]), separator))
-        except InputError:
-            yield Row(number, [line], line.endswith("\n"))
-
-
-def find_columns(lines: Iterable[str]) -> tuple[int, str, Columns] | None:
-    """Return the header's line number, its separator and its columns, if it is among `lines`."""
-    for number, line in enumerate(itertools.islice(lines, HEADER_LINES), start=1):
-        for separator in _SEPARATORS if "stage" in line.lower() else "":
-            (row,) = _rows([line], separator)
-            if columns := columns_of([cell.strip() for cell in row.cells]):
-                return number, separator, columns
-    return None
+def find_columns(lines: Sequence[str]) -> tuple[CsvFile, Columns] | None:
+    """Return these lines as a CSV and its columns, if they have the header that `tune` writes."""
+    if (found := find_header(lines, _has_fixed_columns)) is None:
+        return None
+    csv_file = replace(found, has_line_breaks=False)
+    columns = timings_columns([cell.strip() for cell in next(csv_file.rows()).cells])
+    return None if columns is None else (csv_file, columns)
 
 
 def columns_in(path: Path) -> Columns | None:
     """Return the columns of a file of timings, or None if the file is something else."""
     with open_table(path) as stream:
         found = find_columns(lines_of(stream.read(_HEADER_BYTES), "replace"))
-    return found and found[2]
+    return found and found[1]
 
 
 @lru_cache(maxsize=1 << 10)
@@ -364,7 +355,7 @@ def parse_records(
         except InputError as error:
             if not row.ended:
                 cut_line = row.line
-            elif columns_of(row.cells) != columns:  # Files that were joined repeat the header.
+            elif timings_columns(row.cells) != columns:  # Files that were joined repeat the header.
                 on_damage(row.line, str(error))
     if not wanted.is_gemm:
         dimensions = tuple(map(Dimension, wanted.names)) if space is None else space.dimensions
@@ -379,12 +370,9 @@ def parse_lines(
     if (found := find_columns(lines)) is None:
         expected = header_line(space or GEMM).decode().strip()
         raise InputError(f"not written by tune: its first line must be like {expected}")
-    header, separator, columns = found
-
-    def rows() -> Iterator[Row]:
-        return _rows(lines[header:], separator, first=header + 1)
-
-    return parse_records(rows(), columns, NumberFormat(separator, rows), space, on_damage)
+    csv_file, columns = found
+    rows = itertools.islice(csv_file.rows(), 1, None)
+    return parse_records(rows, columns, csv_file.numbers, space, on_damage)
 
 
 def parse_file(path: Path, space: Space | None = None) -> Parsed:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, with_failed_apart, with_note
-from mlp_select.data.cells import CANNOT_RUN, UNTRIED, check_extent
+from mlp_select.data.benchmarks import CANNOT_RUN, UNTRIED, Benchmarks, check_extent, with_note
+from mlp_select.data.long_table import with_failed_apart
 from mlp_select.data.screening import faulty, impossible, screen_too_fast
 from mlp_select.data.timings import RANKING_STAGES, SEARCH_STAGES, Timing
 from mlp_select.errors import first_few

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.scores import SELECTOR, Outcomes, outcomes, require_shared_kernels

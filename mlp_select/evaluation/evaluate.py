@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.coverage import efficiency_table
+from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError
 from mlp_select.evaluation.scores import (
     LIBRARY_DEFAULT,

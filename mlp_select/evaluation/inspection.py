@@ -4,23 +4,26 @@ Summarising what a selector, a workload or a set of benchmark files holds, as pl
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
+from mlp_select.data.formats.detect import NETWORK_YAML, RUNTIME_FILE
+from mlp_select.data.formats.reader import (
+    Contents,
+    NotBenchmarks,
+    OnlyCalls,
+    Probe,
+    UnusableBenchmarks,
+)
+from mlp_select.data.long_table import UNNAMED, LongTable
 from mlp_select.data.notes import Note
-from mlp_select.data.options import ReadOptions
-from mlp_select.data.raw_table import UNNAMED
 from mlp_select.data.read import Dataset
-from mlp_select.data.readers.formats import NETWORK_YAML, RUNTIME_FILE
-from mlp_select.data.readers.probe import Probe
-from mlp_select.data.readers.refusals import NotBenchmarks, OnlyCalls, UnusableBenchmarks
-from mlp_select.data.sources import File
+from mlp_select.data.sources import ReadOptions
 from mlp_select.errors import InputError, within
 from mlp_select.evaluation.scores import share_past_clamp
 from mlp_select.files.text import PathLike
@@ -154,15 +157,12 @@ def _summarise_selectors(folders: Sequence[Path]) -> Summary:
     return {"kind": KIND, "results": [asdict(stored_result(x, "trained")) for x in folders]}
 
 
-def _cells(speeds: Sequence[np.ndarray]) -> dict[str, int]:
-    tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-        "valid": lambda x: x > 0,
-        "skipped": lambda x: x == SKIPPED,
-        "cannot_run": lambda x: x == CANNOT_RUN,
-        "untried": np.isnan,
-    }
+def _cells(tables: Sequence[LongTable]) -> dict[str, int]:
     return {
-        name: sum(int(np.count_nonzero(test(x))) for x in speeds) for name, test in tests.items()
+        "valid": sum(int(np.count_nonzero(x.speed > 0)) for x in tables),
+        "skipped": sum(int(np.count_nonzero(x.speed == SKIPPED)) for x in tables),
+        "cannot_run": sum(int(np.count_nonzero(x.speed == CANNOT_RUN)) for x in tables),
+        "untried": sum(int(np.count_nonzero(~x.tried())) for x in tables),
     }
 
 
@@ -180,25 +180,25 @@ def _summarise_table(table: Benchmarks) -> Summary:
         "measured_kernels": int((named & (table.speed > 0).any(axis=0)).sum()),
         "kernels_with_parameters": sum(x.parameters is not None for x in table.solutions),
         "general_kernels": int((named & table.general).sum()) if rows else 0,
-        "cells": _cells([table.speed]),
+        "cells": _cells([LongTable.of(table)]),
         "past_clamp": share_past_clamp(table.sizes) if rows and table.space.is_gemm else 0.0,
     }
 
 
-def _summarise_file(file: File) -> Summary:
-    raw_tables = file.contents.raw_tables
-    kernels = {x for raw in raw_tables for x in raw.kernels if x.name != UNNAMED}
+def _summarise_file(file: Contents) -> Summary:
+    tables = file.tables
+    kernels = {x for raw in tables for x in raw.kernels if x.name != UNNAMED}
     return {
         "path": str(file.path),
-        "format": file.contents.format,
-        "sizes": len({(raw.problem, *size) for raw in raw_tables for size in raw.sizes.tolist()}),
-        "kernels": len(kernels or file.contents.solutions),
-        "cells": _cells([raw.speed for raw in raw_tables]),
+        "format": file.format,
+        "sizes": len({(raw.problem, *size) for raw in tables for size in raw.sizes.tolist()}),
+        "kernels": len(kernels or file.solutions),
+        "cells": _cells(tables),
     }
 
 
 def summarise_tables(
-    tables: Sequence[Benchmarks], files: Sequence[File] = (), notes: Sequence[Note] = ()
+    tables: Sequence[Benchmarks], files: Sequence[Contents] = (), notes: Sequence[Note] = ()
 ) -> Summary:
     """Describe benchmarks. `sizes` adds up over tables. With none, `kernels` counts solutions."""
     notes = [*notes, *(x for table in tables for x in table.notes)]
@@ -206,7 +206,7 @@ def summarise_tables(
     return {
         "kind": "benchmarks",
         "sizes": sum(len(table.sizes) for table in tables),
-        "kernels": len(names) if tables else sum(len(file.contents.solutions) for file in files),
+        "kernels": len(names) if tables else sum(len(file.solutions) for file in files),
         "tables": list(map(_summarise_table, tables)),
         "files": list(map(_summarise_file, files)),
         "notes": [note._asdict() for note in notes],
@@ -266,7 +266,7 @@ def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summa
     if not (tables := list(map(dataset.table, dataset.problems()))) and not dataset.files:
         raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
     # Tensile leaves files of zero bytes in any run, so those alone are described and not refused.
-    are_empty = all(file.contents.format == "empty file" for file in dataset.files)
-    if not (tables or are_empty or any(file.contents.solutions for file in dataset.files)):
+    are_empty = all(file.format == "empty file" for file in dataset.files)
+    if not (tables or are_empty or any(file.solutions for file in dataset.files)):
         raise dataset.no_measurements()
     return summarise_tables(tables, dataset.files, dataset.notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.options import ReadOptions
+from mlp_select.data.sources import ReadOptions
 from mlp_select.errors import InputError, option, within
 from mlp_select.evaluation.comparison import Comparison, compare
 from mlp_select.evaluation.evaluate import evaluate

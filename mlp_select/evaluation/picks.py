@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlp_select.data.readers.size_list import parse_size
+from mlp_select.data.formats.calls import parse_size
 from mlp_select.errors import InputError, option, quote
 from mlp_select.model.pick_rule import NONE
 from mlp_select.model.selector import Selector, logit_positions
@@ -97,7 +97,7 @@ def _typed_values(text: str, space: Space) -> dict[str, str] | list[str]:
 
 def _named_problems(argument: str, space: Space) -> np.ndarray:
     if _is_file(argument):
-        from mlp_select.data.readers.calls import read_problems
+        from mlp_select.data.formats.calls import read_problems
 
         return read_problems(Path(argument), space)
     try:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, Rows, efficiency_of
-from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, Rows, efficiency_of
 from mlp_select.errors import InputError, first_few, option
 from mlp_select.model.pick_rule import NONE
 from mlp_select.model.selector import Picker, Selector, logit_positions

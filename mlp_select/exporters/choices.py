@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, fastest_runnable
-from mlp_select.data.cells import SKIPPED
+from mlp_select.data.benchmarks import SKIPPED, Benchmarks, fastest_runnable
 from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.exporters.deploy.placement import Overrides, overrides_of

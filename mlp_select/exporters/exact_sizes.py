@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from mlp_select.data.formats.tunableop import DEFAULT, TunableFile, TunableRow, read_tunableop
 from mlp_select.data.notes import warn_about
-from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, read_tunableop
 from mlp_select.errors import InputError, option, within
 from mlp_select.exporters import tunableop
 from mlp_select.exporters.choices import Choice, Chooser, chooser

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlp_select.data.discovery import Paths
+from mlp_select.data.sources import Paths
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.c_header import encode_c
 from mlp_select.exporters.exact_sizes import override_file, tunableop_file

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mlp_select.data.discovery import Paths
-from mlp_select.data.sources import read_solutions
+from mlp_select.data.formats.detect import read_solutions
+from mlp_select.data.sources import Paths
 from mlp_select.errors import InputError, option
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike

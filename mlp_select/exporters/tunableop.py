@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from mlp_select.data.readers.tunableop import DEFAULT, TunableFile, TunableRow, winner_kernel
+from mlp_select.data.formats.tunableop import DEFAULT, TunableFile, TunableRow, winner_kernel
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.choices import Choice, Chooser
 from mlp_select.problems import epilogue

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlp_select.data.packing import unpack_timings
-from mlp_select.data.readers import vllm
-from mlp_select.data.readers.vllm import (
+from mlp_select.data.formats import vllm
+from mlp_select.data.formats.vllm import (
     DIMENSIONS,
     FAMILY,
     PREDICTIONS,
@@ -24,6 +23,7 @@ from mlp_select.data.readers.vllm import (
     FileName,
     TunedFile,
 )
+from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike, key

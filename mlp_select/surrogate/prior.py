@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, comparable
-from mlp_select.data.cells import CANNOT_RUN, UNTRIED
+from mlp_select.data.benchmarks import CANNOT_RUN, UNTRIED, Benchmarks
+from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.problems.kernel import Kernel, match, without_indices
 from mlp_select.problems.space import Space

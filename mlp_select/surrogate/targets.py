@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, efficiency_of
-from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, efficiency_of
 from mlp_select.data.coverage import row_weights
 from mlp_select.problems.predicates import can_run_table
 from mlp_select.problems.space import Space

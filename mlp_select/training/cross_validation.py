@@ -11,7 +11,8 @@ from contextvars import copy_context
 import jax
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError
 from mlp_select.evaluation.evaluate import (
     baseline_outcomes,

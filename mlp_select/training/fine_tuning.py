@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import UNTRIED
+from mlp_select.data.benchmarks import UNTRIED, Benchmarks
 from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, first_few, option, within
 from mlp_select.model.selector import Selector, require_network

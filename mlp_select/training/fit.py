@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select import __version__
-from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.long_table import comparable
 from mlp_select.data.packing import pack_timings, unpack_timings
 from mlp_select.data.screening import exclude, is_excluded
 from mlp_select.model.metadata import Metadata

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import UNTRIED
-from mlp_select.data.discovery import Data
-from mlp_select.data.options import ReadOptions
+from mlp_select.data.benchmarks import UNTRIED, Benchmarks
 from mlp_select.data.packing import unpack_timings
 from mlp_select.data.read import Dataset
+from mlp_select.data.sources import Data, ReadOptions
 from mlp_select.data.timings import TIMINGS
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.model.selector import Selector

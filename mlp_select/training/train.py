@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, comparable
+from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.coverage import efficiency_table
+from mlp_select.data.long_table import comparable
 from mlp_select.errors import option
 from mlp_select.evaluation.evaluate import evaluate, random_folds
 from mlp_select.evaluation.report import render_report

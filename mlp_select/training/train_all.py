@@ -26,10 +26,9 @@ import numpy as np
 
 from mlp_select import __version__
 from mlp_select.data.benchmarks import Benchmarks, with_note
-from mlp_select.data.discovery import Data, Frame, Paths
 from mlp_select.data.notes import Note
-from mlp_select.data.options import ReadOptions
 from mlp_select.data.read import Dataset
+from mlp_select.data.sources import Data, Frame, Paths, ReadOptions
 from mlp_select.errors import InputError, TrainingError, names_flags, naming_flags, option
 from mlp_select.evaluation.report import render_report
 from mlp_select.evaluation.tables import verdict

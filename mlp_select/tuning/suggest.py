@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import UNTRIED, Cells, combine
+from mlp_select.data.benchmarks import UNTRIED, Benchmarks
+from mlp_select.data.long_table import LongTable, pivot
 from mlp_select.data.notes import warn_about
 from mlp_select.data.timings import Pair
 from mlp_select.errors import InputError, first_few, option
@@ -147,13 +148,12 @@ def _table_of_all(
     tables = [x.in_space(space) for x in (timed, timed and timed.failed) if x is not None]
     is_new = match(kernels, [kernel for x in tables for kernel in x.solutions]) < 0
     others = tuple(kernel for kernel, new in zip(kernels, is_new, strict=True) if new)
-    empty = Cells(wanted.sizes, np.full((len(wanted.sizes), len(others)), UNTRIED), others)
-    cells = combine([empty, *(Cells(x.sizes, x.speed, x.solutions) for x in tables)])
-    demand = np.append(wanted.demand, wanted.demand.min())[find_rows(cells.sizes, wanted.sizes)]
+    untried = np.full((len(wanted.sizes), len(others)), UNTRIED)
+    empty = LongTable.dense(Problem(), wanted.sizes, others, untried, space=space)
     problem = timed.problem if timed else Problem()
-    return Benchmarks(
-        cells.sizes, cells.speed, cells.kernels, problem=problem, calls=demand, space=space
-    )
+    table = pivot([empty, *map(LongTable.of, tables)], problem, "timings")
+    demand = np.append(wanted.demand, wanted.demand.min())[find_rows(table.sizes, wanted.sizes)]
+    return replace(table, calls=demand)
 
 
 def suggest_pairs(

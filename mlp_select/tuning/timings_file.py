@@ -276,7 +276,9 @@ class TimingsFolder:
         if self._device is not None:
             for device in {record.problem.device for record in records}:
                 check_device(device, self._device)
-        self._places[path.name] = _Place(length, place.lines + len(lines) - 1, lines[found[0] - 1])
+        self._places[path.name] = _Place(
+            length, place.lines + len(lines) - 1, lines[found[0].header_line - 1]
+        )
         return [record for record in records if record.stage in RANKING_STAGES]
 
 

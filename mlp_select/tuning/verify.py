@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.cells import UNTRIED
+from mlp_select.data.benchmarks import UNTRIED, Benchmarks
 from mlp_select.data.screening import faulty
 from mlp_select.data.timings import Pair, Timing
 from mlp_select.problems.kernel import Kernel, KernelKey

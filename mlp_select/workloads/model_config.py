@@ -1,9 +1,6 @@
-"""The linear layers of a language model on one rank, as vLLM and SGLang build them.
+"""Working out the GEMMs of a served model from its Hugging Face `config.json`.
 
-Both fuse the query, key and value projections into one GEMM, and the gate and up projections
-into another. Tensor parallelism splits the outputs of those, and the inputs of the layer after.
-
-Work out the GEMMs of a served model from its Hugging Face `config.json`.
+The linear layers are those of one rank, as vLLM and SGLang build them.
 """
 
 import json

@@ -1,7 +1,4 @@
-"""Sum equal calls, and merge the calls of one problem type and size into a workload's row.
-
-Find the files that a workload names, tell their formats apart, and read their calls.
-"""
+"""Finding the files that a workload names, reading their calls, and summing equal calls."""
 
 import itertools
 import os
@@ -12,14 +9,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mlp_select import limits
-from mlp_select.data.discovery import PARQUET_ENDINGS, Frame, find_files, source_name
+from mlp_select.data.formats import tunableop
+from mlp_select.data.formats.bench_log import bench_calls
+from mlp_select.data.formats.calls import SIZE_FORMS, listed_calls, table_calls
+from mlp_select.data.formats.detect import CALL_LOG, TUNABLEOP
+from mlp_select.data.formats.reader import Probe
 from mlp_select.data.notes import Note, ReadLog, note
-from mlp_select.data.readers import tunableop
-from mlp_select.data.readers.bench_log import bench_calls
-from mlp_select.data.readers.calls import table_calls
-from mlp_select.data.readers.formats import CALL_LOG, TUNABLEOP
-from mlp_select.data.readers.probe import Probe
-from mlp_select.data.readers.size_list import SIZE_FORMS, listed_calls
+from mlp_select.data.sources import PARQUET_ENDINGS, Frame, find_files, source_name
 from mlp_select.errors import InputError, within
 from mlp_select.files.text import PathLike, ending, open_stream, read_lines
 from mlp_select.rocm.bench_output import TUNING_FILE

@@ -1,7 +1,4 @@
-"""A rough estimate of how long a GEMM takes, for ranking sizes before any has been timed.
-
-A workload as plain data, with each size's estimated share of the work.
-"""
+"""A workload as plain data, with a rough estimate of each size's share of the work."""
 
 from typing import Any
 

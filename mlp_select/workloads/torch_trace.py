@@ -1,9 +1,6 @@
-"""The hipBLASLt call that one of PyTorch's matrix operators makes.
+"""Reading a PyTorch profiler trace as the hipBLASLt calls that its matrix operators make.
 
-PyTorch is row-major and BLAS is column-major, so `a[r, k] @ b[k, c]` runs as M = c and N = r,
-with `b` as the first operand.
-
-Read the GEMMs of a PyTorch profiler trace. It is streamed, since a trace can be gigabytes.
+The trace is streamed, since it can be gigabytes.
 """
 
 import codecs

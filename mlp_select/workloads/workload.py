@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data import discovery
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.discovery import Frame
 from mlp_select.data.notes import Note, note
+from mlp_select.data.sources import Frame, source_name
 from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.text import PathLike
 from mlp_select.problems.epilogue import serves
@@ -128,12 +127,10 @@ def _listed(sources: Sources) -> list[Source]:
     return listed
 
 
-def source_name(sources: Sources) -> str:
+def workload_name(sources: Sources) -> str:
     """Return what messages call these files, tables in memory or workloads."""
     listed = _listed(sources)
-    return first_few(
-        "the Workload" if isinstance(x, Workload) else discovery.source_name(x) for x in listed
-    )
+    return first_few("the Workload" if isinstance(x, Workload) else source_name(x) for x in listed)
 
 
 def _readings(sources: Sequence[Source], tp: int | None, tokens: Tokens | None) -> list[Reading]:
@@ -212,14 +209,14 @@ def read_workload(
     calls = [call for reading in readings for call in reading.calls]
     notes = [own for reading in readings for own in reading.notes]
     if not calls:
-        raise no_sizes(source_name(sources) or "no source was given", notes)
+        raise no_sizes(workload_name(sources) or "no source was given", notes)
     if decode_weight is None:
         notes += decode_note(
             x for own in readings if own.kind in ("log", "trace") for x in own.calls
         )
     else:
         calls = weighted_for_decode(calls, decode_weight)
-    return _workload(rows_of(_of_type(calls, problem_type, source_name(sources))), notes)
+    return _workload(rows_of(_of_type(calls, problem_type, workload_name(sources))), notes)
 
 
 def read_rows(path: PathLike, *, problem_type: str | None = None) -> Workload:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlp_select.data.discovery import PARQUET_ENDINGS
+from mlp_select.data.formats.columns import needed_fields
+from mlp_select.data.formats.csv_text import CsvFile, TextTable, find_header, text_tables
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.readers.csv_text import CsvFile, find_header
-from mlp_select.data.readers.tables.rows import whole_rows
+from mlp_select.data.sources import PARQUET_ENDINGS
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike, cell_text, key, plain_path, plain_spaces, text_cell
@@ -88,7 +88,7 @@ def _arguments(cell: str, problem: Problem, size: Size) -> Mapping[str, str]:
     return arguments if is_same_size and call_problem(arguments).agrees_with(problem) else {}
 
 
-def _call(cells: Mapping[str, str], table: CsvFile, line: int) -> Call:
+def _call(cells: Mapping[str, str], table: TextTable, line: int) -> Call:
     problem = labelled_problem(cells["problemtype"])
     dimensions = [cells.get(name, "") for name in ("m", "n", "batch", "k")]
     size = table.numbers.size(dimensions, range(4))
@@ -102,11 +102,12 @@ def _call(cells: Mapping[str, str], table: CsvFile, line: int) -> Call:
     return Call(problem, size, number, arguments, line, layer, per_step)
 
 
-def written_calls(table: CsvFile, log: ReadLog) -> Iterator[Call]:
+def written_calls(csv_file: CsvFile, log: ReadLog) -> Iterator[Call]:
     """Yield a call for each row of a file that `find_workload_header` has recognised."""
-    for header, row in whole_rows(table, (), log):
-        keys = list(map(key, header.cells))
+    for table in text_tables(csv_file, needed_fields, log):
+        keys = list(map(key, table.header))
         if repeated := [name for name in keys if name and keys.count(name) > 1]:
-            raise InputError(f"line {header.line}: two columns are named {repeated[0]}")
-        with within(f"line {row.line}"):
-            yield _call(dict(zip(keys, map(plain_spaces, row.cells), strict=True)), table, row.line)
+            raise InputError(f"{table.place_of_header}: two columns are named {repeated[0]}")
+        for line, cells, _ in table.rows:
+            with within(f"line {line}"):
+                yield _call(dict(zip(keys, map(plain_spaces, cells), strict=True)), table, line)

@@ -50,7 +50,9 @@ def test_a_library_picks_from_python(install):
     assert library.name([2, 100]) == [ALL[2]["name"], ALL[100]["name"]]
 
 
-def test_a_library_is_an_ordinary_value_that_is_refused_where_a_network_is_needed(install, tmp_path):
+def test_a_library_is_an_ordinary_value_that_is_refused_where_a_network_is_needed(
+    install, tmp_path
+):
     library = ms.load(install, problem_type="nn half", gpu="gfx942 304cu")
     assert not isinstance(library, ms.Selector)
     assert not hasattr(library, "network")

@@ -4,7 +4,7 @@ import pytest
 from samples import notes_of
 
 import mlp_select as ms
-from mlp_select.data.readers.tunableop import read_tunableop
+from mlp_select.data.formats.tunableop import read_tunableop
 
 CALL = "hipblaslt-bench -m {} -n 2 -k 3 --transA T --transB N -r f16_r"
 ENTRY = "- {{ function: matmul, M: {}, N: 2, K: 3, transA: T, transB: N, d_type: f16_r, {} }}"

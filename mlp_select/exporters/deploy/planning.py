@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks, efficiency_of
-from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, efficiency_of
 from mlp_select.errors import first_few, option
 from mlp_select.exporters.deploy.patch import ExactEntries, Plan, guards_against
 from mlp_select.exporters.deploy.placement import Placement

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.formats.calls import read_named_calls
 from mlp_select.data.notes import warn_about
-from mlp_select.data.readers.calls import read_named_calls
 from mlp_select.errors import InputError, option, within
 from mlp_select.files.text import PathLike
 from mlp_select.problems.problem_type import Problem, choose
@@ -26,7 +26,7 @@ from mlp_select.tuning.job.plan import plan
 from mlp_select.tuning.job.recheck import library_in, own_options, own_workload, recheck
 from mlp_select.tuning.job.result import TunedWorkload
 from mlp_select.tuning.job.workload import OnStep, run_job
-from mlp_select.workloads.workload import Sources, read_workload, source_name
+from mlp_select.workloads.workload import Sources, read_workload, workload_name
 
 _READING = ("tp", "tokens", "decode_weight")
 
@@ -43,7 +43,7 @@ def _read_named(sources: Sources, dims: str | Sequence[str]) -> tuple[Calls, Spa
         if count
     ]
     if not sizes:
-        raise InputError(f"{source_name(sources)}: every call count is 0")
+        raise InputError(f"{workload_name(sources)}: every call count is 0")
     return Calls.of(Problem(), sizes), space
 
 
@@ -62,10 +62,10 @@ def _read(sources: Sources, given: dict[str, Any]) -> tuple[list[Calls], TuneOpt
     warn_about(whole.notes)
     problems = set(whole.problems)
     if problems != {Problem()}:  # For a list of sizes, the option names the type and chooses none.
-        with within(source_name(sources)):
+        with within(workload_name(sources)):
             problems = set(choose(problems, options.problem_type, None))
     if not (types := by_problem(whole.take(x in problems for x in whole.problems))):
-        raise InputError(f"{source_name(sources)}: every call count is 0")
+        raise InputError(f"{workload_name(sources)}: every call count is 0")
     # The types that were not chosen will meet the new library too, so they must not get slower.
     others = by_problem(whole.take(x not in problems for x in whole.problems), is_counted=False)
     shared = {operands(calls.problem) for calls in types}

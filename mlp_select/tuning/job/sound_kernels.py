@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlp_select.data.cells import UNTRIED
+from mlp_select.data.benchmarks import UNTRIED
 from mlp_select.data.packing import pack_timings, unpack_timings
 from mlp_select.model.network import Layer
 from mlp_select.problems.kernel import KernelKey

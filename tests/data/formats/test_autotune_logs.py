@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from data.readers.test_other_tools import triton_file
+from data.formats.test_other_tools import triton_file
 from samples import cells_of, notes_of
 
 import mlp_select as ms

@@ -1,4 +1,8 @@
-"""A CSV as people save it: finding the header row, and reading its numbers."""
+"""A CSV as people save it: its header row, its whole rows, and its numbers.
+
+Every CSV goes through here, whether it holds timings, a workload, or is one of our own files. Only
+a large table that needs no tidying is then parsed by pyarrow, which is faster.
+"""
 
 import itertools
 import re
@@ -7,9 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from mlp_select.data.notes import ReadLog
 from mlp_select.errors import InputError, quote
 from mlp_select.files.text import Row, key, plain_spaces, read_lines, split, whole
 from mlp_select.problems.dimensions import Dimension
@@ -17,6 +23,7 @@ from mlp_select.problems.sizes import Size
 
 HEADER_LINES = 50  # The header must be among this many lines that hold anything.
 _HEADER_START = 1000  # This many characters nearly always tell. A header can be megabytes.
+LONGEST_METADATA = 40  # In Tensile's wide CSV, only a kernel has a name this long.
 _SEPARATORS = ",;\t|"
 BLANK = frozenset({"", "-", "na", "n/a", "#n/a", "null", "none"})
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or 1.234.
@@ -153,35 +160,55 @@ class NumberFormat:
 class CsvFile:
     """A CSV whose header has been found."""
 
-    path: Path
+    source: Path | Sequence[str]  # A file, or its lines.
     separator: str
     header_line: int
     keys: list[str]  # These are the `key`s of the header's short cells.
     is_header: Callable[[list[str]], bool]  # It tells a further header by its keys.
+    has_line_breaks: bool = True  # If no cell has one, then a stray quote spoils only its own row.
+
+    def lines(self) -> Iterator[str]:
+        """Yield every line, including those above the header."""
+        return _lines(self.source)
 
     def rows(self) -> Iterator[Row]:
         """Yield the header, and then the other rows."""
-        lines = enumerate(read_lines(self.path), start=1)
-        return split((x if i >= self.header_line else "\n" for i, x in lines), self.separator)
+        lines = enumerate(self.lines(), start=1)
+        from_header = (x if i >= self.header_line else "\n" for i, x in lines)
+        return (split if self.has_line_breaks else _split_each)(from_header, self.separator)
 
     @cached_property
     def numbers(self) -> NumberFormat:
         return NumberFormat(self.separator, self.rows)
 
 
-def find_header(path: Path, is_header: Callable[[list[str]], bool]) -> CsvFile | None:
+def _lines(source: Path | Sequence[str]) -> Iterator[str]:
+    return read_lines(source) if isinstance(source, Path) else iter(source)
+
+
+def _split_each(lines: Iterator[str], separator: str) -> Iterator[Row]:
+    for number, line in enumerate(lines, start=1):
+        try:
+            yield from (row._replace(line=number) for row in split(iter([line]), separator))
+        except InputError:
+            yield Row(number, [line], line.endswith("\n"))
+
+
+def find_header(
+    source: Path | Sequence[str], is_header: Callable[[list[str]], bool]
+) -> CsvFile | None:
     """Find the first line, and its separator, whose keys `is_header` accepts."""
-    lines = enumerate(read_lines(path), start=1)
+    lines = enumerate(_lines(source), start=1)
     filled = ((i, line) for i, line in lines if line.strip(f" \n{_SEPARATORS}"))
     for number, line in itertools.islice(filled, HEADER_LINES):
         for raw, separator in itertools.product((line[:_HEADER_START], line), _SEPARATORS):
             keys = [key(cell) for cell in raw.split(separator) if len(cell) < 80]
             if is_header(keys):
-                return CsvFile(path, separator, number, keys, is_header)
+                return CsvFile(source, separator, number, keys, is_header)
     return None
 
 
-def check_width(row: Row, width: int) -> None:
+def _check_width(row: Row, width: int) -> None:
     """Refuse a row that has more fields than its header."""
     if len(row.cells) > width and any(cell.strip() for cell in row.cells[width:]):
         raise InputError(
@@ -196,3 +223,93 @@ def header_cells(row: Row) -> list[str]:
     while not cells[-1]:
         cells.pop()
     return cells
+
+
+def is_tensile_header(keys: Sequence[str]) -> bool:
+    """Return whether these are the keys of the header of Tensile's wide CSV."""
+    return "sizei" in keys and "sizej" in keys
+
+
+def _tensile_header(row: Row, log: ReadLog) -> list[str] | None:
+    """Return the header in a row, if any. A run appended to a cut line starts within that line."""
+    if "sizei" not in "".join(row.cells).replace(" ", "").lower():
+        return None
+    if not is_tensile_header([key(cell) for cell in row.cells if len(cell) < LONGEST_METADATA]):
+        return None
+    cells = header_cells(row)
+    glued = (i for i, x in enumerate(cells) if re.fullmatch(r"[-+.\de]*GFlops(PerCU)?", x))
+    if (start := next(glued, 0)) and re.fullmatch(r"[-+.\de]+", cells[0]):
+        log.add("cut_row", row.line)
+        cells = cells[start:]
+    return [re.sub(r"^[-+.\de\s]+(?=GFlops)", "", cells[0]), *cells[1:]]
+
+
+def _header_in(row: Row, csv_file: CsvFile, log: ReadLog) -> list[str] | None:
+    """Return the cells of a row that is a further header."""
+    if is_tensile_header(csv_file.keys):
+        return _tensile_header(row, log)
+    has_number = any(cell.strip().isdigit() for cell in row.cells)
+    is_header = not has_number and csv_file.is_header(list(map(key, row.cells)))
+    return header_cells(row) if is_header else None
+
+
+# Given a header, this counts the fields up to the problem and the kernel, and then those up to the
+# last measurement.
+Needed = Callable[[Sequence[str]], tuple[int, int]]
+
+
+def _whole_rows(csv_file: CsvFile, needed_in: Needed, log: ReadLog) -> Iterator[tuple[Row, Row]]:
+    """Yield each row with the header above it, both with the same number of cells.
+
+    Some programs leave out the last columns of a row where they do not apply. Such a row is whole
+    if it has every column that is needed. If it has no line end, it must also be as long as an
+    earlier row, since a killed run can stop anywhere. Rows that recur with a number but without
+    the measurement were not cut either. They are an error, as it is unknown what they lack.
+    """
+    rows = csv_file.rows()
+    header = next(rows)
+    log.add("cut_row", header.line, not header.ended and is_tensile_header(csv_file.keys))
+    header = header._replace(cells=header_cells(header))
+    extent, line_of_width = None, dict[int, int]()
+    for row in rows:
+        if cells := _header_in(row, csv_file, log):
+            log.add("repeated_header" if row.ended else "cut_row", row.line)
+            if cells != header.cells:
+                header, extent, line_of_width = row._replace(cells=cells), None, {}
+            continue
+        if (own := len(row.cells)) != (width := len(header.cells)):
+            _check_width(row, width)
+            named, needed = extent = extent or needed_in(header.cells)
+            first = line_of_width.setdefault(own, row.line)
+            may_be_timed = any(map(csv_file.numbers.is_number, row.cells[named:]))
+            if own < needed and may_be_timed and row.ended and first < row.line:
+                raise InputError(
+                    f"line {first}: this row and others have {own} fields, too few to reach the "
+                    f"column {quote(header.cells[needed - 1])}; give every column a cell, if empty"
+                )
+            if own < needed or (own < width and not row.ended and first == row.line):
+                log.add("cut_row", row.line)
+                continue
+            log.add("short_row", row.line, own < width)
+            row = row._replace(cells=(row.cells + [""] * (width - own))[:width])
+        yield header, row
+
+
+class TextTable(NamedTuple):
+    """The rows under one header, as text. There is at least one."""
+
+    header: list[str]
+    rows: Iterable[Row]
+    header_line: int = 0  # A table in memory has no lines.
+    numbers: NumberFormat = NumberFormat()
+
+    @property
+    def place_of_header(self) -> str:
+        return f"line {self.header_line}" if self.header_line else "the header"
+
+
+def text_tables(csv_file: CsvFile, needed: Needed, log: ReadLog) -> Iterator[TextTable]:
+    """Yield a table for each header in the file, since runs may have been appended to it."""
+    for header, pairs in itertools.groupby(_whole_rows(csv_file, needed, log), lambda x: x[0]):
+        rows = (row for _, row in pairs)
+        yield TextTable(header.cells, rows, header.line, csv_file.numbers)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from data.readers.test_other_tools import triton_file
+from data.formats.test_other_tools import triton_file
 from samples import NAMES, cells_of, notes_of, wide_text
 
 import mlp_select as ms

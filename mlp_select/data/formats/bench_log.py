@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
-from mlp_select.data.benchmarks import Kind
-from mlp_select.data.cells import CANNOT_RUN, SKIPPED
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Kind
+from mlp_select.data.formats.csv_text import CsvFile
+from mlp_select.data.formats.reader import Cell, UnusableBenchmarks, refused_as, tables_of_cells
+from mlp_select.data.long_table import UNNAMED, LongTable
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, tables_of_cells
-from mlp_select.data.readers.csv_text import CsvFile
-from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.errors import first_few
 from mlp_select.files.text import read_lines
 from mlp_select.problems.kernel import Kernel
@@ -127,7 +126,7 @@ def _name_skips(runs: Sequence[_Run], log: ReadLog) -> None:
         log.add("unnamed_skip", count=run.unnamed_skips - len(absent))
 
 
-def read_bench_log(path: Path, log: ReadLog) -> list[RawTable]:
+def read_bench_log(path: Path, log: ReadLog) -> list[LongTable]:
     """Read a log. A run of one solution is the library's own pick, unless others ran singly too."""
     cells: dict[Kind, list[Cell]] = {"timings": [], "winners": [], "baseline": []}
     rows = parse_bench(read_lines(path), log)
@@ -150,7 +149,7 @@ def read_bench_log(path: Path, log: ReadLog) -> list[RawTable]:
 
 def is_bench_output(csv_file: CsvFile) -> bool:
     """Return whether the benchmark wrote this CSV itself, and not someone with the same columns."""
-    *before, header = itertools.islice(read_lines(csv_file.path), csv_file.header_line)
+    *before, header = itertools.islice(csv_file.lines(), csv_file.header_line)
     if not HEADER.search(header):
         return False
     has_own_rate = "hipblasltgflops" in csv_file.keys and "kernel" not in csv_file.keys

@@ -16,12 +16,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mlp_select import limits
-from mlp_select.data.cells import CANNOT_RUN
+from mlp_select.data.benchmarks import CANNOT_RUN
+from mlp_select.data.formats.reader import (
+    Cell,
+    Contents,
+    Probe,
+    UnusableBenchmarks,
+    refused_as,
+    tables_of_cells,
+)
 from mlp_select.data.notes import ReadLog
 from mlp_select.data.precision import reduced_precision
-from mlp_select.data.raw_table import Cell, tables_of_cells
-from mlp_select.data.readers.probe import Contents, Probe
-from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
 from mlp_select.errors import InputError, first_few
 from mlp_select.files.text import read_lines, without_colours
 from mlp_select.problems import epilogue

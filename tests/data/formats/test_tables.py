@@ -10,9 +10,9 @@ import pytest
 from samples import NAMES, cells_of, notes_of, wide_text
 
 import mlp_select as ms
-from mlp_select.data.options import ReadOptions
+from mlp_select.data.formats import arrow_table
 from mlp_select.data.read import Dataset
-from mlp_select.data.readers.tables import loading
+from mlp_select.data.sources import ReadOptions
 
 A, B = (100, 200, 1, 50), (10, 20, 1, 5)
 CONFIGS = """\
@@ -306,10 +306,12 @@ def test_to_frame_is_read_back(kind):
     ],
 )
 def test_a_csv_reads_the_same_as_written_and_once_tidied(path, monkeypatch, change, is_regular):
-    source, parse, results = path(change(CONFIGS)), loading._as_written, []
-    monkeypatch.setattr(loading, "_as_written", lambda *x: results.append(parse(*x)) or results[0])
+    source, parse, results = path(change(CONFIGS)), arrow_table._as_written, []
+    monkeypatch.setattr(
+        arrow_table, "_as_written", lambda *x: results.append(parse(*x)) or results[0]
+    )
     as_written = ms.read_benchmarks(source)
-    monkeypatch.setattr(loading, "_as_written", lambda *_: None)
+    monkeypatch.setattr(arrow_table, "_as_written", lambda *_: None)
     tidied = ms.read_benchmarks(source)
     assert (cells_of(as_written), as_written.notes) == (cells_of(tidied), tidied.notes)
     assert (results[0] is not None) == is_regular

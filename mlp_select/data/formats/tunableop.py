@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlp_select.data.benchmarks import StridedWinner
+from mlp_select.data.formats.reader import Cell, kernel_name, tables_of_cells
+from mlp_select.data.long_table import UNNAMED, LongTable
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import UNNAMED, Cell, RawTable, kernel_name, tables_of_cells
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import PathLike, read_lines, split
 from mlp_select.problems.elements import bench_spelling, element_type
@@ -128,7 +129,7 @@ def winner_kernel(name: str) -> Kernel:
     return Kernel(name, index=int(found[1]) if found else None)
 
 
-def tunableop_winners(path: Path, log: ReadLog) -> list[RawTable]:
+def tunableop_winners(path: Path, log: ReadLog) -> list[LongTable]:
     """Return a result file's winners. A list of untuned calls has none.
 
     A table has one row for a size, so it also lists each winner with its leading dimensions.

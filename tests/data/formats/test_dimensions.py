@@ -9,7 +9,7 @@ import pytest
 from samples import notes_of, wide_text
 
 import mlp_select as ms
-from mlp_select.data.readers.calls import read_named_calls, read_problems
+from mlp_select.data.formats.calls import read_named_calls, read_problems
 
 DIMS = ["length", "pad", "dtype", "causal"]
 TABLE = """\

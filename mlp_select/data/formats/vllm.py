@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlp_select import limits
+from mlp_select.data.formats.reader import Cell, NotBenchmarks, refused_as, tables_of_cells
+from mlp_select.data.long_table import LongTable
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.raw_table import Cell, RawTable, tables_of_cells
-from mlp_select.data.readers.refusals import NotBenchmarks, refused_as
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.text import plain_path, read_lines, read_text, whole
 from mlp_select.problems import epilogue
@@ -145,7 +145,7 @@ def prediction_line(name: str, tokens: int, settings: Entry) -> str:
     return json.dumps({"file": name, "tokens": tokens, "settings": dict(settings)}) + "\n"
 
 
-def vllm_winners(path: Path, log: ReadLog) -> list[RawTable]:
+def vllm_winners(path: Path, log: ReadLog) -> list[LongTable]:
     """Return a tuned file's winners. Entries that `export` predicted are no measurements."""
     name = FileName.parse(plain_path(path).name)
     assert name is not None

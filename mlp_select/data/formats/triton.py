@@ -11,13 +11,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mlp_select.data.cells import CANNOT_RUN
-from mlp_select.data.discovery import TRITON_ENDING
+from mlp_select.data.benchmarks import CANNOT_RUN
+from mlp_select.data.formats.reader import (
+    Cell,
+    Contents,
+    Probe,
+    UnusableBenchmarks,
+    refused_as,
+    tables_of_cells,
+)
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.options import ReadOptions, names_in
-from mlp_select.data.raw_table import Cell, tables_of_cells
-from mlp_select.data.readers.probe import Contents, Probe
-from mlp_select.data.readers.refusals import UnusableBenchmarks, refused_as
+from mlp_select.data.sources import TRITON_ENDING, ReadOptions, names_in
 from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.text import plain_path, plain_spaces, read_lines, read_text, without_colours
 from mlp_select.problems import epilogue

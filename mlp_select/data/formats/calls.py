@@ -1,56 +1,123 @@
-"""The rows of a table as calls or as problems, which is how a workload and `select` read one.
+"""Lists and tables of problems, without timings, as a workload and `select` read them.
 
 A CSV is read row by row here, since importing pyarrow would take longer than `select` does.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import chain, groupby
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from mlp_select.data.discovery import PARQUET_ENDINGS, Frame, source_name
+from mlp_select.data.formats import bench_log
+from mlp_select.data.formats.columns import (
+    Role,
+    column,
+    layout_of,
+    named_column,
+    needed_fields,
+    role_of,
+    stated_problem,
+    states_type,
+    tool_of,
+)
+from mlp_select.data.formats.csv_text import NumberFormat, TextTable, find_header, text_tables
+from mlp_select.data.formats.reader import Probe
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.options import Names, ReadOptions
-from mlp_select.data.readers import bench_log
-from mlp_select.data.readers.csv_text import CsvFile, NumberFormat, find_header
-from mlp_select.data.readers.probe import Probe
-from mlp_select.data.readers.tables.header import Role, column, role_of
-from mlp_select.data.readers.tables.layout import layout_of, named_column
-from mlp_select.data.readers.tables.problems import stated_problem, states_type
-from mlp_select.data.readers.tables.rows import whole_rows
-from mlp_select.data.readers.tables.tools import tool_of
+from mlp_select.data.sources import PARQUET_ENDINGS, Frame, Names, ReadOptions, source_name
 from mlp_select.errors import InputError, quote, within
-from mlp_select.files.text import Row, ending, key
+from mlp_select.files.text import ending, key, read_lines
 from mlp_select.problems.problem_type import Problem
+from mlp_select.problems.sizes import Size
 from mlp_select.problems.space import Space
-from mlp_select.rocm.call import COUNT_KEYS, Call
+from mlp_select.rocm.call import COUNT_KEYS, Call, call_size
+
+SIZE_FORMS = "M,N,K or M,N,batch,K"
+
+_EXACT = re.compile(r"-\s*Exact:\s*\[(.*)\]", re.IGNORECASE)
+_STARTS_AS_SIZE = re.compile(
+    r'[\s"(\[,;]*[-+]?[\d.]+[\s",;x\u00d7*|]+-?\d|[mnk] *[=:]', re.IGNORECASE
+)
+_QUOTED_THOUSANDS = re.compile(
+    r'"([1-9]\d{0,2}(?:,\d{3})+)"(?=\s*[,;\t])|(?<=[,;\t]) *"([1-9]\d{0,2}(?:,\d{3})+)"'
+)
+_BATCH_NAMES = ("b", "batch", "batch_count")
+_ORDERS = {3: ("m", "n", "k"), 4: ("m", "n", "batch", "k")}
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """The rows under one header."""
-
-    header: list[str]
-    rows: Iterable[Row]
-    place_of_header: str = "the header"
-    numbers: NumberFormat = NumberFormat()  # noqa: RUF009 (it is frozen)
+def _by_name(pairs: Sequence[tuple[str, str]]) -> Size:
+    names = dict.fromkeys(_BATCH_NAMES, "batch_count")
+    if unknown := {name for name, _ in pairs} - {*"mnk", *names}:
+        raise InputError(f"a size has m, n, k and batch, found {quote(min(unknown))}")
+    return call_size({names.get(name, name): value for name, value in pairs})
 
 
-def _csv_rows(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[_Rows]:
-    for header, pairs in groupby(whole_rows(csv_file, dims, log), lambda pair: pair[0]):
-        yield _Rows(header.cells, (x for _, x in pairs), f"line {header.line}", csv_file.numbers)
+def parse_size(text: str, order: Sequence[str] = ()) -> Size:
+    """Parse `MxNxK`, `MxNxBATCHxK` in Tensile's order, or names as in `m=64,n=64,k=128`.
+
+    `order` names the numbers, where a heading has given another order.
+    """
+    text = _QUOTED_THOUSANDS.sub(lambda found: (found[1] or found[2]).replace(",", ""), text)
+    if named := re.findall(r"(?<![a-z])([a-z_]+) *[=:] *([^\s,;]+)", text.lower()):
+        return _by_name(named)
+    fields = re.split(r"\s*[,;xX\u00d7*|]\s*|\s+", text.replace('"', "").strip("()[] \t\n,;|"))
+    if re.search(r"\d,\d{3}\b", text) and re.search(r"\d\s*[\sxX;]\s*\d", text):
+        raise InputError(f"{quote(text.strip())} seems to have thousands separators; remove them")
+    if order and len(fields) != len(order):
+        raise InputError(f"expected {' '.join(order)}, found {quote(text.strip())}")
+    if not order and len(fields) not in _ORDERS:
+        raise InputError(f"a size is {SIZE_FORMS}, found {quote(text.strip())}")
+    return _by_name(list(zip(order or _ORDERS[len(fields)], fields, strict=True)))
 
 
-def _frame_rows(source: Path | Frame, log: ReadLog) -> Iterator[_Rows]:
-    from mlp_select.data.readers.tables.loading import frame_tables
+def _heading(line: str) -> list[str]:
+    words = re.findall(r"[a-wyz_0-9]+", line[:200].lower())  # An x separates words, as in MxNxK.
+    return words if {*"mnk"} <= set(words) <= {*"mnk", *_BATCH_NAMES} else []
 
-    return (_Rows(table.header, table.rows()) for table in frame_tables(source, log))
+
+def _entry(line: str) -> tuple[str, bool]:
+    """Return the line without its comment, and whether it is Tensile's `- Exact: [...]`."""
+    text = line.partition("#")[0].strip()
+    exact = _EXACT.match(text)
+    return (",".join(exact[1].split(",")[:4]), True) if exact else (text, False)
 
 
-def _calls(table: _Rows, log: ReadLog) -> Iterator[Call]:
+def starts_as_size(line: str) -> bool:
+    return bool(_STARTS_AS_SIZE.match(_entry(line)[0]))
+
+
+def _margin(text: str) -> int:
+    """Count the empty cells that start a row. Every row of a sheet with a margin has as many."""
+    return len(re.findall("[,;]", text[: len(text) - len(text.lstrip(',; "'))]))
+
+
+def listed_calls(path: Path) -> Iterator[Call]:
+    """Yield a call for each line that holds a size, below any title."""
+    order: list[str] = []
+    margin = None
+    for number, line in enumerate(read_lines(path), start=1):
+        if heading := _heading(line):
+            order = heading
+            continue
+        text, is_exact = _entry(line)
+        if not text.strip(',;|\t" ') or (margin is None and not starts_as_size(line)):
+            continue
+        margin = _margin(text) if margin is None else margin
+        with within(f"line {number}"):
+            if _margin(text) != margin:
+                raise InputError("a row starts with an empty cell, so a dimension is missing")
+            yield Call(Problem(), parse_size(text, () if is_exact else order), line=number)
+
+
+def _frame_rows(source: Path | Frame, log: ReadLog) -> Iterator[TextTable]:
+    from mlp_select.data.formats.arrow_table import frame_tables
+
+    return (TextTable(table.header, table.rows()) for table in frame_tables(source, log))
+
+
+def _calls(table: TextTable, log: ReadLog) -> Iterator[Call]:
     """Yield a call for each row. Columns of kernels or of timings are ignored."""
     with within(table.place_of_header):
         tool = tool_of(table.header)
@@ -107,7 +174,7 @@ def table_calls(source: Path | Frame, log: ReadLog) -> Iterator[Call] | None:
     elif bench_log.is_bench_output(csv_file):
         return iter(bench_log.bench_calls(source, log))
     else:
-        tables = _csv_rows(csv_file, (), log)
+        tables = text_tables(csv_file, needed_fields, log)
     return chain.from_iterable(_calls(table, log) for table in tables)
 
 
@@ -123,7 +190,7 @@ def _named_rows(
         csv_file = csv_file or find_header(source, lambda found: not keys.isdisjoint(found))
         if csv_file is None:
             raise InputError(f"expected a header with the dimensions {', '.join(dims)}")
-        tables = _csv_rows(csv_file, dims, log)
+        tables = text_tables(csv_file, partial(needed_fields, dims=dims), log)
     for table in tables:
         with within(table.place_of_header):
             try:

@@ -1,0 +1,1 @@
+"""The readers of files that hold timings, winners or calls. `detect.py` lists them all."""

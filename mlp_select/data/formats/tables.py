@@ -1,0 +1,455 @@
+"""Reading the measurements in an `InputTable` of any tool, whether it is long or wide.
+
+A long table has a row for each problem and kernel. A wide one has a row for each problem, and a
+column for each kernel's time.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mlp_select.data.benchmarks import Kind, check_extent
+from mlp_select.data.formats.arrow_table import InputTable, is_numeric
+from mlp_select.data.formats.columns import (
+    Layout,
+    Role,
+    Tool,
+    layout_of,
+    role_of,
+    stated_problem,
+    states_type,
+    tool_of,
+)
+from mlp_select.data.formats.csv_text import is_blank
+from mlp_select.data.formats.reader import (
+    OnlyCalls,
+    UnusableBenchmarks,
+    looks_cut,
+    numbered_kernels,
+    refused_as,
+    usable,
+)
+from mlp_select.data.formats.table_rows import (
+    Sizes,
+    apply_verdicts,
+    row_kernels,
+    sizes_of,
+    table_kernel,
+    with_remaining_columns,
+)
+from mlp_select.data.formats.units import (
+    as_speed,
+    ask_for_unit,
+    is_main_measurement,
+    is_measurement,
+    is_no_time,
+    is_rate,
+    measurement_among,
+    names_only_a_measurement,
+    stated_unit,
+    words_of,
+)
+from mlp_select.data.long_table import UNNAMED, Coded, Entries, LongTable
+from mlp_select.data.notes import ReadLog
+from mlp_select.data.sources import ReadOptions
+from mlp_select.errors import InputError, first_few, option, quote, within
+from mlp_select.files.text import key
+from mlp_select.problems import epilogue
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.problem_type import Problem
+from mlp_select.rocm.types import name_prefix, problem_of_prefix
+
+_LISTED_COLUMNS = 12  # A note lists no more columns than this.
+_CHUNK = 1 << 18  # Speeds are computed for this many rows at once, to bound the memory.
+_FIRST_ROWS = 1000  # These nearly always show that a column varies, which spares reading it all.
+
+
+def unknown_columns(table: InputTable, layout: Layout, unused: Sequence[int], log: ReadLog) -> Any:
+    """Note the `unused` columns that vary. Return those that have no role, or None."""
+    parts = (table.head(_FIRST_ROWS), table)
+    varying = [i for i in sorted(unused) if any(len(set(x.parsed(i).values)) > 1 for x in parts)]
+    names = first_few((quote(table.header[i]) for i in varying), _LISTED_COLUMNS)
+    log.add("unused_column", count=len(varying), detail=names)
+    unknown = [i for i in layout.of(Role.UNKNOWN) if i in unused]
+    return table.data.select(unknown) if unknown else None
+
+
+def speeds(values: np.ndarray, unit: str, sizes: Sizes) -> np.ndarray:
+    """Convert a column of times or rates."""
+    work, speed = sizes.space.work(sizes.coded.values), np.empty(len(values), np.float32)
+    for start in range(0, len(speed), _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        speed[rows] = as_speed(values[rows], unit, work[sizes.coded.codes[rows]])
+    return speed
+
+
+def usable_speeds(
+    table: InputTable, speed: np.ndarray, kept: np.ndarray, log: ReadLog
+) -> np.ndarray:
+    """Set the speeds that are no measurement to NaN, with a note."""
+    odd = kept & ~((speed >= 0) & (speed < np.inf) | (speed == -1))
+    speed[odd] = usable(speed[odd], log, table.line(odd))
+    return speed
+
+
+def is_last_cut(
+    table: InputTable, column: int, last: float, peers: np.ndarray, log: ReadLog
+) -> bool:
+    """Return whether `last`, the number in `column` of a row with no line end, has lost digits."""
+    later = table.data[-1:].columns[column + 1 :]
+    ends_the_row = not any(str(x[0].as_py() or "").strip() for x in later)
+    # A number that still has decimals has all the digits that matter.
+    is_cut = ends_the_row and looks_cut(last, peers) and float(last).is_integer()
+    log.add("cut_number" if is_cut else "no_line_end", int(table.lines[-1]))
+    return is_cut
+
+
+def row_problems(table: InputTable, layout: Layout, unit: str) -> Coded:
+    """Return the problem type of each row."""
+
+    def describe(cells: dict[int, str]) -> tuple[Problem, bool]:
+        problem = stated_problem([(table.header[i], text) for i, text in cells.items()])
+        return replace(problem, unit=unit), "fnuz" in " ".join(cells.values()).lower()
+
+    codes, described = table.described(layout.of(Role.PROBLEM), describe)
+    found, problems = set(described), []
+    for problem, is_fnuz in described:
+        if (problem, not is_fnuz) in found:  # The two encodings of an 8-bit float share a label.
+            words = [*problem.epilogue.split("+"), f"encoding={'fnuz' if is_fnuz else 'ocp'}"]
+            problem = replace(problem, epilogue=epilogue.label(words))
+        problems.append(problem)
+    if any(problem.epilogue for problem in problems):  # Then a row that states none has none.
+        problems = [replace(x, epilogue=x.epilogue or epilogue.PLAIN) for x in problems]
+    return Coded(codes, problems)
+
+
+def with_named_problems(long: Entries) -> Entries:
+    """Add what Tensile's kernel names say about the problem. Other kernels go with most of them."""
+    prefixes = [name_prefix(kernel.name) for kernel in long.kernels.values]
+    distinct = [prefix for prefix, _ in Counter(filter(None, prefixes)).most_common()]
+    if not distinct or all(x.epilogue and x.types for x in long.problems.values):
+        return long
+    by_kernel = np.array([distinct.index(x) if x else 0 for x in prefixes], np.int32)
+    codes = long.problems.codes * len(distinct) + by_kernel[long.kernels.codes]
+    problems = [own | problem_of_prefix(x) for own in long.problems.values for x in distinct]
+    return long._replace(problems=Coded(codes, problems).take(np.arange(len(codes))))
+
+
+def read_long(
+    table: InputTable, layout: Layout, sizes: Sizes, column: int, unit: str, log: ReadLog
+) -> tuple[Entries, np.ndarray]:
+    """Return an entry for each row, and which rows say something. `column` is the measurement."""
+    values, blank = table.numbers(column)
+    speed, codes = speeds(values, unit, sizes), sizes.coded.codes
+    unclear = apply_verdicts(table, layout, speed, log)
+    kept = sizes.is_usable & ~(blank & np.isnan(speed))
+    if not table.is_ended:
+        peers = values[:-1][codes[:-1] == codes[-1]]
+        kept[-1] &= not is_last_cut(table, column, values[-1], peers, log)
+    del values
+    speed = usable_speeds(table, speed, kept, log)
+    unused = [*layout.of(Role.UNKNOWN, Role.POOLED, Role.COUNT), *unclear]
+    unknown = unknown_columns(table, layout, unused, log)
+    is_per_cu = words_of(table.header[column])[-2:] == ["per", "cu"]
+    problems = row_problems(table, layout, "per-CU" if is_per_cu else "per-device")
+    kernels = row_kernels(table, layout, log)
+    is_unnamed = np.array([kernel.name == UNNAMED for kernel in kernels.values])
+    if is_unnamed.any() and (unnamed := is_unnamed[kernels.codes] & kept).any():
+        raise table.fault(int(unnamed.argmax()), "the kernel has no name")
+    return Entries(problems, sizes.coded, kernels, speed, unknown), kept
+
+
+def long_tables(
+    entries: Entries, sizes: Sizes, unit: str, kind: Kind = "timings"
+) -> list[LongTable]:
+    """Return a table for each problem type among the entries."""
+    return with_named_problems(entries).by_problem(
+        kind=kind, space=sizes.space, size_columns=sizes.columns, is_rate=is_rate(unit)
+    )
+
+
+# A column of whole numbers beside times with decimals is checked. With this many rows, real times
+# rise and fall with the others. With fewer, only a number this many times as large gives it away.
+_ROWS_TO_JUDGE_BY = 8
+_LEAST_CORRELATION = 0.5
+_FAR_LARGER = 10
+
+
+def _has_numbers(table: InputTable, i: int) -> bool:
+    if is_numeric(array := table.data.column(i)):
+        return bool(array.null_count < len(array))
+    return any(map(table.number_format.is_number, table.parsed(i).values))
+
+
+def numeric_columns(table: InputTable, layout: Layout) -> list[int]:
+    """Return the columns of numbers that may be times, for all that their names tell."""
+    header = table.header
+    candidates = (i for i in layout.of(Role.UNKNOWN, Role.MEASUREMENT) if not is_no_time(header[i]))
+    return [i for i in candidates if _has_numbers(table, i)]
+
+
+def time_columns(table: InputTable, layout: Layout, unit: str | None) -> list[int]:
+    """Return the numeric columns, without those whose whole numbers look like indices or counts."""
+    columns = numeric_columns(table, layout)
+    numbers = pd.DataFrame({i: table.numbers(i)[0] for i in columns})
+    numbers = numbers.where((numbers > 0) & (numbers < np.inf))
+    share_with_decimals = (numbers % 1 > 0).sum() / numbers.count()
+    typical = numbers.loc[:, share_with_decimals > 0.5].median(axis=1)
+    header = table.header
+    paired = kernel_columns(header, columns)
+    named = {*layout.of(Role.MEASUREMENT), *paired}
+    words = {"vs", "over", *(word for i in named for word in words_of(header[i]))}
+
+    def is_time(i: int) -> bool:
+        own = words_of(header[i])
+        if i not in named and len(own) > 1 and words.issuperset(own):  # It is like `old/new`.
+            return False
+        if i in named or share_with_decimals[i] != 0:
+            return True
+        if len(named) > 1:
+            return False
+        both = np.log(pd.concat([numbers[i], typical], axis=1).dropna().astype(float))
+        if len(both) >= _ROWS_TO_JUDGE_BY and both.iloc[:, 1].std() > np.log(2):
+            return bool(both.corr().iloc[0, 1] >= _LEAST_CORRELATION)
+        return is_rate(unit) or not numbers[i].min() > _FAR_LARGER * typical.max()
+
+    return list(filter(is_time, columns))
+
+
+def units_of(names: Sequence[str], unit: str | None) -> list[str]:
+    """Return each column's unit. The names count only if all state one, as `s` may be chance."""
+    stated = [x for x in map(stated_unit, names) if x]
+    if len(stated) == len(names) and (unit is None or unit in stated):
+        return stated
+    if unit is None:
+        raise InputError(
+            f"the columns {first_few(map(quote, names))} seem to be kernels, but have no unit; "
+            f"{ask_for_unit()}"
+        )
+    if len(stated) == len(names):
+        raise InputError(f"{option('unit')} {unit} does not fit the column {quote(names[0])}")
+    return [unit] * len(names)
+
+
+def kernel_columns(header: Sequence[str], columns: Sequence[int]) -> dict[int, int]:
+    """Return the column that says whose time each is, as `tuned_solution_idx` does `tuned_us`'s."""
+    others = {key(header[i]): i for i in set(range(len(header))) - set(columns)}
+    nouns, ends = ("solution", "sol", "kernel", "algo", ""), ("idx", "index", "name", "id", "")
+    found = {}
+    for i in columns:
+        own = "".join(word for word in words_of(header[i]) if not is_measurement(word))
+        names = (own + noun + end for noun in nouns for end in ends if own and noun + end)
+        if name := next((name for name in names if name in others), None):
+            found[i] = others[name]
+    return found
+
+
+def _cell_kernels(
+    table: InputTable, columns: Sequence[int], named_by: dict[int, int], log: ReadLog
+) -> Coded:
+    """Return the kernel of each cell, column after column."""
+    header, codes = table.header, []
+    kernels: list[Kernel] = []
+    for i, plain in zip(columns, numbered_kernels([header[i] for i in columns], log), strict=True):
+        is_index = i in named_by and key(header[named_by[i]]).endswith(("idx", "index", "sol"))
+
+        def kernel(cell: str, plain: Kernel = plain, is_index: bool = is_index) -> Kernel:
+            index = table.number_format.whole(cell) if is_index and not is_blank(cell) else -1
+            if index >= 0:
+                return table_kernel("", {}, index)
+            return plain if is_index or is_blank(cell) else Kernel(cell)
+
+        own = Coded(np.zeros(len(table), np.int32), [plain])
+        own = table.parsed(named_by[i], kernel) if i in named_by else own
+        codes.append(own.codes + len(kernels))
+        kernels += own.values
+    return Coded(np.concatenate(codes), kernels).merged()
+
+
+def read_wide(
+    table: InputTable, layout: Layout, columns: Sequence[int], units: Sequence[str], log: ReadLog
+) -> list[LongTable]:
+    """Return an entry for each cell of `columns` that holds a time, row after row."""
+    check_extent(len(table), len(columns))
+    sizes = sizes_of(table, layout, log)
+    speed, last = np.empty((len(table), len(columns)), np.float32), np.empty(len(columns))
+    for place, (i, unit) in enumerate(zip(columns, units, strict=True)):
+        values, blank = table.numbers(i)
+        own = speeds(values, unit, sizes)
+        speed[:, place] = usable_speeds(table, own, sizes.is_usable & ~blank, log)
+        last[place] = values[-1]
+    if not table.is_ended and is_last_cut(table, columns[-1], last[-1], last[:-1], log):
+        speed[-1, -1] = np.nan
+    named_by = kernel_columns(table.header, columns)
+    kernels = _cell_kernels(table, columns, named_by, log)
+    others = layout.of(Role.UNKNOWN, Role.POOLED, Role.COUNT, Role.VERDICT, Role.ERROR)
+    unknown = unknown_columns(
+        table, layout, list(set(others) - {*columns, *named_by.values()}), log
+    )
+    rows, places = np.nonzero(~np.isnan(speed) & sizes.is_usable[:, None])
+    entries = Entries(
+        row_problems(table, layout, "per-device").take(rows),
+        sizes.coded.take(rows),
+        kernels.take(places * len(table) + rows),
+        speed[rows, places],
+        None if unknown is None else unknown.take(rows),
+    )
+    return long_tables(entries, sizes, units[0])
+
+
+# A tuner's result file has one row for at least this share of its sizes. It may tune a few twice.
+_SHARE_WITH_ONE_ROW = 0.9
+_KERNEL_ROLES = (Role.NAME, Role.INDEX, Role.SETTING)
+_TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d:\d\d")
+
+
+def _translated(table: InputTable, tool: Tool) -> InputTable:
+    """Return another tool's table in the columns that `header` knows."""
+    header = table.header
+    kept, inputs = tool.kept(header), tool.read_by_rewrite(header)
+    data = table.data.select(list(kept)).rename_columns(list(kept.values()))
+    if tool.rewritten:
+        codes, rows = table.described(
+            list(inputs), lambda cells: tool.rewrite({inputs[i]: cells[i] for i in cells})
+        )
+        for name in dict.fromkeys(name for row in rows for name in row):
+            data = data.append_column(name, pa.array([x.get(name, "") for x in rows]).take(codes))
+    table = replace(table, data=data, written_as={new: header[i] for i, new in kept.items()})
+    if tool.name == "aiter" and "us" in table.header:  # aiter marks a failure with infinity.
+        values, blank = table.numbers(i := table.header.index("us"))
+        times = pa.array(np.where(np.isposinf(values), -1.0, values), mask=blank)
+        table = replace(table, data=data.set_column(i, "us", times))
+    return table
+
+
+def _transposed(kernel: Kernel) -> Kernel:
+    """Exchange the tile of one of aiter's own kernels, which is named by aiter's M and N."""
+    shape = kernel.shape._replace(tile_m=kernel.shape.tile_n, tile_n=kernel.shape.tile_m)
+    return replace(kernel, shape=shape) if kernel.index is None else kernel
+
+
+def _are_winners(entries: Entries) -> bool:
+    """Return whether there are several kernels but one row for each size, as a tuner leaves."""
+    problems, sizes = entries.problems.merged(), entries.sizes
+    most_sizes = len(problems.values) * len(sizes.values)
+    if len(entries.kernels.values) < 2 or len(entries.speed) > 2 * most_sizes:
+        return False
+    pairs = problems.codes.astype(np.int64) * len(sizes.values) + sizes.codes
+    return bool((np.unique(pairs, return_counts=True)[1] == 1).mean() >= _SHARE_WITH_ONE_ROW)
+
+
+def _layout(table: InputTable, options: ReadOptions) -> Layout:
+    """Find the columns' roles by their names, and by their cells where the names tell nothing."""
+    header, first = table.header, next(table.head(1).rows()).cells
+
+    def holds_types(i: int) -> bool:
+        is_type = partial(states_type, header[i])
+        return is_type(first[i]) and all(map(is_type, filter(None, table.parsed(i).values)))
+
+    layout = layout_of(header, options, holds_types)
+    timestamps = [i for i in layout.of(Role.UNKNOWN) if _TIMESTAMP.match(first[i])]
+    layout = layout.with_role(timestamps, Role.POOLED)
+    timed = layout.of(Role.MEASUREMENT)
+    times = [header[i] for i in timed]
+    is_paired = len(kernel_columns(header, timed)) == len(timed) > 0
+    has_one_time = any(map(names_only_a_measurement, times)) and not is_paired
+    is_long = has_one_time or (len(times) == 1 and not options.unit) or layout.of(*_KERNEL_ROLES)
+    layout = with_remaining_columns(table, layout) if layout.dims and is_long else layout
+    if has_one_time and not layout.of(*_KERNEL_ROLES):
+        raise InputError(
+            "no column names the kernel; call one `kernel`, or name those that tell kernels apart "
+            f"in {option('kernel_columns')}"
+        )
+    return layout
+
+
+@contextmanager
+def _about_header(table: InputTable) -> Iterator[None]:
+    """Make an error in the block mean that the table, by its header, is not one for us."""
+    with within(table.place_of_header), refused_as(UnusableBenchmarks):
+        yield
+
+
+def _wide_tables(
+    table: InputTable, layout: Layout, columns: list[int], unit: str | None, log: ReadLog
+) -> list[LongTable]:
+    is_timed = unit or kernel_columns(table.header, columns)
+    if len(columns) < (1 if unit else 2) or (layout.of(Role.COUNT) and not is_timed):
+        raise OnlyCalls
+    with _about_header(table):
+        units = units_of([table.header[i] for i in columns], unit)
+        if layout.dims and len(set(map(is_rate, units))) > 1:
+            raise InputError("with named dimensions, times cannot be compared with rates")
+    return read_wide(table, layout, columns, units, log)
+
+
+def _measurement(table: InputTable, layout: Layout, unit: str | None) -> tuple[int, str]:
+    """Return the measurement of a long table, and its unit."""
+    names = {i: table.header[i] for i in layout.of(Role.MEASUREMENT)}
+    if layout.dims:  # Such problems have no known work, so only a time compares with other tables.
+        main = {i: stated_unit(name) for i, name in names.items() if is_main_measurement(name)}
+        with suppress(InputError):
+            return measurement_among({i: names[i] for i in main if not is_rate(main[i])}, unit)
+    try:
+        return measurement_among(names, unit)
+    except InputError as error:
+        if len(names) == 1:
+            raise
+        naming = first_few(quote(table.header[i]) for i in layout.of(*_KERNEL_ROLES))
+        raise InputError(f"{error}. If each column of times is a kernel, remove {naming}") from None
+
+
+def _is_winners(table: InputTable, options: ReadOptions) -> bool:
+    """Return whether a table has only a `winner` for each problem, as `to_frame` writes them."""
+    roles = {role_of(name) for name in table.header if name not in options.dimensions}
+    return "winner" in map(key, table.header) and not roles & {Role.MEASUREMENT, Role.NAME}
+
+
+def read_table(
+    table: InputTable, options: ReadOptions, log: ReadLog
+) -> tuple[str, list[LongTable]]:
+    """Return what kind of table this is, in a word or two, and its measurements."""
+    with _about_header(table):
+        tool = tool_of(table.header)
+    if options.dimensions and (tool.is_swapped or tool.name == "Tensile"):
+        tool = Tool()  # The dimensions are the columns as the user sees them.
+    log.add("swapped", count=len(table) * tool.is_swapped)
+    per = Problem(unit="per-CU" if "gflopspercu" in map(key, table.header) else "")
+    table = _translated(table, tool)
+    if is_winners := _is_winners(table, options):
+        names = ["kernel" if key(name) == "winner" else name for name in table.header]
+        data = table.data.rename_columns(names).append_column("gflops", [np.ones(len(table))])
+        table = replace(table, data=data)
+    with _about_header(table):
+        layout = _layout(table, options)
+    if tool.name == "Tensile":
+        tables = _wide_tables(table, layout, numeric_columns(table, layout), "gflops", log)
+        return "wide", [replace(raw, problem=per | raw.problem) for raw in tables]
+    if not layout.of(*_KERNEL_ROLES):
+        columns = time_columns(table, layout, options.unit)
+        return "wide", _wide_tables(table, layout, columns, options.unit, log)
+    is_untimed = not (layout.dims or layout.of(Role.MEASUREMENT))
+    if is_untimed and (layout.of(Role.COUNT) or not numeric_columns(table, layout)):
+        raise OnlyCalls
+    with _about_header(table):
+        column, unit = _measurement(
+            table, layout, None if tool.name or is_winners else options.unit
+        )
+    sizes = sizes_of(table, layout, log)
+    entries, kept = read_long(table, layout, sizes, column, unit, log)
+    if tool.is_swapped:
+        kernels = list(map(_transposed, entries.kernels.values))
+        entries = entries._replace(kernels=entries.kernels._replace(values=kernels))
+    measured = entries if kept.all() else entries.take(np.flatnonzero(kept))
+    tables = long_tables(measured, sizes, unit, "winners" if is_winners else "timings")
+    if not is_winners and _are_winners(entries):
+        tables = [replace(x, kind="winners", timed=True) for x in tables]
+    return tool.name or "long", tables

@@ -1,1 +1,0 @@
-"""The readers of files that hold timings, winners or calls. `formats` lists them all."""
