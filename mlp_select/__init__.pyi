@@ -38,12 +38,12 @@ from .training.train import train as train
 from .training.train_all import TrainedAll as TrainedAll
 from .training.train_all import train_all as train_all
 from .tuning.autotune import autotune as autotune
-from .tuning.job.entry import check_tuned as check_tuned
-from .tuning.job.entry import tune_workload as tune_workload
-from .tuning.job.kernels import Tuned as Tuned
-from .tuning.job.kernels import tune as tune
+from .tuning.job.check import check_tuned as check_tuned
 from .tuning.job.result import TunedWorkload as TunedWorkload
+from .tuning.job.tune import tune_workload as tune_workload
 from .tuning.suggest import suggest as suggest
+from .tuning.tune import Tuned as Tuned
+from .tuning.tune import tune as tune
 from .tuning.tuner import Tuner as Tuner
 from .workloads.workload import Workload as Workload
 from .workloads.workload import read_workload as read_workload

@@ -12,7 +12,12 @@ import stock
 
 import mlp_select as ms
 from mlp_select.model.network import Layer
+from mlp_select.problems.space import GEMM
 from mlp_select.training.fit import measurements_of
+from mlp_select.tuning.backends.backend import Crashes, Timer
+from mlp_select.tuning.campaign import Campaign
+from mlp_select.tuning.candidates import Calls, Candidates
+from mlp_select.tuning.timings_file import TimingsFile
 
 SIZES = [(m, n, 1, k) for m, k in ((1024, 512), (4096, 4096)) for n in (8, 200, 2048)]
 # The (M, K) of Llama 3 70B's layers over eight GPUs, and their calls in one step.
@@ -190,3 +195,10 @@ def gap_to_the_deployed_kernels(gpu, calls, library="out/library"):
         tuned += count * gpu.true_seconds(library, size)
         best += count * min(gpu.true_seconds("rocm", size, x) or math.inf for x in deployed)
     return tuned / best
+
+
+def campaign_of(sizes, kernels, run, *, space=GEMM, called=0, prior=None, **timer):
+    """Return a campaign over these sizes, all equally wanted, that `run` times."""
+    timer = Timer(ms.Problem(), kernels, run, **{"rivals": kernels, "crashes": Crashes()} | timer)
+    given = Candidates(np.array(sizes), np.ones(len(sizes)), called)
+    return Campaign(Calls(ms.Problem(), {}), timer, TimingsFile(space=space), prior, given=given)

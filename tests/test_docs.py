@@ -13,6 +13,7 @@ import stock
 
 import mlp_select as ms
 from mlp_select.data.notes import NOTES
+from mlp_select.tuning.campaign import Budget
 from mlp_select.tuning.job import fitting
 from mlp_select.tuning.search import search
 
@@ -46,7 +47,7 @@ def workspace(tmp_path, tuning, tuned, monkeypatch):
     simulated_bench.program(Path("rocm/bin/hipblaslt-bench"))
     simulated_bench.in_this_process(monkeypatch, fake_clock=True)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    monkeypatch.setattr(fitting, "search", lambda x, **_: search(x, max_timings=40))
+    monkeypatch.setattr(fitting, "search", lambda x, *_, **__: search(x, Budget(timings=40)))
     sizes = stock.measured_sizes(120)
     stock.bench_log(Path("bench.log"), stock.timings(sizes))
     Path("gemms.log").write_text("".join(map(stock.call, sizes[:3])))

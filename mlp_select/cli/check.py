@@ -53,7 +53,7 @@ def check(
         raise InputError(f"{option('min_speedup')} must be above 0, found {min_speedup}")
     tune.keep_jax_off_the_gpu()
 
-    from mlp_select.tuning.job.entry import check_tuned
+    from mlp_select.tuning.job.check import check_tuned
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # It ends the bench too.
     try:

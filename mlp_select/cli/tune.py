@@ -210,7 +210,7 @@ def tune(
     keep_jax_off_the_gpu()
 
     from mlp_select.data.timings import TIMINGS
-    from mlp_select.tuning.job.entry import plan_tuning, tune_workload
+    from mlp_select.tuning.job.tune import plan_tuning, tune_workload
 
     options = flags.given(context, (*BENCH_OPTIONS, *_TUNE_OPTIONS, "dims", "prior"))
     if dry_run:

@@ -12,7 +12,7 @@ from mlp_select import limits
 from mlp_select.errors import InputError
 from mlp_select.files.text import ending, read_bytes
 
-Collection = TypeVar("Collection", bound=Sized)
+Container = TypeVar("Container", bound=Sized)
 
 ZLIB = ".zlib"
 _ENDINGS = (".dat", ".msgpack")
@@ -27,7 +27,7 @@ def unpack(content: bytes) -> Any:
     """Parse MessagePack, and refuse it as soon as it passes the limits."""
     values = 0
 
-    def counted(collection: Collection) -> Collection:
+    def counted(collection: Container) -> Container:
         nonlocal values
         values += len(collection) + 1
         if values > limits.PACKED_VALUES:

@@ -1,1 +1,1 @@
-"""What to time next, and the loop that times it."""
+"""Taking timings: `Tuner`, the stages of a search, and `tune` and `autotune` on top of those."""

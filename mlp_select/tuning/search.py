@@ -1,28 +1,100 @@
-"""The search: in rounds, choose sizes, choose kernels for them, time those, and learn."""
+"""The search: in each round, choose new sizes, and ask a `Tuner` which kernels to time at them.
 
+The sizes that are worth timing first are those that bring the most demand near a measurement.
+"""
+
+import heapq
 import math
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings import Pair
 from mlp_select.data.timings_table import Table
+from mlp_select.errors import InputError, option
 from mlp_select.problems.sizes import find_rows
-from mlp_select.tuning.campaign import Campaign, as_size
-from mlp_select.tuning.pairs import Cell, Planner, width
-from mlp_select.tuning.sizes import size_order
+from mlp_select.problems.space import GEMM, Space
+from mlp_select.tuning.campaign import Budget, Campaign, Round, run_stage
+from mlp_select.tuning.candidates import Candidates
+from mlp_select.tuning.policy import Batch, Cell
+from mlp_select.tuning.tuner import Tuner
+
+MOST_CANDIDATES = 3000  # The distances between all candidates are held in memory.
+_HEAVY_SHARE = 0.95  # The sizes that make up this much of a workload's time are searched first.
+
+
+def covering(points: np.ndarray, demand: np.ndarray, known: np.ndarray, count: int) -> list[int]:
+    """Return up to `count` rows of `points`, the most useful first.
+
+    Each is the one that most lowers the squared distance from a point to the nearest chosen or
+    `known` one, summed with the weights `demand`. A gain can only shrink, so few are recomputed.
+
+    >>> covering(np.array([[0.0], [1], [3], [9]]), np.ones(4), np.array([[0.0]]), 2)
+    [3, 2]
+    """
+    if not len(points):
+        return []
+    apart = cdist(points, points, "sqeuclidean")
+    gap = KDTree(known).query(points)[0] ** 2 if len(known) else apart.max(axis=1) + 1
+    queue = [(-np.inf, row) for row in range(len(points))]
+    chosen: list[int] = []
+    while queue and len(chosen) < count:
+        _, row = heapq.heappop(queue)
+        gain = demand @ np.maximum(gap - apart[row], 0)
+        if queue and gain < -queue[0][0]:
+            heapq.heappush(queue, (-gain, row))
+        else:
+            chosen.append(row)
+            gap = np.minimum(gap, apart[row])
+    return chosen
+
+
+def most_wanted(
+    sizes: Any,
+    calls: ArrayLike | None,
+    rng: np.random.Generator,
+    without: np.ndarray | None = None,
+    space: Space = GEMM,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the most called of the distinct `sizes`, encoded, and their summed calls.
+
+    The encoded sizes `without` are left out, and at most `MOST_CANDIDATES` are kept.
+    """
+    given = space.rows(sizes).reshape(-1, len(space.names))
+    demand = np.ones(len(given)) if calls is None else np.asarray(calls, np.float64).ravel()
+    if len(demand) != len(given) or not (np.isfinite(demand) & (demand >= 0)).all():
+        raise InputError(f"{option('calls')} must be {len(given)} numbers from 0 up, one a size")
+    distinct, inverse = np.unique(given, axis=0, return_inverse=True)
+    total = np.bincount(inverse, demand, len(distinct)).astype(np.float64)
+    rows = np.lexsort((rng.random(len(total)), -total))
+    if without is not None:
+        rows = rows[find_rows(distinct[rows], without) < 0]
+    return distinct[rows[:MOST_CANDIDATES]], total[rows[:MOST_CANDIDATES]]
+
+
+def size_order(candidates: Candidates, known: np.ndarray, space: Space = GEMM) -> list[int]:
+    """Return the rows outside the mask `known`, in the order in which they are worth timing."""
+    sizes, demand, called = candidates.sizes, candidates.demand, candidates.called
+    before = np.cumsum(demand[:called]) - demand[:called]
+    heavy = np.flatnonzero((before < _HEAVY_SHARE * demand[:called].sum()) & ~known[:called])
+    covered = known.copy()
+    covered[heavy] = True
+    points, rest = space.aligned_points(sizes), np.flatnonzero(~covered)
+    ranked = covering(points[rest], demand[rest], points[covered], len(rest))
+    return [*heavy.tolist(), *rest[ranked].tolist()]
+
 
 # These were chosen on replays of the A100, the H100 and the simulated tables.
 _ROUNDS = 16  # A round takes this part of the budget. The first rounds are smaller.
 _FIRST_ROUNDS = 48  # The first round takes this part.
 _LEAST_ROUND, _MOST_ROUND = 32, 2000  # A round has between this many timings for each GPU.
 _FEWEST_ROUNDS = 8  # A budget of few timings has smaller rounds, of at least this many timings.
-_FIRST_PACE = 1.0  # Timings a second on each GPU, until a round has shown the pace.
+_LEAST_WIDTH = 3
+_WIDTH_FACTOR = 0.55  # A new size gets this many kernels, times the root of their number.
 _FIRST_WIDER = 3  # The first sizes get this many times as many kernels, since nothing is known.
 _NEW_SHARE = 0.9  # This much of a round goes to new sizes, while there are any.
 # The search ends once this many rounds for each GPU have gained less than this share of the speed,
@@ -34,15 +106,16 @@ _SIZES_TO_CHOOSE_A_GROUP = 50
 _TIMINGS_FOR_A_KERNEL, _RARE_FAILURES, _OPEN_SHARE, _LEADING = 12, 0.02, 0.35, 0.98
 
 
-class _PlannedRound(NamedTuple):
-    before: Benchmarks  # What was known when the round was planned.
-    cells: list[Cell]
+def _width(kernels: int, total: float) -> int:
+    """Return how many kernels to time at a new size, if `total` timings are taken in all.
 
-    @property
-    def pairs(self) -> list[Pair]:
-        return [
-            Pair(as_size(self.before.sizes[i]), self.before.solutions[j]) for i, j in self.cells
-        ]
+    Many sizes with few kernels each teach more than the reverse.
+
+    >>> _width(54, 5000), _width(10_000, 5000), _width(10_000, 100)
+    (4, 35, 5)
+    """
+    usual = min(_WIDTH_FACTOR * kernels**0.5, total**0.5 / 2)
+    return min(kernels, max(int(usual), _LEAST_WIDTH))
 
 
 def plan_round(
@@ -52,15 +125,14 @@ def plan_round(
     total: float,
     *,
     first: bool,
-    has_prior: bool = False,
     workers: int = 1,
 ) -> tuple[list[int], int]:
     """Return the new rows of a round of `count` timings, and how many kernels each should get.
 
     All kernels of one size are timed on one GPU, so there is a multiple of `workers` of rows.
+    `first` says that nothing is known yet, not even from a prior.
     """
-    each = width(kernels, total)
-    first = first and not has_prior
+    each = _width(kernels, total)
     if first:
         each = max(min(_FIRST_WIDER * each, kernels, count // (2 * workers)), each)
     share = 1 if first or each == kernels else _NEW_SHARE
@@ -73,12 +145,12 @@ def _in_leading_group(campaign: Campaign, table: Table) -> np.ndarray:
     Once a group leads, the others serve only the workload's own sizes.
     """
     benchmarks = table.benchmarks
-    groups = np.array([campaign.groups.get(name, "") for name in benchmarks.kernels])
+    groups = np.array([campaign.timer.shards.get(name, "") for name in benchmarks.kernels])
     if len(set(groups)) == 1 or table.searched.sum() < _SIZES_TO_CHOOSE_A_GROUP:
         return np.ones(benchmarks.speed.shape, bool)
     efficiency = benchmarks.take(table.searched).efficiency
     leader = max(np.unique(groups), key=lambda x: efficiency[:, groups == x].max(axis=1).mean())
-    is_called = np.arange(len(campaign.sizes)) < campaign.called
+    is_called = np.arange(len(benchmarks.sizes)) < campaign.candidates.called
     return is_called[:, None] | (groups == leader)
 
 
@@ -90,19 +162,24 @@ def _among_leaders(campaign: Campaign, table: Table, used: int, total: float) ->
     """
     known = table.benchmarks
     is_scarce = used >= _OPEN_SHARE * total and total < _TIMINGS_FOR_A_KERNEL * len(known.solutions)
-    knows_limits = campaign.has_stock or campaign.prior is not None
-    if knows_limits or not is_scarce or (known.speed < 0).sum() <= _RARE_FAILURES * used:
+    if (
+        campaign.timer.has_stock
+        or not is_scarce
+        or (known.speed < 0).sum() <= _RARE_FAILURES * used
+    ):
         return np.ones(known.speed.shape, bool)
-    is_open = (np.arange(len(known.sizes)) < campaign.called) | (table.searched & (known.best <= 0))
+    is_open = (np.arange(len(known.sizes)) < campaign.candidates.called) | (
+        table.searched & (known.best <= 0)
+    )
     return is_open[:, None] | (known.efficiency >= _LEADING).any(axis=0)
 
 
-def _gain(done: _PlannedRound, after: Benchmarks) -> float:
+def _gain(before: Benchmarks, cells: Sequence[Cell], after: Benchmarks) -> float:
     """Return the share of speed that a round found, over what would have been picked without it."""
-    before = done.before
     if after.kernels != before.kernels:  # A faulty kernel was left out, so the columns have moved.
         return math.inf
-    expected, favourite = before.best.copy(), dict(reversed(done.cells))
+    expected = np.fmax(before.best, 0 if after.baseline is None else after.baseline)
+    favourite = dict(reversed(cells))
     for row, column in favourite.items():
         if (before.speed[row] > 0).sum() <= 1:
             expected[row] = np.fmax(expected[row], after.speed[row, column])
@@ -113,126 +190,87 @@ def _gain(done: _PlannedRound, after: Benchmarks) -> float:
 
 
 class _Search:
-    """The state of one call of `search`."""
+    """The stage that searches. It remembers which sizes are next, and what its rounds gained."""
 
-    def __init__(
-        self, campaign: Campaign, max_timings: float, deadline: float, seed: int, workers: int
-    ) -> None:
-        self.campaign, self.max_timings, self.deadline = campaign, max_timings, deadline
-        self.seed, self.workers = seed, workers
-        self.used = sum(x.stage == "search" for x in campaign.timings)
-        self.pace, self.idle_rounds = _FIRST_PACE * workers, 0
-        self.table = table = campaign.table()
-        done = table.searched & (table.benchmarks.best > 0) | table.fatal
-        self.order = size_order(
-            campaign.sizes, campaign.demand, campaign.called, done, campaign.space
+    def __init__(self, campaign: Campaign, max_timings: float, workers: int) -> None:
+        self._campaign, self._max_timings, self._workers = campaign, max_timings, workers
+        self._earlier = campaign.count("search")
+        table = campaign.table()
+        known = table.benchmarks
+        done = table.searched & (known.best > 0) | table.fatal
+        self._order = size_order(campaign.candidates, done, known.space)
+        self._tuner: Tuner | None = None
+        self._rounds: list[tuple[Benchmarks, list[Cell]]] = []  # What each knew, and what it chose.
+        self._judged = self._idle_rounds = 0
+
+    def __call__(self, state: Round) -> list[Cell]:
+        for before, cells in self._rounds[: state.done - self._judged]:
+            self._take_stock(before, cells, state.table)
+        del self._rounds[: state.done - self._judged]
+        self._judged = state.done
+        while self._idle_rounds < _PATIENCE * self._workers:
+            if cells := self._choose(state):
+                self._rounds.append((state.table.benchmarks, cells))
+                return cells
+            if self._rounds:  # The round that is under way may bring more to do.
+                break
+            self._take_stock(state.table.benchmarks, [], state.table)
+        return []
+
+    def _take_stock(self, before: Benchmarks, cells: Sequence[Cell], after: Table) -> None:
+        """Come back to the sizes that no kernel has run yet, and count a round without gain."""
+        no_kernel_yet = (after.benchmarks.best <= 0) & ~after.fatal
+        self._order += [row for row in dict(cells) if no_kernel_yet[row]]
+        is_early = self._order and (
+            self._order[0] < self._campaign.candidates.called or after.searched.sum() < _LEAST_SIZES
         )
-        self.planner: Planner | None = None
+        gained = cells and _gain(before, cells, after.benchmarks) >= _LEAST_GAIN
+        self._idle_rounds = 0 if gained or is_early else self._idle_rounds + 1
 
-    @property
-    def is_over(self) -> bool:
-        """Whether the budget is spent, nothing more is gained, or no sound kernel is left."""
-        is_spent = self.used >= self.max_timings or time.monotonic() > self._cutoff
-        is_idle = self.idle_rounds >= _PATIENCE * self.workers
-        return is_spent or is_idle or not self.table.benchmarks.solutions
-
-    @property
-    def _cutoff(self) -> float:
-        """The deadline, which does not hold until there is a timing to fit a selector to."""
-        return self.deadline if self.used else math.inf
-
-    def _round_size(self, used: int) -> tuple[int, float]:
-        """Return the number of timings for the next round, and the number expected in all."""
-        total = min(
-            self.max_timings, self.used + self.pace * max(self.deadline - time.monotonic(), 0)
-        )
+    def _round_size(self, used: int, total: float) -> int:
         usual = min(total / _ROUNDS, max(used / 2, total / _FIRST_ROUNDS))
-        for_small_budget = max(self.max_timings / _FEWEST_ROUNDS, _FEWEST_ROUNDS)
-        least = min(_LEAST_ROUND * self.workers, for_small_budget)
-        most = min(_MOST_ROUND * self.workers, self.max_timings - used)
-        return int(min(max(usual, least), most)), total
+        for_small_budget = max(self._max_timings / _FEWEST_ROUNDS, _FEWEST_ROUNDS)
+        least = min(_LEAST_ROUND * self._workers, for_small_budget)
+        most = min(_MOST_ROUND * self._workers, self._max_timings - used)
+        return int(min(max(usual, least), most))
 
-    def prepare(self, pending: Sequence[Pair] = ()) -> Callable[[], _PlannedRound]:
-        """Choose a round's new sizes, and return a function that chooses its pairs.
-
-        The function times nothing, so it can run while the pairs `pending` are being timed.
-        """
-        if self.planner and self.planner.refutes_prior(self.table.benchmarks):
-            self.campaign, self.planner = replace(self.campaign, prior=None), None
-        campaign, used = self.campaign, self.used + len(pending)
-        count, total = self._round_size(used)
+    def _choose(self, state: Round) -> list[Cell]:
+        campaign, known = self._campaign, state.table.benchmarks
+        tuner = self._tuner = self._tuner or tuner_for(known, campaign.prior, campaign.seed)
+        used, total = self._earlier + state.used, self._earlier + state.affordable
+        count = self._round_size(used, total)
+        is_blind = not used and tuner.prior is None
         new, each = plan_round(
-            self.order,
-            len(self.table.benchmarks.solutions),
-            count,
-            total,
-            first=not used,
-            has_prior=campaign.prior is not None,
-            workers=self.workers,
+            self._order, len(known.solutions), count, total, first=is_blind, workers=self._workers
         )
-        del self.order[: len(new)]
-        if campaign.has_stock:
-            campaign.time_stock(campaign.sizes[new], self._cutoff)
-            self.table = campaign.table()
-        known, rng = self.table.benchmarks, np.random.default_rng([self.seed, used])
-        if not count or not known.solutions:
-            return lambda: _PlannedRound(known, [])
-        planner = self.planner = self.planner or Planner(known, campaign.prior, self.seed)
-        wanted = _in_leading_group(campaign, self.table) & ~self.table.fatal[:, None]
-        wanted &= _among_leaders(campaign, self.table, used, total)
-        if pending:
-            column_of = {kernel.key: i for i, kernel in enumerate(known.solutions)}
-            rows = find_rows(np.array([pair.size for pair in pending]), known.sizes)
-            for row, (_, kernel) in zip(rows, pending, strict=True):
-                if kernel and kernel.key in column_of:
-                    wanted[row, column_of[kernel.key]] = False
-        return lambda: _PlannedRound(
-            known, planner.choose(known, new, count, each, rng, wanted=wanted, own=campaign.called)
+        del self._order[: len(new)]
+        wanted = (state.asked == 0) & ~state.table.fatal[:, None]
+        wanted &= _in_leading_group(campaign, state.table)
+        if tuner.prior is None:
+            wanted &= _among_leaders(campaign, state.table, used, total)
+        rng = np.random.default_rng([campaign.seed, used])
+        return tuner.ask_batch(
+            known, Batch(count, new, each, wanted, campaign.candidates.called), rng
         )
 
-    def run(self, planned: _PlannedRound, started: float) -> None:
-        """Time a round's pairs, and take stock of what it found."""
-        campaign = self.campaign
-        sound = {kernel.key for kernel in self.table.benchmarks.solutions}
-        pairs = [pair for pair in planned.pairs if pair.kernel and pair.kernel.key in sound]
-        if taken := len(campaign.time(pairs, "search", self._cutoff)):
-            self.used, self.pace = self.used + taken, taken / max(time.monotonic() - started, 1e-9)
 
-        table = self.table = campaign.table()
-        no_kernel_yet = (table.benchmarks.best <= 0) & ~table.fatal
-        self.order += [row for row in dict(planned.cells) if no_kernel_yet[row] and taken]
-        is_early = self.order and (
-            self.order[0] < campaign.called or table.searched.sum() < _LEAST_SIZES
-        )
-        gained = taken and _gain(planned, table.benchmarks) >= _LEAST_GAIN
-        self.idle_rounds = 0 if gained or is_early else self.idle_rounds + 1
+def tuner_for(table: Benchmarks, prior: Benchmarks | None, seed: int) -> Tuner:
+    """Return a tuner for the kernels, the space and the GPU of a table."""
+    return Tuner(table.solutions, dims=table.space, prior=prior, device=table.device, seed=seed)
 
 
 def search(
     campaign: Campaign,
+    budget: Budget,
     *,
-    max_timings: float = math.inf,
-    deadline: float = math.inf,
-    seed: int = 0,
-    on_round: Callable[[int], None] = lambda timings: None,
     workers: int = 1,
-    most_rounds: float = math.inf,
+    on_round: Callable[[], None] = lambda: None,
 ) -> None:
-    """Time pairs until `max_timings` or the `deadline` is reached, or nothing more is gained.
+    """Time pairs until the budget is spent, or nothing more is gained.
 
-    Earlier timings in the campaign's file count, and no pair is asked for twice. `on_round` is
-    told how many there are. If there are none, one round is run whatever the deadline.
-
-    `workers` is the number of GPUs that share a round. With several, the next round is planned
-    while they work, so that they do not wait. A single one waits, and gets better choices.
+    The search's timings from earlier runs count against the budget, and no pair is asked for twice.
+    If there are none, one round is run whatever the deadline, so that a selector can be fitted.
     """
-    state = _Search(campaign, max_timings, deadline, seed, workers)
-    upcoming: Future[_PlannedRound] | None = None
-    with ThreadPoolExecutor(1) as background:
-        while most_rounds and not state.is_over:
-            started, most_rounds = time.monotonic(), most_rounds - 1
-            planned = upcoming.result() if upcoming else state.prepare()()
-            if workers > 1 and most_rounds:
-                upcoming = background.submit(state.prepare(planned.pairs))
-            state.run(planned, started)
-            on_round(state.used)
+    earlier, choose = campaign.count("search"), _Search(campaign, budget.timings, workers)
+    budget = budget._replace(timings=budget.timings - earlier, sure_rounds=0 if earlier else 1)
+    run_stage(campaign, "search", choose, budget, workers=workers, on_round=on_round)

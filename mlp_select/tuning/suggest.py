@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,10 +22,16 @@ from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
 from mlp_select.tuning.campaign import as_size
-from mlp_select.tuning.candidates import by_problem, candidates_for
-from mlp_select.tuning.pairs import Planner
-from mlp_select.tuning.search import plan_round
-from mlp_select.tuning.sizes import MOST_CANDIDATES, covering, most_wanted, size_order
+from mlp_select.tuning.candidates import Candidates, by_problem, candidates_for
+from mlp_select.tuning.policy import Batch
+from mlp_select.tuning.search import (
+    MOST_CANDIDATES,
+    covering,
+    most_wanted,
+    plan_round,
+    size_order,
+    tuner_for,
+)
 from mlp_select.workloads.workload import Workload, read_workload
 
 log = logging.getLogger(__name__)
@@ -33,14 +39,6 @@ log = logging.getLogger(__name__)
 # These were set by judgement.
 _FEW_MEASURED = 5  # With this many sizes, all that are invented lie around them and not among them.
 _OCTAVES_AROUND = 2
-
-
-class _Wanted(NamedTuple):
-    """The sizes to choose among."""
-
-    sizes: np.ndarray
-    demand: np.ndarray
-    called: int = 0  # This many at the front are a workload's own.
 
 
 def _points(sizes: np.ndarray, space: Space, selector: Selector | None) -> np.ndarray:
@@ -58,7 +56,7 @@ def _invented(measured: np.ndarray, space: Space, rng: np.random.Generator) -> n
     return np.where(is_moved, sampling.moved(sizes, _OCTAVES_AROUND, rng, space), sizes)
 
 
-def _for_workload(workload: Workload, seed: int) -> _Wanted:
+def _for_workload(workload: Workload, seed: int) -> Candidates:
     """Return what `tune` would choose among, for the problem type that takes the most time."""
     if not (types := by_problem(workload)):
         raise InputError("the workload has no calls")
@@ -69,8 +67,7 @@ def _for_workload(workload: Workload, seed: int) -> _Wanted:
             option("problem_type"),
             first_few(f"'{x.problem.type_label}'" for x in types[1:]),
         )
-    found = candidates_for(types[0], seed=seed)
-    return _Wanted(found.sizes, found.demand, found.called)
+    return candidates_for(types[0], seed=seed)
 
 
 def suggest(
@@ -111,7 +108,7 @@ def suggest(
         raise InputError(f"the count must be at least 1, found {count}")
     if isinstance(selector, Workload) and candidates is None:
         wanted = _for_workload(selector, seed)
-        return wanted.sizes[size_order(*wanted, np.zeros(len(wanted.sizes), bool))[:count]]
+        return wanted.sizes[size_order(wanted, np.zeros(len(wanted.sizes), bool))[:count]]
     space = selector if isinstance(selector, Space) else getattr(selector, "space", GEMM)
     measured = failed = np.zeros((0, len(space.names)), np.int64)
     picker = None
@@ -142,7 +139,7 @@ def calls_in(file: PathLike, problem_type: str | None, problem: Problem) -> Work
 
 
 def _table_of_all(
-    wanted: _Wanted, timed: Benchmarks | None, kernels: Sequence[Kernel], space: Space
+    wanted: Candidates, timed: Benchmarks | None, kernels: Sequence[Kernel], space: Space
 ) -> Benchmarks:
     """Return a table of the wanted and the timed sizes, by the timed kernels and `kernels`."""
     tables = [x.in_space(space) for x in (timed, timed and timed.failed) if x is not None]
@@ -174,10 +171,10 @@ def suggest_pairs(
     if isinstance(workload, Workload):
         wanted = _for_workload(workload, seed)
     elif workload is not None:
-        wanted = _Wanted(*most_wanted(*workload, rng, space=space))
+        wanted = Candidates(*most_wanted(*workload, rng, space=space))
     elif timed is not None:
         invented = _invented(timed.in_space(space).sizes, space, rng)
-        wanted = _Wanted(*most_wanted(invented, None, rng, space=space))
+        wanted = Candidates(*most_wanted(invented, None, rng, space=space))
     else:
         raise InputError(f"there are no sizes to start from; name a {option('workload')}")
     if timed is None and not kernels:
@@ -185,8 +182,9 @@ def suggest_pairs(
     table = _table_of_all(wanted, timed, kernels, space)
     assert table.calls is not None
     tried = ~np.isnan(table.speed).all(axis=1)
-    order = size_order(table.sizes, table.calls, wanted.called, tried, space)
+    order = size_order(Candidates(table.sizes, table.calls, wanted.called), tried, space)
     total = count + int(np.isfinite(table.speed).sum())
     new, each = plan_round(order, len(table.solutions), count, total, first=not tried.any())
-    cells = Planner(table, seed=seed).choose(table, new, count, each, rng, own=wanted.called)
+    batch = Batch(count, new, each, np.isnan(table.speed), wanted.called)
+    cells = tuner_for(table, None, seed).ask_batch(table, batch, rng)
     return [Pair(as_size(table.sizes[row]), table.solutions[column]) for row, column in cells]

@@ -1,16 +1,7 @@
-"""`timings.csv`: every timing of one run of `tune`, appended as it arrives.
+"""Keeping timings as they arrive: the one file of a run of `tune`, and the folder of a `Tuner`.
 
-A folder of timings that several processes share.
-
-Each process appends to a file of its own, in the format of `timings.csv`, and reads the others'.
-So no process waits for a lock, and a kill can cut only the last line of the killed one's file.
-
-Which kernels a `Tuner` has weighed for each problem, so that a later run knows what is new.
-
-The timings cannot tell, since most kernels are weighed and never timed. So a folder of timings has
-a subfolder with a file for each process. Each line is JSON, and either lists some kernels' `names`
-under a `digest`, or gives a `problem` and the digest of the kernels that its search ended `among`.
-A search that has only begun is among none. Losing any of this costs some timings, and nothing else.
+Several processes can share such a folder. It also records which kernels have been weighed for each
+problem, so that a later run knows what is new.
 """
 
 import hashlib

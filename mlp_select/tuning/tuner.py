@@ -1,9 +1,4 @@
-"""Check what a caller gives a `Tuner`: kernels, times, and problems with ever new categories.
-
-Decide whether one more timing of a problem is worth taking, for `Tuner.ask`.
-
-`Tuner`: find the best kernel for problems as they arrive, with few timings.
-"""
+"""`Tuner`: find the best kernel for problems as they arrive, with few timings."""
 
 import logging
 import math
@@ -15,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from mlp_select import limits
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import SKIPPED, Benchmarks
 from mlp_select.data.screening import impossible
 from mlp_select.data.timings import Record, Timing, space_of
 from mlp_select.data.timings_table import benchmarks_of, table_of
@@ -23,14 +18,20 @@ from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
 from mlp_select.problems.dimensions import Dimension, Value, values_of
 from mlp_select.problems.kernel import Kernel, match, with_distinct_names
-from mlp_select.problems.predicates import ANY_SIZE, can_run, stack
+from mlp_select.problems.predicates import ANY_SIZE, can_run, can_run_table, stack
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.sizes import as_int32
 from mlp_select.problems.space import GEMM, Space
+from mlp_select.surrogate.blas import one_blas_thread
 from mlp_select.surrogate.history import Row
 from mlp_select.surrogate.online import Belief, OnlineModel
-from mlp_select.surrogate.prior import aligned, checked_prior
+from mlp_select.surrogate.prior import aligned, checked_prior, is_borne_out
+from mlp_select.tuning.policy import Batch, Cell, Policy, choose_batch
 from mlp_select.tuning.timings_file import Searches, TimingsFolder
+
+log = logging.getLogger(__name__)
+
+_SKIPPED_FACTOR = 4  # A kernel that was skipped as slow counts as this many times the best time.
 
 Values = Sequence[object] | Mapping[str, object] | np.ndarray  # One problem, as a caller gives it.
 
@@ -116,74 +117,6 @@ class GrowingSpace:
         return row
 
 
-# A timing is asked for if it is expected to gain this share of the problem's time. These were
-# chosen on replays of five GPUs' tables.
-_LEAST_GAIN = 0.002
-_MANY_KERNELS = 200  # Past this, only a shortlist is weighed, so a smaller gain must be enough.
-_SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
-# On hard tables, the least gain rises once the timings pass an allowance for each problem. The
-# allowance is a tenth of the kernels within these bounds, and the first problems get an advance
-# of so many allowances.
-_ALLOWED_SHARE, _LEAST_ALLOWED, _MOST_ALLOWED, _ADVANCE = 0.1, 2, 40, 60
-# The least gain doubles for every so many allowances of excess, up to this value.
-_DOUBLING, _HIGHEST_LEAST_GAIN = 5, 0.02
-_MOST_TIMINGS = 300  # Once a kernel has run, one problem gets no more timings than this.
-_GAIN_TO_REOPEN = 0.1  # A problem that an earlier run has timed must promise this much.
-
-
-class Policy:
-    """Ask for a timing if its expected improvement is large enough, and bound the total."""
-
-    def __init__(self, kernels: int, earlier: Iterable[Row]) -> None:
-        """Start for this number of kernels. An earlier run has timed the problems `earlier`."""
-        self._allowance = min(max(_ALLOWED_SHARE * kernels, _LEAST_ALLOWED), _MOST_ALLOWED)
-        self._usual_gain = _LEAST_GAIN * min(_MANY_KERNELS / kernels, 1) ** 0.5
-        self._earlier = set(earlier)
-        self._problems: set[Row] = set()
-        self._timings = 0
-
-    def count_timing(self, size: Row) -> None:
-        """Count a timing against the allowance, if its problem was asked about."""
-        self._timings += size in self._problems
-
-    def due(self, added: np.ndarray, tried: np.ndarray, ever_tried: np.ndarray) -> np.ndarray:
-        """Return the `added` columns of which one must be timed, whatever the model expects.
-
-        The model has grown sure of itself without them, so it is no judge until some are timed.
-        `tried` are the columns that were tried on this problem, and `ever_tried` on any.
-        """
-        untried = np.setdiff1d(added, tried)
-        done, unknown = len(added) - len(untried), np.setdiff1d(untried, ever_tried)
-        if len(unknown) and done < _MOST_ALLOWED:
-            return unknown
-        return untried if done < self._allowance else untried[:0]
-
-    def next_timing(self, size: Row, belief: Belief, tried: int, *, is_open: bool) -> int | None:
-        """Return the position in `belief` of the kernel to time next, if any is worth it.
-
-        `tried` is the number of kernels that were tried on the problem. `is_open` says that any
-        earlier run's search of it was cut short, or lacked some of today's kernels.
-        """
-        if belief.tried.all():
-            return None
-        self._problems.add(size)
-        gains = belief.improvements()
-        if belief.fastest is None:
-            # A problem at which something has failed is unusual, so its pick is always tried.
-            will_run = belief.runs[belief.pick] >= _SURE_TO_RUN and not tried
-            return None if will_run and gains.sum() < self._least_gain() else belief.pick
-        least = _GAIN_TO_REOPEN if size in self._earlier and not is_open else self._least_gain()
-        return None if gains.max() < least or tried >= _MOST_TIMINGS else int(gains.argmax())
-
-    def _least_gain(self) -> float:
-        excess = self._timings / self._allowance - len(self._problems) - _ADVANCE
-        doublings = min(max(excess, 0) / _DOUBLING, 20)
-        return min(self._usual_gain * 2**doublings, _HIGHEST_LEAST_GAIN)
-
-
-log = logging.getLogger(__name__)
-
-
 class Tuner:
     """Learn which kernel is fastest while a program runs, and ask for few timings.
 
@@ -265,10 +198,10 @@ class Tuner:
             return []
         due, is_open = self._left_by_earlier_runs(size, allowed)
         if len(due):
-            belief = self.belief(size, due)
+            belief = self._belief(size, due)
             position: int | None = belief.pick
         else:
-            belief, tried = self.belief(size, allowed), len(self._times.get(size, ()))
+            belief, tried = self._belief(size, allowed), len(self._times.get(size, ()))
             position = self._policy.next_timing(size, belief, tried, is_open=is_open)
         if position is None:
             self._settled.setdefault(size, {})[allowed.tobytes()] = self._pick(belief)
@@ -322,7 +255,7 @@ class Tuner:
         columns, seconds = history.at(history.row(size))
         if (ran := np.isfinite(seconds) & np.isin(columns, allowed)).any():
             return self.kernels[columns[ran][seconds[ran].argmin()]].name
-        return self._pick(self.belief(size, allowed))
+        return self._pick(self._belief(size, allowed))
 
     def benchmarks(self) -> Benchmarks:
         """Return the timings so far as a table for `fit`. Nothing in it comes from the prior."""
@@ -334,17 +267,50 @@ class Tuner:
             table_of(timings, sizes, np.ones(len(sizes)), self.kernels, problem, space)
         )
 
-    # The next two methods serve `search` and `suggest`, which plan whole batches of timings.
+    @one_blas_thread()
+    def ask_batch(self, table: Benchmarks, batch: Batch, rng: np.random.Generator) -> list[Cell]:
+        """Learn a table of all candidate problems, and return its cells to time next.
 
-    def belief(self, size: Row, allowed: np.ndarray) -> Belief:
+        This is how `tune` and `suggest` ask. The table has the tuner's space and some or all of its
+        kernels, and its `calls` say how much each problem matters. Its times replace earlier ones.
+        """
+        column_of = {(x.key, x.identity): i for i, x in enumerate(self.kernels)}
+        columns = np.array([column_of[x.key, x.identity] for x in table.solutions], np.int64)
+        in_table = np.zeros(len(self.kernels), np.int64)
+        in_table[columns] = np.arange(len(columns))
+        sizes = list(map(tuple, table.sizes.tolist()))
+        self._learn_table(table, sizes, columns)
+
+        def belief_at(row: int, usable: np.ndarray) -> Belief:
+            belief = self._belief(sizes[row], columns[usable])
+            return belief._replace(columns=in_table[belief.columns])
+
+        runs = can_run_table([x.rule for x in table.solutions], table.sizes)
+        wanted = batch.wanted & runs & np.isnan(table.speed)
+        return choose_batch(table, batch._replace(wanted=wanted), belief_at, rng)
+
+    def _learn_table(self, table: Benchmarks, sizes: Sequence[Row], columns: np.ndarray) -> None:
+        """Take in a table's times, and drop a prior that its winners refute."""
+        timed = table.best > 0
+        winners = columns[table.winners[timed]]
+        if self.prior is not None and not is_borne_out(self.prior, table.sizes[timed], winners):
+            self.prior = self._built = None
+        rows, own = np.nonzero(~np.isnan(table.speed))
+        speed = table.speed[rows, own].astype(float)
+        speed = np.where(speed == SKIPPED, table.best[rows] / _SKIPPED_FACTOR, speed)
+        seconds = np.full(len(rows), np.inf)
+        np.divide(table.space.work(table.sizes[rows]), speed, out=seconds, where=speed > 0)
+        history = self._model.history
+        cells = zip(rows.tolist(), columns[own].tolist(), seconds.tolist(), strict=True)
+        for row, column, time in cells:
+            times = self._times.setdefault(sizes[row], {})
+            if times.get(column) != [time]:
+                times[column] = [time]
+                history.add(history.row(sizes[row]), column, time)
+
+    def _belief(self, size: Row, allowed: np.ndarray) -> Belief:
         """Return what the model believes of an encoded problem, for the `allowed` columns."""
         return self._model.belief(self._model.history.row(size), allowed)
-
-    def revise(self, size: Row, column: int, seconds: float) -> None:
-        """Set the time of an encoded problem and a kernel's column. Infinity is a failure."""
-        history = self._model.history
-        history.add(history.row(size), column, seconds)
-        self._times.setdefault(size, {})[column] = [seconds]
 
     @property
     def _model(self) -> OnlineModel:

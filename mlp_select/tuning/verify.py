@@ -70,7 +70,7 @@ def _next_pairs(campaign: Campaign, kernels: Iterable[Kernel], asked: set[Pair])
             tried.add((x.size, x.kernel.key))
         elif x.kernel and x.seconds:
             ran[x.kernel.key].add(x.size)
-    usual = small_size(campaign.sizes[0])
+    usual = small_size(campaign.candidates.sizes[0])
     for kernel in without_verdict(kernels, campaign.timings):
         for size in _sizes_for(kernel, usual, ran[kernel.key]):
             if (size, kernel.key) not in tried and Pair(size, kernel) not in asked:
@@ -84,7 +84,7 @@ def verify(campaign: Campaign, kernels: Iterable[Kernel], deadline: float = math
     Where none passes, the library's own pick is checked as a control. If that fails too, the check
     may be at fault, and no kernel is blamed for it.
     """
-    own = {kernel.key: kernel for kernel in campaign.kernels}
+    own = {kernel.key: kernel for kernel in campaign.timer.kernels}
     kernels = [own[key] for key in dict.fromkeys(x.key for x in kernels) if key in own]
     asked: set[Pair] = set()
     while time.monotonic() <= deadline and (pairs := [*_next_pairs(campaign, kernels, asked)]):

@@ -5,17 +5,16 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+from simulated_tuning import campaign_of
 
 import mlp_select as ms
 from mlp_select.data.timings import Timing
 from mlp_select.surrogate.targets import targets_for
 from mlp_select.surrogate.transfer import fit_prior
-from mlp_select.tuning.around import around
-from mlp_select.tuning.campaign import Campaign
-from mlp_select.tuning.candidates import by_problem, candidates_for
-from mlp_select.tuning.pairs import Planner
+from mlp_select.tuning.campaign import Budget
+from mlp_select.tuning.candidates import around, by_problem, candidates_for
+from mlp_select.tuning.policy import Batch
 from mlp_select.tuning.search import search
-from mlp_select.tuning.timings_file import TimingsFile
 
 TRUTH = ms.simulate(60, 40)
 ROW_OF = {tuple(size): row for row, size in enumerate(TRUTH.sizes.tolist())}
@@ -33,8 +32,7 @@ def campaign_for(sizes, kernels, measure, **options):
             yield Timing(size, kernel, stage, "ok" if seconds else "cannot_run", seconds)
 
     kernels = tuple(ms.Kernel(x) if isinstance(x, str) else x for x in kernels)
-    demand, file = np.ones(len(sizes)), TimingsFile(space=options.get("space", TRUTH.space))
-    return Campaign(ms.Problem(), kernels, np.array(sizes), demand, run, file, **options)
+    return campaign_of(sizes, kernels, run, **options)
 
 
 def lost_speed(asked):
@@ -47,8 +45,8 @@ def asked_by(campaign):
 
 
 def test_it_finds_faster_kernels_than_chance_and_asks_for_no_pair_twice():
-    search(campaign := campaign_for(TRUTH.sizes, TRUTH.solutions, simulated), max_timings=200)
-    search(campaign, max_timings=300)
+    search(campaign := campaign_for(TRUTH.sizes, TRUTH.solutions, simulated), Budget(timings=200))
+    search(campaign, Budget(timings=300))
     assert len({x[:2] for x in campaign.timings}) == len(campaign.timings) == 300
     asked = asked_by(campaign)
     assert lost_speed(asked) < lost_speed(np.random.default_rng(0).permuted(asked, axis=1)) / 3
@@ -58,12 +56,12 @@ def test_a_prior_finds_the_winners_sooner():
     cold = campaign_for(TRUTH.sizes, TRUTH.solutions, simulated)
     warm = campaign_for(TRUTH.sizes, TRUTH.solutions, simulated, prior=TRUTH)
     for campaign in (cold, warm):
-        search(campaign, max_timings=64)
+        search(campaign, Budget(timings=64))
     assert lost_speed(asked_by(warm)) < min(0.02, lost_speed(asked_by(cold)) / 3)
 
 
 def test_several_gpus_get_larger_batches_that_are_planned_while_they_work(monkeypatch):
-    planned, batches, choose = threading.Semaphore(0), [], Planner.choose
+    planned, batches, choose = threading.Semaphore(0), [], ms.Tuner.ask_batch
 
     def announced(*arguments, **options):
         planned.release()
@@ -73,11 +71,13 @@ def test_several_gpus_get_larger_batches_that_are_planned_while_they_work(monkey
         batches.append(pairs)
         if len(batches) == 1:
             assert planned.acquire() and planned.acquire(timeout=60)
-        yield from campaign.run(pairs, stage)
+        yield from campaign.timer.run(pairs, stage)
 
-    monkeypatch.setattr(Planner, "choose", announced)
+    monkeypatch.setattr(ms.Tuner, "ask_batch", announced)
     campaign = campaign_for(TRUTH.sizes, TRUTH.solutions, simulated)
-    search(replace(campaign, run=run), max_timings=1100, workers=4)
+    search(
+        replace(campaign, timer=campaign.timer._replace(run=run)), Budget(timings=1100), workers=4
+    )
     assert len({x[:2] for x in campaign.timings}) == len(campaign.timings) > 500
     for batch in batches[:3]:
         assert len(batch) == 128
@@ -88,8 +88,8 @@ def test_it_keeps_to_the_leading_group_and_ends_when_nothing_is_gained():
     sizes = [[m, 64, 1, 64] for m in range(1, 301)]
     groups = {f"{group}{i}": group for group in "ab" for i in range(4)}
     seconds = {"a": 1.001, "b": 1}
-    campaign = campaign_for(sizes, groups, lambda size, name: seconds[name[0]], groups=groups)
-    search(campaign, max_timings=2000)
+    campaign = campaign_for(sizes, groups, lambda size, name: seconds[name[0]], shards=groups)
+    search(campaign, Budget(timings=2000))
     assert len(campaign.timings) < 1500
     assert {x.kernel.name[0] for x in campaign.timings[-100:]} == {"b"}
 
@@ -104,7 +104,7 @@ def test_a_winner_is_tried_at_the_next_token_counts_however_slow_it_is_elsewhere
     odd = ms.Kernel("odd")
     for size in map(tuple, (*sizes[:24], sizes[27])):
         campaign.file.append(ms.Problem(), Timing(size, odd, "search", "ok", measure(size, "odd")))
-    search(campaign, max_timings=220)
+    search(campaign, Budget(timings=220))
     table = campaign.benchmarks()
     assert [table.kernels[x] for x in table.winners] == ["usual"] * 24 + ["odd"] * 8
 
@@ -119,7 +119,7 @@ def test_it_searches_named_dimensions():
     kernels = [f"B={i}" for i in range(1, 13)]
     search(
         campaign := campaign_for(space.rows(problems), kernels, measure, space=space),
-        max_timings=70,
+        Budget(timings=70),
     )
     table = campaign.benchmarks()
     assert [table.kernels[x] for x in table.winners] == ["B=2", "B=7"] * 5
@@ -149,7 +149,7 @@ def test_few_timings_go_to_fewer_kernels_if_those_can_fail(monkeypatch):
         return None if size[0] % 3 == int(name) % 5 else 1 + int(name) / 500
 
     def tried_at_the_end():
-        search(campaign := campaign_for(sizes, map(str, range(100)), measure), max_timings=120)
+        search(campaign := campaign_for(sizes, map(str, range(100)), measure), Budget(timings=120))
         return len({x.kernel for x in campaign.timings[-60:]})
 
     narrowed = tried_at_the_end()
@@ -159,9 +159,14 @@ def test_few_timings_go_to_fewer_kernels_if_those_can_fail(monkeypatch):
 
 def test_a_prior_that_the_winners_refute_is_dropped(caplog):
     shuffled = replace(TRUTH, speed=np.random.default_rng(0).permutation(TRUTH.speed, axis=1))
-    assert not Planner(TRUTH, TRUTH).refutes_prior(TRUTH)
-    assert Planner(TRUTH, shuffled).refutes_prior(TRUTH)
-    assert not Planner(TRUTH, shuffled).refutes_prior(TRUTH.take(slice(3)))
+
+    def is_kept(prior, table):
+        tuner = ms.Tuner(TRUTH.solutions, prior=prior)
+        tuner.ask_batch(table, Batch(1, [], 1, np.isnan(table.speed)), np.random.default_rng(0))
+        return tuner.prior is not None
+
+    assert is_kept(TRUTH, TRUTH) and is_kept(shuffled, TRUTH.take(slice(3)))
+    assert not is_kept(shuffled, TRUTH)
     here, rng = targets_for(TRUTH, np.arange(40)), np.random.default_rng(0)
     assert fit_prior(shuffled, TRUTH.solutions, TRUTH.space, 3, rng, here) is None
     assert "the prior is not used" in caplog.text

@@ -14,7 +14,7 @@ import simulated_tuning
 import yaml
 
 import mlp_select as ms
-from mlp_select.tuning.job import kernels as tune_kernels
+from mlp_select.tuning import tune as tune_kernels
 
 CONFIG = ms.Config(**yaml.safe_load(samples.TINY_YAML))
 SIZES = [[m, 64, 1, 64] for m in np.geomspace(8, 20_000, 40).astype(int).tolist()]

@@ -5,16 +5,16 @@ import random
 
 import numpy as np
 import pytest
+from simulated_tuning import campaign_of
 
 import mlp_select as ms
 from mlp_select.data.timings import Timing
-from mlp_select.tuning.campaign import Campaign
+from mlp_select.tuning.campaign import Budget
+from mlp_select.tuning.finalists import best_single_kernel
 from mlp_select.tuning.job.hand_back import loses, margin, network_loses
 from mlp_select.tuning.job.report import verdict
 from mlp_select.tuning.paired import Compared, Side, time_rounds, total
-from mlp_select.tuning.rival import best_single_kernel
 from mlp_select.tuning.search import search
-from mlp_select.tuning.timings_file import TimingsFile
 from mlp_select.tuning.verify import verify_winners
 
 A, B = ms.Kernel("a"), ms.Kernel("b")
@@ -108,9 +108,7 @@ def campaign_over(seconds, factor=lambda stage: 1):
             yield Timing(size, kernel, stage, *(("ok", time) if time > 0 else ("cannot_run",)))
 
     sizes = np.array([[i + 1, 64, 1, 64] for i in range(len(seconds))])
-    return Campaign(
-        ms.Problem(), kernels, sizes, np.ones(len(sizes)), run, TimingsFile(), len(sizes)
-    )
+    return campaign_of(sizes, kernels, run, called=len(sizes))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -121,11 +119,15 @@ def test_the_rival_takes_the_least_total_time_though_the_gpu_slows_down(seed):
     calls, count, moment = rng.integers(1, 50, 12), iter(range(10**6)), rng.integers(150)
     campaign = campaign_over(seconds, lambda _: 1.3 if next(count) > moment else 1)
     campaign.time(
-        [(x, y) for x in map(tuple, campaign.sizes.tolist()) for y in campaign.kernels[:3]],
+        [
+            (x, y)
+            for x in map(tuple, campaign.candidates.sizes.tolist())
+            for y in campaign.timer.kernels[:3]
+        ],
         "search",
     )
-    rival = best_single_kernel(campaign, calls)
-    assert campaign.kernels.index(rival) == np.nanargmin(calls @ seconds)
+    rival = best_single_kernel(campaign, calls, Budget())
+    assert campaign.timer.kernels.index(rival) == np.nanargmin(calls @ seconds)
 
 
 @pytest.mark.parametrize("size", [[4096, 4096, 1, 4096], [256, 128, 1, 1024]])
@@ -138,10 +140,8 @@ def test_a_result_check_that_fails_for_all_bans_no_kernel_but_passes_none(size):
             status = ("wrong",) if stage == "verify" else ("ok", kernel.index * 1e-5)
             yield Timing(own, kernel, stage, *status)
 
-    campaign = Campaign(
-        ms.Problem(), kernels, np.array([size]), np.ones(1), run, TimingsFile(), 1, True
-    )
-    search(campaign, max_timings=8)
+    campaign = campaign_of([size], kernels, run, called=1, rivals=(None,))
+    search(campaign, Budget(timings=8))
     assert not len(verify_winners(campaign).sizes)
     assert "verify" in {x.stage for x in campaign.timings}
     assert len(campaign.table().benchmarks.kernels) == 4

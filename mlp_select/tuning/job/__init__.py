@@ -1,1 +1,1 @@
-"""The whole job of `tune`, from a workload to a checked result. workload.py reads top to bottom."""
+"""The jobs of the commands `tune` and `check`. Start reading at `tune.py`."""

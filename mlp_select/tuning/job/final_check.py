@@ -17,12 +17,11 @@ from mlp_select.problems.sizes import label
 from mlp_select.tuning.backends.backend import Backend, Deployed
 from mlp_select.tuning.candidates import Calls
 from mlp_select.tuning.job.budget import REPORTED_ROUNDS, SCREENING_ROUNDS, Pace, operands
-from mlp_select.tuning.job.fitting import FittedType
+from mlp_select.tuning.job.campaigns import Say
+from mlp_select.tuning.job.fitting import FittedType, restricted, sound_kernels
 from mlp_select.tuning.job.folder import TRIAL
 from mlp_select.tuning.job.hand_back import HandBacks, Key, loses, margin, network_loses
 from mlp_select.tuning.job.measuring import Stopwatch, rows_of
-from mlp_select.tuning.job.sound_kernels import restricted, sound_kernels
-from mlp_select.tuning.job.tasks import Say
 from mlp_select.tuning.paired import Compared
 
 _ATTEMPTS = 3  # A library is measured this often before the run gives up on it.
@@ -141,19 +140,23 @@ def _check(
     watch: Stopwatch,
     say: Say,
 ) -> Checked:
-    selectors = {x.task.problem: x.selector for x in types if x.selector is not None}
+    selectors = {x.campaign.problem: x.selector for x in types if x.selector is not None}
     if not selectors:
         return Checked({}, None, ())
     tuned = {operands(problem) for problem in selectors}
     # A problem type with no selector can still meet the rows that a library has for another.
-    affected = [x for x in types if x.task.timer.has_stock and operands(x.task.problem) in tuned]
+    affected = [
+        x for x in types if x.campaign.timer.has_stock and operands(x.campaign.problem) in tuned
+    ]
     if not affected:  # There is no stock pick to hand a size back to.
         deployed = deploy(selectors)
-        rows = [row for x in types if x.rival for row in rows_of(x.task, deployed, x.rival, unseen)]
+        rows = [
+            row for x in types if x.rival for row in rows_of(x.campaign, deployed, x.rival, unseen)
+        ]
         return Checked(selectors, deployed.deployment, watch.measure(rows))
     hand_backs = HandBacks(types, untimed)
     deployed = deploy(hand_backs.selectors())
-    rows = [row for x in affected for row in rows_of(x.task, deployed, unseen=unseen)]
+    rows = [row for x in affected for row in rows_of(x.campaign, deployed, unseen=unseen)]
     return _against_stock(rows, hand_backs, lambda: deploy(hand_backs.selectors()), watch, say)
 
 
@@ -163,6 +166,7 @@ def check(
     backend: Backend,
     folder: Path,
     pace: Pace,
+    budget: float,
     deadline: float,
     say: Say,
 ) -> Checked:
@@ -174,21 +178,23 @@ def check(
     Raises:
         InputError: Sizes stay slower than with the stock library, though they were handed back.
     """
-    tasks = [x.task for x in types]
-    watch = Stopwatch(tasks, pace, say, deadline)
-    unseen = pace.unseen(tasks[0].options.budget, sum(x.selector is not None for x in types) or 1)
+    campaigns = [x.campaign for x in types]
+    watch = Stopwatch(campaigns, pace, say, deadline)
+    unseen = pace.unseen(budget, sum(x.selector is not None for x in types) or 1)
 
     def deploy(selectors: Mapping[Problem, Selector]) -> Deployed:
         require_sound()
         return backend.deploy(named(selectors, folder), folder / TRIAL)
 
     def require_sound() -> None:
-        if any(own - sound_kernels(task) for task, own in zip(tasks, sound, strict=True)):
+        if any(
+            own - sound_kernels(campaign) for campaign, own in zip(campaigns, sound, strict=True)
+        ):
             raise _Unsound
 
     say(f"timing the picks beside {backend.rival}")
     while True:
-        sound = list(map(sound_kernels, tasks))
+        sound = list(map(sound_kernels, campaigns))
         try:
             checked = _check([*map(restricted, types, sound)], untimed, deploy, unseen, watch, say)
             require_sound()

@@ -12,13 +12,11 @@ from mlp_select.model.selector import Selector
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import DIMENSIONS, INT32_MAX, Size
-from mlp_select.problems.workspace import WORKSPACE_ENTRY, workspace_of
-from mlp_select.tuning.campaign import as_size
+from mlp_select.problems.workspace import workspace_of
+from mlp_select.tuning.campaign import Campaign, as_size
 from mlp_select.tuning.candidates import Calls, Row
 from mlp_select.tuning.job.budget import operands
-from mlp_select.tuning.job.fitting import FittedType
-from mlp_select.tuning.job.sound_kernels import sound_kernels
-from mlp_select.tuning.job.tasks import TypeTask
+from mlp_select.tuning.job.fitting import FittedType, sound_kernels
 from mlp_select.tuning.paired import Compared
 
 # A loss counts if it exceeds two standard errors. That margin stays within these bounds, so that a
@@ -62,17 +60,17 @@ def network_loses(unseen: Sequence[Compared], margin: float) -> bool:
     return bool(slowdowns and np.mean(slowdowns) > 1 + margin / len(slowdowns) ** 0.5)
 
 
-def _unbounded_winners(task: TypeTask) -> dict[Size, Kernel]:
+def _unbounded_winners(campaign: Campaign) -> dict[Size, Kernel]:
     """Return the covered sizes' winners whose need for workspace nothing but a timing tells.
 
     `deploy` would pass over such a kernel. Here the check is about to prove that it runs.
     """
-    table, covered = task.campaign.benchmarks(), set(task.covered)
+    table, covered = campaign.benchmarks(), set(campaign.covered)
     winners = zip(map(as_size, table.sizes), table.winners, table.best, strict=True)
     kernels = {
         size: table.solutions[i] for size, i, best in winners if best > 0 and size in covered
     }
-    sound = sound_kernels(task)
+    sound = sound_kernels(campaign)
     return {
         cast(Size, size): x
         for size, x in kernels.items()
@@ -80,10 +78,10 @@ def _unbounded_winners(task: TypeTask) -> dict[Size, Kernel]:
     }
 
 
-def _stock_picks(task: TypeTask) -> dict[Size, Kernel]:
+def _stock_picks(campaign: Campaign) -> dict[Size, Kernel]:
     """Return the kernel that the stock library was last seen to pick at each covered size."""
-    covered = set(task.covered)
-    seen = (x for x in task.campaign.timings if x.stage in ("stock", "before") and x.seconds)
+    covered = set(campaign.covered)
+    seen = (x for x in campaign.timings if x.stage in ("stock", "before") and x.seconds)
     return {cast(Size, x.size): x.kernel for x in seen if x.kernel and x.size in covered}
 
 
@@ -103,34 +101,27 @@ def _around(size: Row, dimension: str | None, passed: Iterable[Row]) -> Box:
     return Box(*(cast(Size, as_size(x.clip(1, INT32_MAX).astype(np.int64))) for x in (low, high)))
 
 
-def _with_workspace(selector: Selector, task: TypeTask) -> Selector:
-    """Record what the callers give, if that is known, so that a later `deploy` keeps within it."""
-    if (workspace := task.options.known_workspace) is None:
-        return selector
-    return selector.replace(metadata=selector.metadata.set(WORKSPACE_ENTRY, workspace))
-
-
 class HandBacks:
     """The sizes that must keep the stock pick, for each problem type that has a selector."""
 
     def __init__(self, types: Sequence[FittedType], untimed: Sequence[Calls]) -> None:
-        self._types = {x.task.problem: x for x in types if x.selector is not None}
+        self._types = {x.campaign.problem: x for x in types if x.selector is not None}
         self._overrides = {
             problem: Overrides(
                 cast(set[Size], x.keep_stock),
-                exact=_unbounded_winners(x.task),
-                stock_picks=_stock_picks(x.task),
+                exact=_unbounded_winners(x.campaign),
+                stock_picks=_stock_picks(x.campaign),
             )
             for problem, x in self._types.items()
         }
         self.lost: dict[Key, Compared] = {}
-        for task, *_ in types:  # The check cannot afford these sizes, so they may not change.
+        for campaign, *_ in types:  # The check cannot afford these sizes, so they may not change.
             self._keep_stock(
-                self._sharing(task.problem), task.calls.by_size.keys() - {*task.covered}
+                self._sharing(campaign.problem), campaign.calls.by_size.keys() - {*campaign.covered}
             )
         for calls in untimed:  # Nor may these, unless they are checked for another problem type.
             for problem in self._sharing(calls.problem):
-                covered = self._types[problem].task.covered
+                covered = self._types[problem].campaign.covered
                 self._keep_stock([problem], calls.by_size.keys() - {*covered})
 
     def _sharing(self, problem: Problem) -> list[Problem]:
@@ -162,16 +153,18 @@ class HandBacks:
         passed = [x.size for x in unseen if x.speedup and not loses(x, _CLEAR_LOSS)]
         reaches_far = row.role == "unseen" and loses(row, _CLEAR_LOSS)
         for problem in self._sharing(row.problem):
-            task, own = self._types[problem].task, self._overrides[problem]
-            box = _around(row.size, task.candidates.dimension if reaches_far else None, passed)
+            campaign, own = self._types[problem].campaign, self._overrides[problem]
+            box = _around(row.size, campaign.candidates.dimension if reaches_far else None, passed)
             self._overrides[problem] = replace(own, no_network=[*own.no_network, box])
-            self._keep_stock([problem], set(filter(box.holds, task.searched - {*task.covered})))
+            self._keep_stock(
+                [problem], set(filter(box.holds, campaign.searched - {*campaign.covered}))
+            )
 
     def drop_network(self, problem: Problem) -> None:
         """Let only the sizes that the check times change, for this type and those it meets."""
         for other in self._sharing(problem):
-            task = self._types[other].task
-            self._keep_stock([other], task.searched - {*task.covered})
+            campaign = self._types[other].campaign
+            self._keep_stock([other], campaign.searched - {*campaign.covered})
             self._overrides[other] = replace(self._overrides[other], exact_only=True)
 
     def is_untouched(self, row: Compared) -> bool:
@@ -183,7 +176,7 @@ class HandBacks:
 
     def selectors(self) -> dict[Problem, Selector]:
         return {
-            problem: with_overrides(_with_workspace(x.selector, x.task), self._overrides[problem])
+            problem: with_overrides(x.selector, self._overrides[problem])
             for problem, x in self._types.items()
             if x.selector is not None
         }

@@ -11,10 +11,11 @@ from mlp_select.data.timings import Pair, Stage, Timing
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
 from mlp_select.tuning.backends.backend import Deployed
+from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import Row
 from mlp_select.tuning.job.budget import REPORTED_ROUNDS, Pace
-from mlp_select.tuning.job.sound_kernels import sound_kernels
-from mlp_select.tuning.job.tasks import Say, TypeTask
+from mlp_select.tuning.job.campaigns import Say
+from mlp_select.tuning.job.fitting import sound_kernels
 from mlp_select.tuning.paired import Compared, Role, Side, time_rounds, total
 from mlp_select.tuning.verify import verify
 
@@ -25,39 +26,39 @@ _TOO_FAST = 10  # A time is not believed if it beats the same pair's earlier one
 
 
 def rows_of(
-    task: TypeTask, deployed: Deployed, rival: Kernel | None = None, unseen: int = 0
+    campaign: Campaign, deployed: Deployed, rival: Kernel | None = None, unseen: int = 0
 ) -> list[Compared]:
-    """Return the comparisons for a task's covered sizes and some `unseen` ones, with no timings."""
+    """Return the comparisons, not yet timed, for the covered sizes and some `unseen` ones."""
     roles: dict[Row, tuple[Role, float]] = {}
-    for size in task.covered:
-        called = task.calls.by_size[size]
+    for size in campaign.covered:
+        called = campaign.calls.by_size[size]
         roles[size] = "workload" if called.is_counted else "other", called.calls
     if unseen:
-        roles |= {tuple(x): ("unseen", 1) for x in task.candidates.unseen[:unseen].tolist()}
-    picks = deployed.picks(task.problem, list(roles))
+        roles |= {tuple(x): ("unseen", 1) for x in campaign.candidates.unseen[:unseen].tolist()}
+    picks = deployed.picks(campaign.problem, list(roles))
     return [
-        Compared(task.problem, size, *roles[size], Side(rival), Side(pick.kernel))
+        Compared(campaign.problem, size, *roles[size], Side(rival), Side(pick.kernel))
         for size, pick in zip(roles, picks, strict=True)
     ]
 
 
 class Stopwatch:
-    """Times comparisons of any of these tasks, and records every timing in their file.
+    """Times comparisons of any of these campaigns, and records every timing in their file.
 
     It adds rounds of its own accord only if they end before the monotonic `deadline`.
     """
 
     def __init__(
-        self, tasks: Sequence[TypeTask], pace: Pace, say: Say, deadline: float = math.inf
+        self, campaigns: Sequence[Campaign], pace: Pace, say: Say, deadline: float = math.inf
     ) -> None:
         self._deadline = deadline
         self._rng = random.Random(time.monotonic())  # An order that misled one run is not repeated.
-        self._tasks, self._pace, self._say = {x.problem: x for x in tasks}, pace, say
+        self._campaigns, self._pace, self._say = {x.problem: x for x in campaigns}, pace, say
         self._earlier: dict[tuple[Problem, Row], list[Timing]] = defaultdict(list)
-        for task in tasks:
-            for timing in task.campaign.timings:
+        for campaign in campaigns:
+            for timing in campaign.timings:
                 if timing.seconds and timing.stage not in ("after", "verify"):
-                    self._earlier[task.problem, timing.size].append(timing)
+                    self._earlier[campaign.problem, timing.size].append(timing)
 
     def _is_too_fast(self, problem: Problem, timing: Timing) -> bool:
         earlier = self._earlier[problem, timing.size]
@@ -66,10 +67,10 @@ class Stopwatch:
 
     def _time(self, problem: Problem, pairs: Sequence[Pair], stage: Stage) -> list[Timing]:
         """Return the timings of these pairs, less those that cannot be true."""
-        campaign = self._tasks[problem].campaign
+        campaign = self._campaigns[problem]
         taken = campaign.time(pairs, stage)
         context = [x for pair in pairs for x in self._earlier[problem, pair.size][:3]]
-        verdicts = impossible([*taken, *context], campaign.space)
+        verdicts = impossible([*taken, *context], campaign.file.space)
         believed = [
             timing
             for timing, is_impossible in zip(taken, verdicts, strict=False)
@@ -92,11 +93,11 @@ class Stopwatch:
     def unproven(self, rows: Sequence[Compared]) -> list[Compared]:
         """Check the results of the rows' new kernels, and return the rows whose kernel fails."""
         failed = []
-        for problem, task in self._tasks.items():
+        for problem, campaign in self._campaigns.items():
             new = [(x, x.after.kernel) for x in rows if x.problem == problem and x.changed]
             kernels = [(row, kernel) for row, kernel in new if kernel and row.after.ran]
-            verify(task.campaign, (kernel for _, kernel in kernels))
-            sound = sound_kernels(task)
+            verify(campaign, (kernel for _, kernel in kernels))
+            sound = sound_kernels(campaign)
             failed += [row for row, kernel in kernels if kernel.key not in sound]
         return failed
 

@@ -1,17 +1,28 @@
-"""The options of `tune` and `check`."""
+"""What `tune` or `check` is asked to do: the options, and the workload as problem types."""
 
 import math
 import numbers
+import operator
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from mlp_select.errors import InputError, option, quote
+from mlp_select.data.formats.calls import read_named_calls
+from mlp_select.data.notes import warn_about
+from mlp_select.errors import InputError, option, quote, within
+from mlp_select.problems.problem_type import Problem, choose
 from mlp_select.problems.sizes import DIMENSIONS
-from mlp_select.problems.workspace import as_bytes
+from mlp_select.problems.space import Space
+from mlp_select.problems.workspace import PYTORCH_WORKSPACE, as_bytes
+from mlp_select.rocm.stock.folder import read_manifest
 from mlp_select.training.config import Config, load_config
 from mlp_select.tuning.backends.options import BackendOptions
+from mlp_select.tuning.candidates import CalledSize, Calls, by_problem
+from mlp_select.tuning.job.budget import operands
+from mlp_select.workloads.workload import Sources, read_workload, workload_name
 
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _DURATION = r"(\d{1,9}(?:\.\d+)?) *(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?|$) *"
@@ -72,3 +83,55 @@ class TuneOptions(BackendOptions):
         }
         check_max_timings(values.get("max_timings", 1))
         return cls(**{x: parsers[x](y) if x in parsers else y for x, y in values.items()})
+
+
+_READING = ("tp", "tokens", "decode_weight")
+
+
+def _read_named(sources: Sources, dims: str | Sequence[str]) -> tuple[Calls, Space]:
+    """Read tables of problems with named dimensions. Until one is timed, all count as equal."""
+    listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
+    tables = [read_named_calls(Path(x) if isinstance(x, str) else x, dims) for x in listed]
+    space = reduce(operator.or_, (own for own, _, _ in tables))
+    sizes = [
+        (tuple(row), CalledSize(count, seconds=1))
+        for own, rows, counts in tables
+        for row, count in zip(space.recode(rows, own).tolist(), counts.tolist(), strict=True)
+        if count
+    ]
+    if not sizes:
+        raise InputError(f"{workload_name(sources)}: every call count is 0")
+    return Calls.of(Problem(), sizes), space
+
+
+def read_request(sources: Sources, given: dict[str, Any]) -> tuple[list[Calls], TuneOptions]:
+    """Return the workload's problem types, and the options that are not about reading it."""
+    reading = {name: given.pop(name, None) for name in _READING}
+    if (dims := given.pop("dims", None)) is not None:
+        if unused := [name for name, value in reading.items() if value is not None]:
+            raise InputError(
+                f"{option(unused[0])} is for GEMMs, so it does not go with {option('dims')}"
+            )
+        calls, space = _read_named(sources, dims)
+        return [calls], TuneOptions.of(**given, space=space)
+    options = TuneOptions.of(**given)
+    whole = read_workload(sources, **reading)
+    warn_about(whole.notes)
+    problems = set(whole.problems)
+    if problems != {Problem()}:  # For a list of sizes, the option names the type and chooses none.
+        with within(workload_name(sources)):
+            problems = set(choose(problems, options.problem_type, None))
+    if not (types := by_problem(whole.take(x in problems for x in whole.problems))):
+        raise InputError(f"{workload_name(sources)}: every call count is 0")
+    # The types that were not chosen will meet the new library too, so they must not get slower.
+    others = by_problem(whole.take(x not in problems for x in whole.problems), is_counted=False)
+    shared = {operands(calls.problem) for calls in types}
+    met = whole.take(operands(x) in shared for x in whole.problems)
+    options = replace(options, callers_workspace=met.least_workspace(PYTORCH_WORKSPACE))
+    return [*types, *(calls for calls in others if operands(calls.problem) in shared)], options
+
+
+def workspace_made_for(library: Path) -> int | None:
+    """Return the workspace that a deployed library was made for, or None if there is none."""
+    manifest = read_manifest(library)
+    return manifest and manifest.details.get("workspace")

@@ -231,7 +231,7 @@ def test_problems_are_read_in_order_with_their_repeats(path):
 
 def test_tables_of_sizes_are_read_without_pandas_or_pyarrow(path, python):
     code = (
-        "import sys, pathlib, mlp_select as ms; from mlp_select.data.readers import calls; "
+        "import sys, pathlib, mlp_select as ms; from mlp_select.data.formats import calls; "
         "ms.read_workload(file := pathlib.Path(sys.argv[1])); calls.read_named_calls(file, 'm,n'); "
         "print(*sys.modules)"
     )

@@ -22,11 +22,11 @@ from mlp_select.training.config import Config
 from mlp_select.training.fit import fit
 from mlp_select.tuning.backends.function import FunctionBackend
 from mlp_select.tuning.backends.task import Measure
-from mlp_select.tuning.campaign import Campaign
-from mlp_select.tuning.confirm import confirm_finalists
+from mlp_select.tuning.campaign import Budget, Campaign
+from mlp_select.tuning.candidates import Calls, Candidates
+from mlp_select.tuning.finalists import confirm_finalists
 from mlp_select.tuning.job.options import check_max_timings
-from mlp_select.tuning.search import search
-from mlp_select.tuning.sizes import most_wanted
+from mlp_select.tuning.search import most_wanted, search
 from mlp_select.tuning.timings_file import open_timings
 from mlp_select.tuning.tuner import as_kernels
 
@@ -128,20 +128,19 @@ def tune(
     with open_timings(None if timings is None else Path(timings), space) as file:
         with within(timings):
             backend.start(file.on_device)
-        run = backend.timer(Problem(), {}, file.of(Problem())).run
-        campaign = Campaign(
-            Problem(), solutions, candidates, demand, run, file, space=space, prior=prior
-        )
+        timer = backend.timer(Problem(), {}, file.of(Problem()))
+        given = Candidates(candidates, demand)
+        campaign = Campaign(Calls(Problem(), {}), timer, file, prior, seed=config.seed, given=given)
         search(
             campaign,
-            max_timings=math.ceil(max_timings * (1 - _CONFIRM_SHARE * confirm)),
-            seed=config.seed,
-            on_round=lambda used: report(min(used / max_timings, 1)),
+            Budget(timings=math.ceil(max_timings * (1 - _CONFIRM_SHARE * confirm))),
             workers=backend.workers,
+            on_round=lambda: report(min(campaign.count("search") / max_timings, 1)),
         )
         if confirm:
-            left = max_timings - sum(x.stage == "search" for x in campaign.timings)
-            confirm_finalists(replace(campaign, called=len(candidates)), max_timings=left)
+            left = max_timings - campaign.count("search") - campaign.count("confirm")
+            everywhere = replace(campaign, given=given._replace(called=len(candidates)))
+            confirm_finalists(everywhere, Budget(timings=left))
             report(1)
     benchmarks = campaign.benchmarks()
     if not len(benchmarks.sizes):
