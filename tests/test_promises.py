@@ -24,7 +24,7 @@ READING = "--unit --problem-type --gpu --exclude --solutions"
 READING += " --library --kernel-columns --triton-key --dims --pool"
 TIMING = "--tp --tokens --decode-weight --devices --rotating --iterations --initialization"
 TIMING += " --match-log --no-match-log"
-TARGET = "--architecture --cu-count --tensile-version --device-name --device-names"
+TARGET = "--architecture --cu-count --tensile-version --device-name"
 FLAGS = {
     "train": f"--output -o --config -c --blocks --encoder --no-encoder --max-macs --max-kernels "
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
@@ -125,7 +125,7 @@ def test_public_names():
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_signatures(name):
+def test_signatures(name, tmp_path):
     """What was promised comes first, and anything later is optional."""
     owner, _, method = name.partition(".")
     function = (
@@ -147,7 +147,14 @@ def test_signatures(name):
     by_position, _, by_keyword = (x.split() for x in SIGNATURES[name].partition("*"))
     by_position = [word for word in by_position if word != "self"]
     assert positional[: len(by_position)] == by_position
-    assert keywords >= set(by_keyword)
+    if "options" in inspect.signature(function).parameters:
+        # A keyword that is not taken raises a TypeError before the missing files are looked for.
+        passed_on = {word.rstrip("="): None for word in set(by_keyword) - keywords}
+        passed_on |= {"exclude": ()} if "exclude" in passed_on else {}
+        with pytest.raises(ms.InputError):
+            function(*(tmp_path / x for x in by_position if "=" not in x), **passed_on)
+    else:
+        assert keywords >= set(by_keyword)
     added = {*positional[len(by_position) :], *(keywords - set(by_keyword))}
     assert all(word.endswith("=") for word in added)
 
@@ -238,7 +245,7 @@ def test_the_timings_of_tune_are_read_and_resumed(format_2, tmp_path):
         (
             "from mlp_select.cli import main; sys.argv[1:] = 'select', sys.argv[1], '8x8x8'; "
             "import atexit; atexit.register(lambda: print(*sys.modules)); main()",
-            "jax pydantic pandas",
+            "jax pandas",
         ),
     ],
 )

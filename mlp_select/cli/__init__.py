@@ -82,8 +82,6 @@ def main() -> None:
     atexit.register(gc.freeze)
     try:
         with naming_flags():
-            if select.run_if_plain(sys.argv[1:]):
-                sys.exit(0)
             app(prog_name="mlp-select")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -4,17 +4,18 @@ import math
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Exit, Option
 
-from mlp_select.cli import flags, output, tune, workload
+from mlp_select.cli import flags, output, tune
 from mlp_select.errors import InputError, option
 
 
+@flags.with_groups(options={**flags.MODEL, **flags.BENCH})
 def check(
-    context: Context,
     folder: Annotated[Path, Argument(help="A folder that tune wrote, or a deployed library.")],
+    options: dict[str, Any],
     sources: Annotated[
         list[str] | None,
         Argument(help="The workload, as for tune. [default: the one that FOLDER was tuned for]"),
@@ -26,26 +27,15 @@ def check(
             "[default: if the library is clearly slower]"
         ),
     ] = None,
-    tp: workload.Tp = None,
-    tokens: workload.Tokens = None,
-    decode_weight: workload.DecodeWeight = None,
-    devices: tune.Devices = None,
-    bench: tune.Bench = None,
     library: Annotated[
         Path | None, Option(help="The install. [default: the one that FOLDER was made from]")
     ] = None,
     workspace: Annotated[
         str | None, Option(help="Bytes, or as 64MiB. [default: FOLDER's, or a log's if less]")
     ] = None,
-    rotating: tune.Rotating = None,
-    iterations: tune.Iterations = None,
-    initialization: tune.Initialization = None,
-    match_log: tune.MatchLog = True,
     problem_type: Annotated[
         str | None, Option(help="Check only this one, such as 'TN bf16'. A size list needs it.")
     ] = None,
-    gpu: tune.StatedGpu = None,
-    timeout: tune.Timeout = None,
     json: flags.Json = False,
 ) -> None:
     """Time a tuned library against the stock one again. This changes nothing."""
@@ -61,7 +51,8 @@ def check(
             folder,
             sources or None,
             progress=lambda text: print(text, file=sys.stderr),
-            **flags.given(context, tune.BENCH_OPTIONS),
+            **flags.given(library=library, workspace=workspace, problem_type=problem_type),
+            **options,
         )
     finally:
         signal.signal(signal.SIGTERM, previous)

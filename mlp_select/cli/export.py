@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from mlp_select.cli import flags, output
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from mlp_select.exporters.export import Exported
 
 _ADVICE = {
+    "library": "It is Tensile's MLPClassification library, which `ms.load` reads.\n"
+    "A hipBLASLt build takes --to logic instead, and an installed library `mlp-select deploy`.",
     "logic": output.HOW_TO_ENABLE,
     "runtime": "Put it in the place of the original in a copy of the library folder, point\n"
     "HIPBLASLT_TENSILE_LIBPATH there, and run with TENSILE_SOLUTION_SELECTION_METHOD=1.",
@@ -25,6 +27,48 @@ _ADVICE = {
     "vllm": "To use them:\n\nexport VLLM_TUNED_CONFIG_FOLDER={path}",
     "c": "Include it in C99 or C++, and link with -lm.",
     "onnx": "It takes int64 `sizes`, a row for each problem, and gives `pick` and `logits`.",
+}
+
+
+# Each format takes some of these.
+_OPTIONS: flags.Group = {
+    "into": Annotated[
+        Path | None, Option(help="A built runtime file to copy, with only its network replaced.")
+    ],
+    "workload": Annotated[
+        Path | None,
+        Option(
+            help="The calls to write rows for; for vllm, a model's config.json. [default: the "
+            "measured sizes]"
+        ),
+    ],
+    "validators": Annotated[
+        Path | None,
+        Option(help="A TunableOp result file of the target machine. [default: the workload]"),
+    ],
+    "revision": Annotated[
+        str | None, Option(help="hipBLASLt's git version, if the selector does not know it.")
+    ],
+    "library": Annotated[
+        Path | None, Option(help="The install, against which each row's solution is checked.")
+    ],
+    "workspace": Annotated[
+        str | None,
+        Option(
+            help="The least workspace that any caller gives. [default: 32MiB, or less if logged]"
+        ),
+    ],
+    "shapes": Annotated[
+        list[str] | None,
+        Option(help="For vllm: experts x intermediate sizes to predict, such as 8x3584,64x1280."),
+    ],
+    "tp": Annotated[
+        int | None, Option(help="For vllm: the ranks that the workload's model is split over.")
+    ],
+    "prefix": Annotated[
+        str | None, Option(help="What the C names start with. [default: mlp_select]")
+    ],
+    "solutions": flags.Solutions,
 }
 
 
@@ -46,68 +90,27 @@ def _summary(exported: Exported) -> str:
     )
 
 
+@flags.with_groups(options={**_OPTIONS, **flags.TARGET})
 def export(
-    context: Context,
     selector: Annotated[
         Path, Argument(help="A selector. For override, tunableop and vllm, also a folder of them.")
     ],
     path: Annotated[Path, Option("--output", "-o", help="The file to write; for vllm, a folder.")],
+    options: dict[str, Any],
     to: Annotated[
         str | None,
         Option(
-            help="logic, runtime, override, tunableop, vllm, c or onnx. [default: by the other "
-            "flags, or the ending]"
+            help="library, logic, runtime, override, tunableop, vllm, c or onnx. [default: by the "
+            "other flags, or the file's name]"
         ),
     ] = None,
-    into: Annotated[
-        Path | None, Option(help="A built runtime file to copy, with only its network replaced.")
-    ] = None,
-    workload: Annotated[
-        Path | None,
-        Option(
-            help="The calls to write rows for; for vllm, a model's config.json. [default: the "
-            "measured sizes]"
-        ),
-    ] = None,
-    validators: Annotated[
-        Path | None,
-        Option(help="A TunableOp result file of the target machine. [default: the workload]"),
-    ] = None,
-    revision: Annotated[
-        str | None, Option(help="hipBLASLt's git version, if the selector does not know it.")
-    ] = None,
-    library: Annotated[
-        Path | None, Option(help="The install, against which each row's solution is checked.")
-    ] = None,
-    workspace: Annotated[
-        str | None,
-        Option(
-            help="The least workspace that any caller gives. [default: 32MiB, or less if logged]"
-        ),
-    ] = None,
-    shapes: Annotated[
-        list[str] | None,
-        Option(help="For vllm: experts x intermediate sizes to predict, such as 8x3584,64x1280."),
-    ] = None,
-    tp: Annotated[
-        int | None, Option(help="For vllm: the ranks that the workload's model is split over.")
-    ] = None,
-    prefix: Annotated[
-        str | None, Option(help="What the C names start with. [default: mlp_select]")
-    ] = None,
-    solutions: flags.Solutions = None,
-    architecture: flags.Architecture = None,
-    cu_count: flags.CuCount = None,
-    device_names: flags.DeviceNames = None,
-    tensile_version: flags.TensileVersion = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Write a selector for hipBLASLt, PyTorch, vLLM, C or ONNX."""
+    """Write a selector for Tensile, hipBLASLt, PyTorch, vLLM, C or ONNX."""
     from mlp_select.exporters.export import export
 
-    options = flags.given(context, context.params.keys() - {"selector", "path", "json"})
-    exported = export(selector, path, **options)
+    exported = export(selector, path, to=to, force=force, **options)
     if json:
         output.print_json(exported.to_dict())
         return

@@ -1,16 +1,14 @@
-"""Print the summary of an installed or a deployed library.
-
-The command `mlp-select inspect`.
-"""
+"""The command `mlp-select inspect`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Exit
+from typer import Argument, Exit
 
 from mlp_select.cli import flags, output
+from mlp_select.files.table import Table
 
 if TYPE_CHECKING:
     from mlp_select.evaluation.inspection import Summary
@@ -35,7 +33,7 @@ def _print_deployment(deployment: dict[str, Any]) -> None:
         print(f"\n{deployment['line']}")
 
 
-def print_library(summary: dict[str, Any]) -> None:
+def _print_library(summary: dict[str, Any]) -> None:
     """Print what `summarise_library` returned."""
     print(
         f"A hipBLASLt library with {summary['kernels']:,} kernels in {len(summary['shards'])} "
@@ -51,7 +49,7 @@ def print_library(summary: dict[str, Any]) -> None:
         for x in summary["shards"]
     ]
     if rows:
-        output.print_table(("GPU", "problem type", "kernels", "shard"), rows, left=(0, 1, 3))
+        output.print_table(Table(("GPU", "problem type", "kernels", "shard"), rows, left=(0, 1, 3)))
     if "solutions" in summary:
         print("\nThe kernels that serve this problem type, by solution index:")
         for solution in summary["solutions"]:
@@ -107,7 +105,7 @@ def _print_benchmarks(summary: Summary) -> None:
     ]
     if rows:
         header = ("file", "format", "sizes", "kernels", "valid", "skipped", "cannot run")
-        output.print_table(header, rows, left=(0, 1))
+        output.print_table(Table(header, rows, left=(0, 1)))
     for x in summary["tables"]:
         cells = ", ".join(
             f"{count:,} {name.replace('_', ' ')}" for name, count in x["cells"].items()
@@ -129,14 +127,14 @@ def _print_workload(summary: Summary) -> None:
     print(
         f"A workload of {summary['sizes']:,} sizes and {summary['calls']:,} calls, with no timings."
     )
-    output.print_table(("problem type", "sizes"), summary["problem_types"].items())
+    output.print_table(Table(("problem type", "sizes"), [*summary["problem_types"].items()]))
 
 
 def print_results(results: Sequence[TypeResult]) -> None:
     """Print a row for each problem type of `train --all`."""
-    from mlp_select.evaluation.templates import HEADER, cells, tally
+    from mlp_select.evaluation.templates import results_table, tally
 
-    output.print_table(HEADER, map(cells, results), left=(0, 1, 2))
+    output.print_table(results_table(results))
     print(f"Scores are on held-out sizes. {tally(results)}")
     for result in (x for x in results if x.status == "failed"):
         print(f"'{result.problem_type}' on '{result.gpu}' failed: {result.remark}")
@@ -154,7 +152,7 @@ def _print_summary(summary: Summary) -> None:
     printers = {
         "selector": _print_selector,
         "selectors": _print_selectors,
-        "library": print_library,
+        "library": _print_library,
         "benchmarks": _print_benchmarks,
         "workload": _print_workload,
     }
@@ -163,10 +161,10 @@ def _print_summary(summary: Summary) -> None:
         print("\nDropped or doubtful:", *(f"  {Note(**note)}" for note in notes), sep="\n")
 
 
-@flags.with_read_flags
+@flags.with_groups(reading=flags.READING)
 def inspect(
-    context: Context,
     files: Annotated[list[str], Argument(help=f"A selector or a workload. Or: {flags.DATA_HELP}")],
+    reading: dict[str, Any],
     json: flags.Json = False,
 ) -> None:
     """Validate and describe a selector, a library, a workload or benchmark files.
@@ -175,7 +173,7 @@ def inspect(
     """
     from mlp_select.evaluation.inspection import summarise
 
-    summary = summarise(files, flags.read_options(context))
+    summary = summarise(files, **reading)
     (output.print_json if json else _print_summary)(summary)
     if summary.get("stale"):
         raise Exit(1)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -20,13 +18,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 50
-_FEW_SIZES = 10  # The lines of this many fit a pipe's buffer, so a closed pipe needs no handling.
 
 
 def _label(record: PickRecord) -> str:
     """Return a record's problem as it could be typed."""
     if "size" in record:
-        return output.size_label(record["size"])
+        return "x".join(map(str, record["size"]))
     return ",".join(f"{name}={value}" for name, value in record["problem"].items())
 
 
@@ -99,18 +96,3 @@ def select(
                 log.warning("%s: %s", _label(pick), warning)
     if warnings > _MOST_WARNINGS:
         log.warning("and %d more, which --json lists", warnings - _MOST_WARNINGS)
-
-
-def run_if_plain(arguments: list[str]) -> bool:
-    """Run `select PATH SIZE... [--json]` without Typer, and return whether that was the command.
-
-    Typer imports pydantic to convert even one argument, which makes this command take half as long
-    again. `benchmarks/speed.py --only start_up` times both ways, since `--top` goes through Typer.
-    """
-    json = arguments[-1:] == ["--json"]
-    match arguments[:-1] if json else arguments:
-        case ["select", path, *sizes] if not path.startswith("-") and 0 < len(sizes) <= _FEW_SIZES:
-            if all(re.fullmatch(r"[\dx]+", size) for size in sizes):
-                select(Path(path), sizes, json=json)
-                return True
-    return False

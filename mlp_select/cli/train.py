@@ -7,25 +7,61 @@ import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from mlp_select.cli import flags, output
 from mlp_select.cli.inspect import print_results
 from mlp_select.errors import InputError
 
 if TYPE_CHECKING:
-    from mlp_select.model.metadata import Metadata
-    from mlp_select.training.config import Config
     from mlp_select.training.train import Trained
+    from mlp_select.training.train_all import TrainedAll
 
 log = logging.getLogger(__name__)
 
+# These flags override the keys of the config.
+_SETTINGS: flags.Group = {
+    "blocks": Annotated[
+        str | None, Option(help="Exactly these blocks, as HIDDENxOUT,...; or none.")
+    ],
+    "encoder": Annotated[
+        bool | None,
+        Option(help="Start with the fixed encoder blocks. On unless --blocks is given."),
+    ],
+    "ranges": Annotated[
+        bool | None, Option(help="Tell apart sizes past Tensile's clamp. On by default.")
+    ],
+    "max_macs": Annotated[int | None, Option(help="Multiply-adds for each pick. [default: 30000]")],
+    "max_kernels": Annotated[int | None, Option(help="Keep at most this many kernels.")],
+    "keep_kernels": Annotated[
+        bool | None, Option(help="Drop no kernel; with --init, keep its kernels and their order.")
+    ],
+    "require_parameters": Annotated[
+        bool | None,
+        Option(help="If only some kernels have parameters, use only those. On by default."),
+    ],
+    "steps": Annotated[int | None, Option(help="Optimiser steps.")],
+    "batch_size": Annotated[int | None, Option(help="Sizes in each step.")],
+    "learning_rate": Annotated[float | None, Option(help="The peak learning rate.")],
+    "samples": Annotated[
+        int | None, Option(help="Unmeasured sizes that the teacher labels; 0 for none.")
+    ],
+    "seed": Annotated[int | None, Option(help="The same seed gives the same bytes.")],
+    "holdout": Annotated[
+        float | None, Option(help="The share of sizes to score on; 0 for none. [default: 0.2]")
+    ],
+    "folds": Annotated[int | None, Option(help="Cross-validate instead, with this many folds.")],
+}
 
-def _with_entries(metadata: Metadata, entries: Sequence[str]) -> Metadata:
-    """Add the entries of `--meta`. A value is read as JSON if it can be, or else as text."""
-    for entry in entries:
+
+def _entries(typed: Sequence[str]) -> dict[str, object]:
+    """Parse the entries of `--meta`. A value is read as JSON if it can be, or else as text."""
+    from mlp_select.model.metadata import Entry, Metadata
+
+    entries: dict[str, object] = {}
+    for entry in typed:
         left, equals, text = entry.partition("=")
         name, _, type = left.partition(":")
         if not equals:
@@ -35,11 +71,13 @@ def _with_entries(metadata: Metadata, entries: Sequence[str]) -> Metadata:
             value = text if type == "string" else jsonlib.loads(listed, parse_constant=str)
         except ValueError:
             value = text
+        own = {name: Entry(type, value) if type else value}
         try:
-            metadata = metadata.set(name, value, type or None)
+            Metadata(entries).update(own)
         except TypeError as error:
             raise InputError(f"--meta {error}") from None
-    return metadata
+        entries |= own
+    return entries
 
 
 def _how_to_deploy(folder: Path, library: Path | None) -> str:
@@ -54,7 +92,7 @@ def _print(trained: Trained, folder: Path, library: Path | None) -> None:
         print("No sizes were held out, so there is no figure for unseen sizes.\n")
     else:
         print(f"{verdict(trained.selector, trained.held_out)}\n")
-        output.print_scores(score_tables(trained.held_out))
+        output.print_tables(score_tables(trained.held_out))
     selector, measured = trained.selector, trained.measured
     score = measured.scores["selector"]
     figures = (
@@ -83,41 +121,22 @@ def _print(trained: Trained, folder: Path, library: Path | None) -> None:
         print(output.HOW_TO_ENABLE.format(path=folder / "logic.yaml"))
 
 
-def _train_all(
-    context: Context, data: Sequence[str], folder: Path, config: Config, meta: Sequence[str]
-) -> None:
-    from mlp_select.data.notes import warn_about
-    from mlp_select.model.metadata import Metadata
-    from mlp_select.rocm.logic_file import Target
+def _print_all(trained: TrainedAll, library: Path | None) -> None:
     from mlp_select.storage.folder import INDEX
-    from mlp_select.training.train_all import Recipe, train_each
 
-    if context.params["init"]:
-        raise InputError("--init fine-tunes one selector, so it cannot go with --all")
-    target = Target(**flags.given(context, flags.TARGET))
-    recipe = Recipe(config, target, _with_entries(Metadata(), meta))
-    options, run = flags.read_options(context), flags.given(context, ("force", "jobs", "old"))
-    with output.progress_bar("Training") as progress:
-        trained = train_each(data, folder, options, recipe, progress=progress, **run)
-    if trained.simulated:
-        log.warning("this data is simulated, and describes no real GPU")
-    warn_about(trained.notes)
-    if context.params["json"]:
-        output.print_json({"folder": str(folder), **trained.to_dict()})
-    else:
-        print_results(trained.results)
-        print(f"Wrote {folder / INDEX}, with a verdict on each selector and a link to its report.")
-        if any(result.has_indices and not result.has_logic for result in trained.results):
-            print(_how_to_deploy(folder, context.params["library"]))
-    if not trained.folders:
-        raise InputError("no problem type could be trained")
+    print_results(trained.results)
+    index = trained.folder / INDEX
+    print(f"Wrote {index}, with a verdict on each selector and a link to its report.")
+    if any(result.has_indices and not result.has_logic for result in trained.results):
+        print(_how_to_deploy(trained.folder, library))
 
 
-@flags.with_read_flags
+@flags.with_groups(settings=_SETTINGS, options={**flags.TARGET, **flags.READING})
 def train(
-    context: Context,
     data: flags.Data,
     path: Annotated[Path, Option("--output", "-o", help="The selector folder to write.")],
+    settings: dict[str, Any],
+    options: dict[str, Any],
     all_types: Annotated[
         bool,
         Option("--all", help="Write a selector folder for each problem type, below the output."),
@@ -129,42 +148,8 @@ def train(
         str | None,
         Option("--config", "-c", help="A YAML file, or a preset: default, fast, small or large."),
     ] = None,
-    blocks: Annotated[
-        str | None, Option(help="Exactly these blocks, as HIDDENxOUT,...; or none.")
-    ] = None,
-    encoder: Annotated[
-        bool | None,
-        Option(help="Start with the fixed encoder blocks. On unless --blocks is given."),
-    ] = None,
-    ranges: Annotated[
-        bool | None, Option(help="Tell apart sizes past Tensile's clamp. On by default.")
-    ] = None,
-    max_macs: Annotated[
-        int | None, Option(help="Multiply-adds for each pick. [default: 30000]")
-    ] = None,
-    max_kernels: Annotated[int | None, Option(help="Keep at most this many kernels.")] = None,
-    keep_kernels: Annotated[
-        bool | None, Option(help="Drop no kernel; with --init, keep its kernels and their order.")
-    ] = None,
-    require_parameters: Annotated[
-        bool | None,
-        Option(help="If only some kernels have parameters, use only those. On by default."),
-    ] = None,
-    steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
-    batch_size: Annotated[int | None, Option(help="Sizes in each step.")] = None,
-    learning_rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    samples: Annotated[
-        int | None, Option(help="Unmeasured sizes that the teacher labels; 0 for none.")
-    ] = None,
-    seed: Annotated[int | None, Option(help="The same seed gives the same bytes.")] = None,
-    holdout: Annotated[
-        float | None, Option(help="The share of sizes to score on; 0 for none. [default: 0.2]")
-    ] = None,
-    folds: Annotated[
-        int | None, Option(help="Cross-validate instead, with this many folds.")
-    ] = None,
     init: Annotated[Path | None, Option(help="A selector to fine-tune.")] = None,
-    old: Annotated[
+    prior: Annotated[
         str | None,
         Option(
             "--from", help="Timings, winners or a selector of another GPU or build, as a prior."
@@ -174,53 +159,40 @@ def train(
         list[str] | None, Option(help="A card entry, NAME=VALUE or NAME:TYPE=VALUE. Repeatable.")
     ] = None,
     workload: flags.Workload = None,
-    architecture: flags.Architecture = None,
-    cu_count: flags.CuCount = None,
-    device_names: flags.DeviceNames = None,
-    tensile_version: flags.TensileVersion = None,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
     """Fit, score on held-out sizes, and write a selector folder."""
-    from mlp_select.evaluation.job import with_dimensions_of
-    from mlp_select.storage.folder import replaceable_files
-    from mlp_select.storage.loading import load
+    from mlp_select.data.read import warn_about_data
     from mlp_select.training.config import Config, load_config
-    from mlp_select.training.fit import provenance_entries
-    from mlp_select.training.priors import read_prior
-    from mlp_select.training.train import train
+    from mlp_select.training.train import train_folder
+    from mlp_select.training.train_all import train_all
 
-    # Whatever can be refused is refused before the training, not after it.
-    settings = load_config(config) if config else Config()
-    settings = settings.replace(**flags.given(context, Config.model_fields))
-    if all_types:
-        _train_all(context, data, path, settings, meta or [])
-        return
-    if jobs is not None:
+    if all_types and init:
+        raise InputError("--init fine-tunes one selector, so it cannot go with --all")
+    if jobs is not None and not all_types:
         raise InputError("--jobs trains several problem types at once, so it needs --all")
-    replaceable_files(path, force=force)
-    options = flags.read_options(context)
-    start = load(init, problem_type=options.problem_type, gpu=options.gpu) if init else None
-    options = with_dimensions_of(start, options) if start else options
-    benchmarks = output.read_and_warn(data, options)
-    prior = read_prior(old, benchmarks, options) if old else None
-    metadata = _with_entries(provenance_entries(benchmarks, settings, start), meta or [])
-    target = flags.given(context, flags.TARGET)
-    with output.progress_bar("Training") as progress:
-        trained = train(
-            benchmarks,
-            settings,
-            init=start,
-            prior=prior,
-            progress=progress,
-            metadata=metadata,
-            **target,
-        )
-    trained.save(path, force=force)
+    recipe = (load_config(config) if config else Config()).replace(**settings)
+    options |= flags.given(workload=workload, prior=prior, force=force)
+    options["metadata"] = _entries(meta or [])
 
+    if all_types:
+        with output.progress_bar("Training") as progress:
+            every = train_all(data, path, recipe, jobs=jobs, progress=progress, **options)
+        warn_about_data(every.notes, simulated=every.simulated)
+        if json:
+            output.print_json({"folder": str(path), **every.to_dict()})
+        else:
+            _print_all(every, options.get("library"))
+        if not every.folders:
+            raise InputError("no problem type could be trained")
+        return
+
+    with output.progress_bar("Training") as progress:
+        trained = train_folder(data, path, recipe, init=init, progress=progress, **options)
     for warning in trained.warnings:
         log.warning("%s", warning)
     if json:
         output.print_json(trained.to_dict(path))
     else:
-        _print(trained, path, context.params["library"])
+        _print(trained, path, options.get("library"))

@@ -11,40 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Context, Exit, Option
+from typer import Exit, Option
 
-from mlp_select.cli import flags, output, workload
+from mlp_select.cli import flags, output
+from mlp_select.files.table import Table
 
 log = logging.getLogger(__name__)
 
 _INTERRUPTED = 130
-
-Bench = Annotated[
-    Path | None, Option(help="hipblaslt-bench. [default: on PATH, or below ROCM_PATH]")
-]
-StatedGpu = Annotated[
-    str | None, Option(help="What the program does not say, such as 38cu for a partition.")
-]
-Devices = Annotated[
-    str | None, Option(help="The GPUs to time on, such as 0,1,2,3. They must be alike.")
-]
-Timeout = Annotated[
-    str | None, Option(help="How long one timing may take. [default: from the pace so far]")
-]
-Rotating = Annotated[
-    int | None,
-    Option(help="The MiB of operands that the bench rotates through, to miss the cache."),
-]
-Iterations = Annotated[int | None, Option(help="The calls that the bench averages for a timing.")]
-Initialization = Annotated[
-    str | None, Option(help="The operands' values, such as trig_float, hpl or rand_int.")
-]
-MatchLog = Annotated[bool, Option(help="Stop if the stock picks are not those in the log.")]
-BENCH_OPTIONS = (
-    *("bench", "library", "workspace", "problem_type", "gpu", "devices", "timeout"),
-    *("rotating", "iterations", "initialization", "match_log", *workload.OPTIONS),
-)
-_TUNE_OPTIONS = ("budget", "max_timings", "command", "kernels", "vary", "config", "restart")
 
 
 def _clock(seconds: float) -> str:
@@ -102,7 +76,7 @@ def _print_plan(plan: Mapping[str, Any]) -> None:
         )
         for x in plan["problems"]
     ]
-    output.print_table((*header, "kernels", "time"), rows)
+    output.print_table(Table((*header, "kernels", "time"), rows))
     print(f"\n{report.coverage(plan)}")
     print("These are guesses. A run measures the times and its own pace, and goes by those.")
 
@@ -111,9 +85,9 @@ def print_result(result: Mapping[str, Any]) -> None:
     """Print the figures, the remarks and the verdict of `tune` or `check`."""
     from mlp_select.tuning.job import report
 
-    if rows := list(report.summary_rows(result)):
-        output.print_table(report.HEADER, rows, left=(0, 1))
-        print(f"{report.KEY}.\n")
+    if (table := report.summary_table(result)).rows:
+        output.print_table(table)
+        print()
     print(report.coverage(result))
     for remark in report.remarks(result):
         print(f"{remark}.")
@@ -138,17 +112,15 @@ def keep_jax_off_the_gpu() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
+@flags.with_groups(options={**flags.MODEL, **flags.BENCH})
 def tune(
-    context: Context,
-    sources: workload.Sources,
+    sources: flags.Sources,
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or to go on in.")],
+    options: dict[str, Any],
     budget: Annotated[str, Option(help="How long the run may take, as 90s, 30m or 2h.")] = "30m",
     max_timings: Annotated[
         int | None, Option(min=1, help="End the search after this many timings.")
     ] = None,
-    tp: workload.Tp = None,
-    tokens: workload.Tokens = None,
-    decode_weight: workload.DecodeWeight = None,
     prior: Annotated[
         Path | None,
         Option(
@@ -156,8 +128,6 @@ def tune(
             help="Start from another build's or GPU's tuned folder, timings, winners or selector.",
         ),
     ] = None,
-    devices: Devices = None,
-    bench: Bench = None,
     library: Annotated[
         Path | None, Option(help="The install's library folder. [default: below ROCM_PATH]")
     ] = None,
@@ -168,10 +138,6 @@ def tune(
             "[default: the least in the logs, or else PyTorch's]"
         ),
     ] = None,
-    rotating: Rotating = None,
-    iterations: Iterations = None,
-    initialization: Initialization = None,
-    match_log: MatchLog = True,
     command: Annotated[
         str | None,
         Option(
@@ -192,11 +158,9 @@ def tune(
     problem_type: Annotated[
         str | None, Option(help="Tune only this one, such as 'TN bf16'. A size list needs it.")
     ] = None,
-    gpu: StatedGpu = None,
     vary: Annotated[
         str | None, Option(help="The token count: M, N, batch or K. [default: from the workload]")
     ] = None,
-    timeout: Timeout = None,
     config: Annotated[
         str | None, Option("--config", "-c", help="For training: a YAML file or a preset.")
     ] = None,
@@ -212,7 +176,9 @@ def tune(
     from mlp_select.data.timings import TIMINGS
     from mlp_select.tuning.job.tune import plan_tuning, tune_workload
 
-    options = flags.given(context, (*BENCH_OPTIONS, *_TUNE_OPTIONS, "dims", "prior"))
+    options |= flags.given(budget=budget, max_timings=max_timings, prior=prior, restart=restart)
+    options |= flags.given(library=library, workspace=workspace, problem_type=problem_type)
+    options |= flags.given(command=command, kernels=kernels, dims=dims, vary=vary, config=config)
     if dry_run:
         result = plan_tuning(sources, **options)
         for text in filter(None, (*result["missing"], *(x["reason"] for x in result["problems"]))):

@@ -1,4 +1,4 @@
-"""`mlp-select workload`, and the flags of every command that reads a workload."""
+"""The command `mlp-select workload`."""
 
 from __future__ import annotations
 
@@ -8,40 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Option
 
 from mlp_select.cli import flags, output
+from mlp_select.files.table import Table
 
 log = logging.getLogger(__name__)
 
-OPTIONS = ("tp", "tokens", "decode_weight")
 _MOST_PRINTED = 500  # Rows of the table. A model's default workload has about 300.
-
-Sources = Annotated[
-    list[str],
-    Argument(
-        help="hipBLASLt logs (calls.%i.log names every process's), PyTorch traces, a model's "
-        "config.json, TunableOp files or lists of sizes, in any mix."
-    ),
-]
-Tp = Annotated[
-    int | None,
-    Option(help="The tensor-parallel ranks that a model's config is split over. [default: 1]"),
-]
-Tokens = Annotated[
-    str | None,
-    Option(
-        help="The token counts for a model's config, such as 1,2,4. [default: the batch sizes "
-        "that vLLM captures, and a spread of prefill sizes]"
-    ),
-]
-DecodeWeight = Annotated[
-    float | None,
-    Option(
-        help="Count each call of up to 512 tokens this many times. A log understates decode, "
-        "since a replayed graph makes no hipBLASLt call."
-    ),
-]
 
 
 def _print_table(summary: Mapping[str, Any]) -> None:
@@ -54,18 +28,16 @@ def _print_table(summary: Mapping[str, Any]) -> None:
     if any(row["layer"] for row in rows):
         header.append("layer")
         cells = [[*own, row["layer"] or ""] for own, row in zip(cells, rows, strict=True)]
-    output.print_table(header, cells, left=(1, 7))
+    output.print_table(Table(header, cells, left=(1, 7)))
     if rest := summary["rows"][_MOST_PRINTED:]:
         share = sum(row["share"] for row in rest)
         print(f"{len(rest):,} more sizes have {share:.1%} of the work; --csv lists them all.")
 
 
+@flags.with_groups(model=flags.MODEL)
 def workload(
-    context: Context,
-    sources: Sources,
-    tp: Tp = None,
-    tokens: Tokens = None,
-    decode_weight: DecodeWeight = None,
+    sources: flags.Sources,
+    model: dict[str, Any],
     problem_type: flags.ProblemType = None,
     csv: Annotated[
         bool, Option("--csv", help="Print the columns problem_type,m,n,batch,k,calls.")
@@ -89,12 +61,10 @@ def workload(
 
     if csv and (json or path):
         raise InputError("--csv prints the workload, so it goes with neither --json nor -o")
-    read = read_workload(sources, problem_type=problem_type, **flags.given(context, OPTIONS))
+    read = read_workload(sources, problem_type=problem_type, **model)
     warn_about(read.notes)
     summary = summary_of(heaviest_first(read))
-    is_advised = decode_weight is not None or any(
-        x.kind == "decode_understated" for x in read.notes
-    )
+    is_advised = "decode_weight" in model or any(x.kind == "decode_understated" for x in read.notes)
     if summary["decode_share"] and any(read.arguments) and not is_advised:
         log.warning("%s", decode_advice())
     if path is not None:

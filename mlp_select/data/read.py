@@ -1,8 +1,9 @@
 """Reading files, folders, globs and DataFrames as `Benchmarks`."""
 
 import itertools
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from mlp_select.data.formats.reader import Contents
 from mlp_select.data.library import with_library
 from mlp_select.data.long_table import LongTable
 from mlp_select.data.merge import group, in_one_space, merge
-from mlp_select.data.notes import Note, note
+from mlp_select.data.notes import Note, note, warn_about
 from mlp_select.data.precision import split_by_precision
 from mlp_select.data.simulation import simulated_table
 from mlp_select.data.sources import (
@@ -29,12 +30,15 @@ from mlp_select.data.sources import (
 )
 from mlp_select.errors import InputError, command, first_few, option, quote
 from mlp_select.files.text import key
+from mlp_select.model.selector import Picker
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import MOST_LISTED, Problem, choose, listing
 from mlp_select.rocm.solutions import problems_of
 from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.rocm.stock.folder import StockLibrary, open_library
 from mlp_select.workloads.workload import read_workload, weighted_by
+
+log = logging.getLogger(__name__)
 
 _NOTES_IN_ERROR = 10
 _SHORT_NAME = 200  # A Tensile name that lists every parameter has more characters than this.
@@ -262,3 +266,19 @@ def read_benchmarks(paths: Data, **options: Any) -> Benchmarks:
             f"a workload has GEMM sizes, so it cannot weight problems of {table.space}"
         )
     return weighted_by(table, read_workload(workload), source_name(workload))
+
+
+def warn_about_data(notes: Iterable[Note], *, simulated: bool) -> None:
+    """Log what a command's user should know about the data that it has read."""
+    if simulated:
+        log.warning("this data is simulated, and describes no real GPU")
+    warn_about(notes)
+
+
+def read_for(selector: Picker | None, data: Data, **options: Any) -> Benchmarks:
+    """Read data for a command, by the selector's dimensions unless others are stated, and warn."""
+    if selector is not None and not selector.space.is_gemm:
+        options = {"dims": selector.space.names} | options
+    benchmarks = read_benchmarks(data, **options)
+    warn_about_data(benchmarks.notes, simulated=benchmarks.simulated)
+    return benchmarks

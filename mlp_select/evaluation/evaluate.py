@@ -1,7 +1,4 @@
-"""The simple pickers that a network has to beat.
-
-Scoring a selector beside the baselines.
-"""
+"""Scoring a selector beside the baselines, which are simple pickers that a network has to beat."""
 
 from collections.abc import Sequence
 

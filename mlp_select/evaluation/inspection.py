@@ -1,7 +1,4 @@
-"""Summarise an installed or a deployed library as plain data.
-
-Summarising what a selector, a workload or a set of benchmark files holds, as plain data.
-"""
+"""What `inspect` says of a selector, a library, a workload or benchmark files, as plain data."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -244,9 +241,9 @@ def _as_workload(paths: Sequence[str], options: ReadOptions, refusal: NotBenchma
         raise refusal from None
 
 
-def summarise(paths: Sequence[str], options: ReadOptions | None = None) -> Summary:
+def summarise(paths: Sequence[str], **reading: Any) -> Summary:
     """Describe whatever the paths hold, as `mlp-select inspect` does."""
-    options = options or ReadOptions()
+    options = ReadOptions(**reading)
     if len(paths) == 1 and is_library_folder(Path(paths[0])):
         library = open_library(paths[0])
         return summarise_library(library, options.problem_type, options.gpu, options.library)

@@ -1,11 +1,4 @@
-"""Reading the problems that `select` is asked about, as they are typed or from files.
-
-A network's picks, and what a user should know about each.
-
-The picks of an installed library, or of shipped logic files.
-
-The work of `mlp-select select`: picks as plain data, with the reasons for them on request.
-"""
+"""What `select` says: the picks of a network or of a stock library as plain data, with reasons."""
 
 import logging
 import os

@@ -1,7 +1,4 @@
-"""The report's curves, and what all its figures share. Each figure is inline SVG.
-
-The report's maps, which draw each problem as a point over two of its dimensions.
-"""
+"""The report's figures, each as inline SVG: curves, and maps with a point for each problem."""
 
 import colorsys
 import io

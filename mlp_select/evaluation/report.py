@@ -1,13 +1,12 @@
 """`report.html`: one file that needs no network and no script."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.evaluation import plots
 from mlp_select.evaluation.plots import loss_map, pick_map, picked_kernels
 from mlp_select.evaluation.scores import Evaluation, clamp_ceiling, share_past_clamp
-from mlp_select.evaluation.tables import problem_header, problem_label, score_tables, verdict
+from mlp_select.evaluation.tables import score_tables, verdict, worst_sizes_table
 from mlp_select.evaluation.templates import render
 from mlp_select.model.selector import Selector
 from mlp_select.storage.library import Library
@@ -52,15 +51,13 @@ def render_report(
     picked = picked_kernels(evaluation, (*benchmarks.solutions, *selector.solutions))
     return render(
         "report.html.jinja",
-        problem_header=problem_header(benchmarks.space),
-        problem_label=partial(problem_label, benchmarks.space),
         verdict=verdict(selector, evaluation),
         subject=_subject(selector, benchmarks),
         benchmarks=benchmarks,
         timed=timed,
         warnings=warnings,
         tables=score_tables(evaluation),
-        worst=evaluation.worst_sizes(_WORST_SIZES),
+        worst=worst_sizes_table(evaluation, _WORST_SIZES),
         picked=picked,
         past_clamp=share_past_clamp(benchmarks.sizes, benchmarks.space),
         ceiling=round(clamp_ceiling(benchmarks), 3) if not isinstance(selector, Library) else 1,

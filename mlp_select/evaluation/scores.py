@@ -1,9 +1,4 @@
-"""What the measurements say about a pick.
-
-Scores for a picker's outcomes, with bootstrap intervals.
-
-The result of an evaluation: each picker's outcomes on the same sizes, and their scores.
-"""
+"""What the measurements say about a picker's picks, the scores of those, and `Evaluation`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass

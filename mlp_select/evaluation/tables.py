@@ -1,14 +1,14 @@
-"""Scores as rows of text, for the terminal and the report alike.
-
-One sentence on whether a selector is worth deploying.
-"""
+"""An evaluation in words: tables for the terminal and the report alike, and the verdict."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.evaluation.comparison import Comparison
 from mlp_select.evaluation.scores import LIBRARY_DEFAULT, PLAIN, SELECTOR, TITLES, Evaluation, Score
+from mlp_select.files.table import Table
 from mlp_select.model.selector import Selector
 from mlp_select.problems.dimensions import Value
 from mlp_select.problems.space import Space
@@ -32,21 +32,12 @@ _RANGES_NOTE = (
 )
 
 
-class ScoreTable(NamedTuple):
-    """A table of scores, with a row for each picker."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    footer: str
-
-
-def problem_header(space: Space) -> str:
-    """Return the header of a column of `problem_label`s."""
+def _problem_header(space: Space) -> str:
+    """Return the header of a column of `_problem_label`s."""
     return "MxNxBATCHxK" if space.is_gemm else "problem"
 
 
-def problem_label(space: Space, values: Sequence[Value]) -> str:
+def _problem_label(space: Space, values: Sequence[Value]) -> str:
     """Return the text for a problem that is given by its values."""
     return space.label(space.row(values), separator=", ")
 
@@ -72,7 +63,7 @@ def _footer(scores: Mapping[str, Score], rows: list[list[str]]) -> str:
     return ".\n".join(notes)
 
 
-def _table(title: str, scores: Mapping[str, Score]) -> ScoreTable:
+def _table(title: str, scores: Mapping[str, Score]) -> Table:
     own = scores[SELECTOR]
     timed = own.mean is not None
     figures = list(_FIGURES) if timed else ["agreement"]
@@ -85,10 +76,10 @@ def _table(title: str, scores: Mapping[str, Score]) -> ScoreTable:
         ends = (f"{own.intervals[x][end]:.3f}" if x in own.intervals else "" for x in figures)
         rows.insert(1, [caption, *ends, *[""] * len(counts)])
     header = ["", *(_FIGURES[x] for x in figures), *(_COUNTS[x] for x in counts)]
-    return ScoreTable(title, header, rows, _footer(scores, rows))
+    return Table(header, rows, title=title, footer=_footer(scores, rows))
 
 
-def score_tables(evaluation: Evaluation) -> list[ScoreTable]:
+def score_tables(evaluation: Evaluation) -> list[Table]:
     """Return the tables for all sizes, for the unseen ones, and for a workload's calls."""
     rows, seen = len(evaluation.trained_on), int(evaluation.trained_on.sum())
     timed = evaluation.benchmarks.kind == "timings"
@@ -101,6 +92,51 @@ def score_tables(evaluation: Evaluation) -> list[ScoreTable]:
         ("Weighted by the workload's calls", evaluation.scores_by_calls),
     )
     return [_table(title, scores) for title, scores in tables if scores]
+
+
+def worst_sizes_table(evaluation: Evaluation, count: int) -> Table:
+    """Return the sizes at which the picks are worst."""
+    space, is_timed = evaluation.benchmarks.space, evaluation.benchmarks.kind == "timings"
+
+    def outcome(row: Mapping[str, Any]) -> str:
+        has_figure = row["status"] == "ok" and is_timed
+        return f"{row['efficiency']:.3f}" if has_figure else row["status"].replace("_", " ")
+
+    rows = [
+        (
+            _problem_label(space, x["size"]),
+            outcome(x),
+            "yes" if x["trained_on"] else "no",
+            x["picked"],
+            x["best"],
+        )
+        for x in evaluation.worst_sizes(count)
+    ]
+    header = (_problem_header(space), "efficiency", "trained on", "picked", "best")
+    return Table(header, rows, left=(0, 3, 4), title="Worst sizes")
+
+
+def changes_table(comparison: Comparison, benchmarks: Benchmarks) -> Table:
+    """Return the sizes that got slower or, if the data has only winners, another pick."""
+    space = benchmarks.space
+    if benchmarks.kind == "winners":
+        different = [
+            (_problem_label(space, x["size"]), x["old"], x["new"], x["winner"])
+            for x in comparison.different
+        ]
+        return Table((_problem_header(space), "old", "new", "winner"), different, left=range(4))
+    slower = [
+        (
+            _problem_label(space, x["size"]),
+            f"{x['slowdown']:.1%}",
+            x["status"].replace("_", " "),
+            x["old"],
+            x["new"],
+        )
+        for x in comparison.slower
+    ]
+    header = (_problem_header(space), "slower by", "new pick", "old", "new")
+    return Table(header, slower, left=(0, 3, 4))
 
 
 _CLEAR = 2  # A lead of this many standard errors is taken to be real.

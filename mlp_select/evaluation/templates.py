@@ -1,13 +1,11 @@
-"""The one way in which the reports fill their HTML templates.
-
-The table of all problem types that were trained, as text and as `index.html`.
-"""
+"""Filling the reports' HTML templates, and the page that lists the selectors of `train --all`."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import jinja2
 
+from mlp_select.files.table import Table
 from mlp_select.storage.folder import TypeResult
 
 
@@ -22,17 +20,19 @@ def render(template: str, **values: object) -> str:
     return environment.get_template(template).render(**values)
 
 
-HEADER = ("problem type", "GPU", "status", "sizes", "kernels", "mean", "P10", "worst", "agreement")
-
-
-def cells(result: TypeResult) -> tuple[str, ...]:
-    """Return the cells of one problem type's row, in the order of `HEADER`."""
+def _cells(result: TypeResult) -> tuple[str, ...]:
     scores = (result.mean, result.p10, result.worst, result.agreement)
     return (
         *(result.problem_type, result.gpu, result.status, f"{result.sizes:,}"),
         "" if result.kernels is None else f"{result.kernels:,}",
         *("" if score is None else f"{score:.3f}" for score in scores),
     )
+
+
+def results_table(results: Sequence[TypeResult]) -> Table:
+    """Return a row for each problem type."""
+    header = ("problem type", "GPU", "status", "sizes", "kernels", "mean", "P10", "worst")
+    return Table((*header, "agreement"), list(map(_cells, results)), left=(0, 1, 2))
 
 
 def tally(results: Sequence[TypeResult]) -> str:
@@ -44,11 +44,12 @@ def tally(results: Sequence[TypeResult]) -> str:
 
 def render_index(results: Sequence[TypeResult], notes: Sequence[str], *, simulated: bool) -> str:
     """Return the HTML of the index page."""
+    table = results_table(results)
     return render(
         "index.html.jinja",
         tally=tally(results),
-        header=HEADER,
-        rows=[(result, cells(result)) for result in results],
+        header=table.header,
+        rows=list(zip(results, table.rows, strict=True)),
         notes=notes,
         simulated=simulated,
     )

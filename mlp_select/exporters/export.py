@@ -5,23 +5,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlp_select.data.sources import Paths
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.c_header import encode_c
 from mlp_select.exporters.exact_sizes import override_file, tunableop_file
+from mlp_select.exporters.library import encode_library
 from mlp_select.exporters.logic import export_logic
 from mlp_select.exporters.onnx_model import encode_onnx
 from mlp_select.exporters.runtime import export_runtime
-from mlp_select.exporters.vllm import Shapes, export_vllm
+from mlp_select.exporters.vllm import export_vllm
 from mlp_select.files.atomic import check_file, write_file
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector
+from mlp_select.storage.folder import LIBRARY
 from mlp_select.storage.loading import Selectors, load_all
-from mlp_select.workloads.workload import Sources
 
 _FOR_SIZES = ("workload", "library", "workspace")
 # The options that each format takes.
 _OPTIONS = {
+    "library": (),
     "logic": ("solutions", "architecture", "cu_count", "device_names", "tensile_version"),
     "runtime": ("into",),
     "override": (*_FOR_SIZES, "revision"),
@@ -32,6 +33,8 @@ _OPTIONS = {
 }
 _ANY_OPTION = {name for names in _OPTIONS.values() for name in names}
 _PURPOSES = {
+    "library": "the network as Tensile's MLPClassification library; a selector folder has it too, "
+    "as library.yaml",
     "logic": "a logic file for a hipBLASLt build; it needs the kernels' Tensile parameters",
     "runtime": "a copy of a built library file, with this network in it",
     "override": "hipBLASLt's override file, for a workload's exact sizes",
@@ -78,8 +81,12 @@ def _choices() -> str:
 def _inferred(path: Path, given: Collection[str]) -> str:
     """Return the format that the options and the file's ending leave, or name the choices."""
     ending = path.suffix.lower()
-    if "into" in given or ending in _BY_ENDING:
-        return "runtime" if "into" in given else _BY_ENDING[ending]
+    if "into" in given:
+        return "runtime"
+    if ending in _BY_ENDING:
+        return _BY_ENDING[ending]
+    if path.name.lower() == LIBRARY and not given:
+        return "library"
     fitting = [name for name, options in _OPTIONS.items() if set(given) <= set(options)]
     if "logic" in fitting:  # A logic file may have any name.
         return "logic"
@@ -131,6 +138,8 @@ def _export(
             encoded = (override_file if name == "override" else tunableop_file)(selectors, **given)
             write_file(path, encoded.content, force=force)
             return Exported(path, name, kernels, encoded.rows, encoded.left)
+        case "library":
+            write_file(path, encode_library(_only(selectors, name)), force=force)
         case "c":
             write_file(path, encode_c(_only(selectors, name), **given), force=force)
         case "onnx":
@@ -147,21 +156,8 @@ def export(
     path: PathLike,
     *,
     to: str | None = None,
-    into: PathLike | None = None,
-    workload: Sources | None = None,
-    validators: PathLike | None = None,
-    revision: str | None = None,
-    library: PathLike | None = None,
-    workspace: int | str | None = None,
-    prefix: str | None = None,
-    solutions: Paths | None = None,
-    architecture: str | None = None,
-    cu_count: int | None = None,
-    device_names: Sequence[str] | None = None,
-    tensile_version: str | None = None,
-    shapes: Shapes | None = None,
-    tp: int | None = None,
     force: bool = False,
+    **options: Any,
 ) -> Exported:
     """Write a selector in the format of another program.
 
@@ -169,8 +165,12 @@ def export(
         selector: A selector or its folder. "override", "tunableop" and "vllm" also take several,
             or a folder of them.
         path: The file to write, or the folder for "vllm".
-        to: "logic", "runtime", "override", "tunableop", "vllm", "c" or "onnx". By default the
-            other options or the file's ending tell it.
+        to: "library", "logic", "runtime", "override", "tunableop", "vllm", "c" or "onnx". By
+            default the other options or the file's name tell it.
+        force: Whether to replace an existing file, or an existing entry in vLLM's files.
+        **options: Those of the keywords below that the format takes.
+
+    Keyword Args:
         into: For "runtime", the built file to copy with this network in it.
         workload: For "override" and "tunableop", the calls to write rows for; by default the
             measured ones. Winners in such a file are kept. For "vllm", a model's `config.json`.
@@ -187,7 +187,6 @@ def export(
             reports them, if they are not the selector's.
         shapes: For "vllm", further (experts, intermediate size) pairs to predict files for.
         tp: For "vllm", the tensor-parallel ranks that the model in `workload` is split over.
-        force: Whether to replace an existing file, or an existing entry in vLLM's files.
 
     Returns:
         What was written.
@@ -202,8 +201,10 @@ def export(
     ...     ms.export(selector, f"{folder}/gemm_pick.h", prefix="gemm").format
     'c'
     """
-    solutions = solutions or None
-    given = {key: x for key, x in locals().items() if key in _ANY_OPTION and x is not None}
+    if unknown := options.keys() - _ANY_OPTION:
+        raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
+    options["solutions"] = options.get("solutions") or None
+    given = {key: value for key, value in options.items() if value is not None}
     path = Path(path)
     name = to.strip().lower() if to else _inferred(path, given)
     _check_options(name, given)

@@ -1,6 +1,6 @@
-"""How a Triton kernel's arguments become a problem, for `autotune` and for the pruner alike.
+"""A selector as the `early_config_prune` function of `triton.autotune`. Triton is not imported.
 
-A selector as the `early_config_prune` function of `triton.autotune`. Triton is not imported.
+The way in which a kernel's arguments become a problem is the same for `autotune`.
 """
 
 import logging
@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.model.pick_rule import NONE
-from mlp_select.model.selector import Selector, logit_positions
+from mlp_select.model.selector import Selector, logit_positions, require_network
 from mlp_select.problems.dimensions import Dimension, Value
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.settings import shape_of
@@ -209,6 +209,7 @@ def triton_pruner(
     >>> untrained = ms.Selector(ms.MLPNet.create(blocks=[], kernels=5).weights(), kernels)
     >>> prune_configs_by = {"early_config_prune": ms.triton_pruner(untrained, keep=2, m="tokens")}
     """
+    require_network(selector)
     if not isinstance(keep, int) or keep < 1:
         raise InputError(f"{option('keep')} must be a whole number from 1 up, found {quote(keep)}")
     sources = _sources(selector, {"m": m, "n": n, "batch": batch, "k": k}, dims or {})

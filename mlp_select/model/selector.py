@@ -134,13 +134,13 @@ def require_network(picker: object) -> Selector:
     return picker
 
 
-def require_gemm(picker: Picker, target: str) -> None:
+def require_gemm(selector: Selector, target: str) -> None:
     """Refuse a selector of another space for `target`, which is something of Tensile's."""
-    if not picker.space.is_gemm:
+    if not require_network(selector).space.is_gemm:
         raise InputError(
             f"{target} needs a selector of GEMM sizes, because Tensile and hipBLASLt know a "
             f"problem only by (M, N, batch, K) and compute their own features from it. This "
-            f"selector has the dimensions {picker.space}. Call it from Python, or export it with "
+            f"selector has the dimensions {selector.space}. Call it from Python, or export it with "
             f"{option('to', 'c')} or {option('to', 'onnx')}"
         )
 

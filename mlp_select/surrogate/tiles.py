@@ -82,7 +82,6 @@ def tiling(sizes: np.ndarray, shapes: Shapes, cu_count: int) -> Tiling:
 
 USUAL_CU_COUNT = 108  # A middling number of compute units, for tables that say nothing about it.
 _CU_COUNTS = range(4, 321, 2)  # GPUs have an even number of compute units, today at most 304.
-_SCREENING_GROUPS, _FINALISTS = 64, 10  # All counts are tried on a few groups, the best on all.
 
 
 class TimedPairs(NamedTuple):
@@ -145,12 +144,9 @@ def _fit_prices(timings: TimedPairs, cu_count: int, passes: int = 2) -> tuple[Co
 
 def fit_cost_model(timings: TimedPairs, cu_count: int | None) -> CostModel:
     """Fit the model. Without a `cu_count`, search for the one that explains the timings best."""
-    if cu_count is not None:
-        return _fit_prices(timings, cu_count)[0]
-    first = np.arange(min(len(timings.time), _SCREENING_GROUPS))
-    few = TimedPairs(timings.sizes[first], timings.shapes.take(first), timings.time[first])
-    ranked = sorted(_CU_COUNTS, key=lambda count: _fit_prices(few, count, passes=1)[1])
-    return min((_fit_prices(timings, x) for x in ranked[:_FINALISTS]), key=lambda x: x[1])[0]
+    if cu_count is None:
+        cu_count = min(_CU_COUNTS, key=lambda count: _fit_prices(timings, count, passes=1)[1])
+    return _fit_prices(timings, cu_count)[0]
 
 
 TILE_FEATURES = 10  # How many `describe` gives.

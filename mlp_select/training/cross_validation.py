@@ -1,7 +1,4 @@
-"""Scoring the recipe that makes a selector, on sizes that it did not see.
-
-Run a few fits at once. While XLA takes the gradient steps of one, Python prepares another.
-"""
+"""Scoring the recipe that makes a selector on sizes that it did not see, a few fits at a time."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -137,7 +134,8 @@ def side_by_side(
 ) -> list[Selector]:
     """Call `fit(number, progress)` `count` times, and report the joint progress of those fits.
 
-    The results do not depend on which runs first. An error or a Ctrl-C ends the other fits too.
+    While XLA takes the gradient steps of one, Python prepares another. The results do not depend on
+    which runs first. An error or a Ctrl-C ends the other fits too.
     """
     shares, lock, ended = [0.0] * count, threading.Lock(), threading.Event()
 

@@ -1,6 +1,6 @@
-"""Choosing a prior: the timings or winners of another GPU or build, for the same problem type.
+"""Reading priors, which are the timings or winners of another GPU or build, and choosing one.
 
-Reading what `--from` names: timings, winners, a tuned folder, or selectors.
+They can come from data files, from a tuned folder, or from selectors.
 """
 
 from collections.abc import Sequence

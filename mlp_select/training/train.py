@@ -1,7 +1,7 @@
 """The main job: score the recipe on held-out sizes, then fit the selector that ships."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +10,25 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.coverage import efficiency_table
 from mlp_select.data.long_table import comparable
-from mlp_select.errors import option
+from mlp_select.data.read import read_for
+from mlp_select.data.sources import Data, ReadOptions
+from mlp_select.errors import InputError, option
 from mlp_select.evaluation.evaluate import evaluate, random_folds
 from mlp_select.evaluation.report import render_report
 from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation, clamp_ceiling
 from mlp_select.files.text import PathLike
-from mlp_select.model.selector import Selector
+from mlp_select.model.selector import Selector, require_network
 from mlp_select.problems.kernel import match
 from mlp_select.rocm.logic_file import Target
 from mlp_select.rocm.logic_writer import export_errors, export_warnings
-from mlp_select.storage.folder import LOGIC, save
+from mlp_select.storage.folder import LOGIC, replaceable_files, save
+from mlp_select.storage.loading import load
 from mlp_select.training.config import Config
 from mlp_select.training.cross_validation import Progress, held_out, side_by_side, without_rows
 from mlp_select.training.fit import fit, provenance_entries, with_held_out
 from mlp_select.training.kernel_subset import FEW_SIZES, candidates
 from mlp_select.training.loop import Loss
+from mlp_select.training.priors import read_prior
 
 
 @dataclass(frozen=True)
@@ -229,3 +233,45 @@ def train(
     if not export_errors(selector):
         warnings += tuple(export_warnings(selector))
     return Trained(selector, estimate, measured, ceiling, warnings)
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return those of the options that `train` takes for a logic file, and those of reading."""
+    names = {field.name for field in fields(Target)}
+    target = {name: value for name, value in options.items() if name in names}
+    return target, {name: value for name, value in options.items() if name not in names}
+
+
+def train_folder(
+    data: Data,
+    folder: Path,
+    config: Config,
+    *,
+    init: Path | None = None,
+    prior: Data | None = None,
+    metadata: Mapping[str, object] | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Trained:
+    """Do what `mlp-select train` does: read the files, `train`, and write the selector folder.
+
+    The options are those of `train_all`. Whatever can be refused is refused before the training.
+    """
+    target, reading = split_options(options)
+    replaceable_files(folder, force=force)
+    start = None
+    if init is not None:
+        start = load(init, problem_type=reading.get("problem_type"), gpu=reading.get("gpu"))
+        require_network(start)
+    benchmarks = read_for(start, data, **reading)
+    earlier = read_prior(prior, benchmarks, ReadOptions(**reading)) if prior else None
+    try:
+        entries = provenance_entries(benchmarks, config, start).update(metadata or {})
+    except TypeError as error:
+        raise InputError(f"{option('meta')} {error}") from None
+    trained = train(
+        benchmarks, config, init=start, prior=earlier, progress=progress, metadata=entries, **target
+    )
+    trained.save(folder, force=force)
+    return trained

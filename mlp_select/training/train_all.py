@@ -1,35 +1,23 @@
-"""Worker processes. A small fit is mostly Python, so threads cannot spread it over the cores.
+"""`train_all`: read once, and train a selector for each problem type and device by one recipe."""
 
-Training many problem types by one recipe, several at once.
-
-Read once, and train a selector for each problem type and device.
-"""
-
-import gc
 import hashlib
 import json
-import os
-import signal
-import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import joblib
 import numpy as np
 
 from mlp_select import __version__
 from mlp_select.data.benchmarks import Benchmarks, with_note
 from mlp_select.data.notes import Note
 from mlp_select.data.read import Dataset
-from mlp_select.data.sources import Data, Frame, Paths, ReadOptions
-from mlp_select.errors import InputError, TrainingError, names_flags, naming_flags, option
+from mlp_select.data.sources import Data, ReadOptions
+from mlp_select.errors import InputError, TrainingError, option
 from mlp_select.evaluation.report import render_report
 from mlp_select.evaluation.tables import verdict
 from mlp_select.evaluation.templates import render_index
@@ -59,67 +47,9 @@ from mlp_select.storage.loading import selector_folders
 from mlp_select.training.config import Config
 from mlp_select.training.cross_validation import Progress, stage
 from mlp_select.training.priors import prior_for, read_priors
-from mlp_select.training.train import train
+from mlp_select.training.train import split_options, train
+from mlp_select.training.workers import in_workers, worker_count
 from mlp_select.workloads.workload import NotCalled, Workload, read_workload, weighted_by
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
-
-_MOST_WORKERS = 8  # Each worker takes up to a gigabyte of memory.
-_TASKS_FOR_A_WORKER = 2  # With fewer, a worker's imports and compiling cost more than it saves.
-_LOOK_SECONDS = 0.5
-
-
-def worker_count(tasks: int) -> int:
-    """Return how many processes are worth starting. An accelerator is left to this process."""
-    import jax  # A worker imports this module before it has chosen JAX's platform.
-
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
-        return 1
-    return max(min(joblib.cpu_count(), tasks // _TASKS_FOR_A_WORKER, _MOST_WORKERS), 1)
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_LOOK_SECONDS)
-    os._exit(1)
-
-
-def _start_worker(parent: int) -> None:
-    """Prepare a worker, so that it leaves Ctrl-C to its parent and does not outlive it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    gc.set_threshold(50_000)  # The command line sets the same, and says why.
-
-
-def _work(job: Callable[[Task], Result], task: Task, as_flags: bool) -> Result:
-    with naming_flags() if as_flags else nullcontext():
-        return job(task)
-
-
-def in_workers(
-    job: Callable[[Task], Result], tasks: Iterable[Task], workers: int
-) -> Generator[Result, None, None]:
-    """Yield each task's result as it is ready. Tasks are drawn only a few ahead."""
-    as_flags = names_flags()
-    parallel = joblib.Parallel(
-        workers,
-        backend="loky",
-        return_as="generator_unordered",
-        batch_size=1,
-        max_nbytes=None,
-        initializer=_start_worker,
-        initargs=(os.getpid(),),
-    )
-    try:
-        yield from parallel(joblib.delayed(_work)(job, task, as_flags) for task in tasks)
-    except BrokenProcessPool:
-        raise TrainingError(
-            "a training process was killed, perhaps for lack of memory; "
-            f"run again with {option('jobs', 1)}, which keeps what is done"
-        ) from None
-
 
 FAILURES = (InputError, TrainingError, MemoryError)  # These end one problem type, not all.
 
@@ -295,23 +225,59 @@ def _write_summary(outcome: TrainedAll) -> None:
     write_file(outcome.folder / INDEX, page.encode(errors="replace"), force=True)
 
 
-def train_each(
+def train_all(
     data: Data,
-    folder: Path,
-    options: ReadOptions,
-    recipe: Recipe,
+    folder: PathLike,
+    config: Config | None = None,
     *,
     force: bool = False,
     progress: Progress | None = None,
+    metadata: Mapping[str, object] | None = None,
     jobs: int | None = None,
-    old: Data | None = None,
+    prior: Data | None = None,
+    **options: Any,
 ) -> TrainedAll:
-    """Do what `train_all` does, with the options as values. `old` holds the priors."""
+    """Train a selector for each problem type in the data, as `mlp-select train --all` does.
+
+    A type that fails or has too little data is listed in the result, in `summary.json` and in
+    `index.html`, and does not stop the others.
+
+    Args:
+        data: Files, folders, globs or tables, as for `read_benchmarks`.
+        folder: The folder below which each problem type gets a selector folder.
+        config: The settings for every problem type.
+        force: Whether to train a type again whose data and settings have not changed.
+        progress: A function that is called with the share of the work that is done.
+        metadata: Entries of your own for each card.
+        jobs: How many types are trained at once, each in a process of its own. The default is one
+            for each core, if there are enough types.
+        prior: The data of another GPU or build. Each type takes its prior from there.
+        **options: The options of `read_benchmarks`; and `architecture`, `cu_count`, `device_names`
+            and `tensile_version`, as for `train`.
+
+    Returns:
+        What became of each problem type.
+
+    Raises:
+        InputError: The data cannot be read, or another run is writing to `folder`.
+
+    >>> import tempfile
+    >>> import mlp_select as ms
+    >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
+    >>> timings = ms.simulate(100, 4).to_frame()
+    >>> data = [timings.assign(types="bf16"), timings[:8].assign(types="fp16")]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     [result.status for result in ms.train_all(data, folder, config).results]
+    ['trained', 'too little data']
+    """
+    target, of_reading = split_options(options)
+    reading, folder = ReadOptions(**of_reading), Path(folder)
+    recipe = Recipe(config or Config(), Target(**target), Metadata(metadata))
     if jobs is not None and jobs < 1:
         raise InputError(f"{option('jobs')} must be at least 1, found {jobs}")
     check_place(folder, force=force)
-    workload = None if options.workload is None else read_workload(options.workload)
-    dataset = Dataset(data, options)
+    workload = None if reading.workload is None else read_workload(reading.workload)
+    dataset = Dataset(data, reading)
     if not (problems := dataset.problems()):
         raise dataset.no_measurements()
     for problem in problems:
@@ -324,7 +290,7 @@ def train_each(
 
     @cache
     def priors(space: Space) -> list[Benchmarks]:
-        return [] if old is None else read_priors(old, space, options)
+        return [] if prior is None else read_priors(prior, space, reading)
 
     @contextmanager
     def listing_failure(problem: Problem) -> Iterator[None]:
@@ -380,79 +346,3 @@ def train_each(
             if listed:
                 _write_summary(outcome)
     return outcome
-
-
-def train_all(
-    data: Data,
-    folder: PathLike,
-    config: Config | None = None,
-    *,
-    force: bool = False,
-    progress: Progress | None = None,
-    metadata: Mapping[str, object] | None = None,
-    unit: str | None = None,
-    problem_type: str | None = None,
-    gpu: str | None = None,
-    exclude: str | Paths = (),
-    solutions: Paths = (),
-    workload: PathLike | Frame | None = None,
-    library: PathLike | None = None,
-    kernel_columns: str | Sequence[str] = (),
-    triton_key: str | Sequence[str] = (),
-    architecture: str | None = None,
-    cu_count: int | None = None,
-    device_names: Sequence[str] | None = None,
-    tensile_version: str | None = None,
-    jobs: int | None = None,
-    dims: str | Sequence[str] = (),
-    pool: str | Sequence[str] = (),
-    prior: Data | None = None,
-) -> TrainedAll:
-    """Train a selector for each problem type in the data, as `mlp-select train --all` does.
-
-    A type that fails or has too little data is listed in the result, in `summary.json` and in
-    `index.html`, and does not stop the others. The arguments that are not listed here are those of
-    `read_benchmarks` and of `train`.
-
-    Args:
-        data: Files, folders, globs or tables, as for `read_benchmarks`.
-        folder: The folder below which each problem type gets a selector folder.
-        config: The settings for every problem type.
-        force: Whether to train a type again whose data and settings have not changed.
-        jobs: How many types are trained at once, each in a process of its own. The default is one
-            for each core, if there are enough types.
-        prior: The data of another GPU or build. Each type takes its prior from there.
-
-    Returns:
-        What became of each problem type.
-
-    Raises:
-        InputError: The data cannot be read, or another run is writing to `folder`.
-
-    >>> import tempfile
-    >>> import mlp_select as ms
-    >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
-    >>> timings = ms.simulate(100, 4).to_frame()
-    >>> data = [timings.assign(types="bf16"), timings[:8].assign(types="fp16")]
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     [result.status for result in ms.train_all(data, folder, config).results]
-    ['trained', 'too little data']
-    """
-    options = ReadOptions(
-        unit=unit,
-        problem_type=problem_type,
-        gpu=gpu,
-        exclude=exclude,
-        solutions=solutions,
-        workload=workload,
-        library=library,
-        kernel_columns=kernel_columns,
-        triton_key=triton_key,
-        dims=dims,
-        pool=pool,
-    )
-    target = Target(architecture, cu_count, device_names, tensile_version)
-    recipe = Recipe(config or Config(), target, Metadata(metadata))
-    return train_each(
-        data, Path(folder), options, recipe, force=force, progress=progress, jobs=jobs, old=prior
-    )

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.stats import quantile_test
 
 from mlp_select.data.timings import Pair, Stage, Timing
 from mlp_select.problems.kernel import Kernel, KernelKey
@@ -145,10 +146,8 @@ def median_interval(values: np.ndarray, estimate: float) -> tuple[float, float]:
     >>> median_interval(np.array([0.7, 1.1, 1.2, 1.2, 1.2, 1.2, 1.2, 1.2, 1.3, 1.9]), 1.2)
     (1.1, 1.3)
     """
-    count, ordered = len(values), sorted(values.tolist())
-    misses = 2 * np.cumsum([math.comb(count, i) for i in range(count)]) / 2**count
-    outside = max(int((misses <= 1 - CONFIDENCE).sum()) - 1, 0)
-    low, high = ordered[outside], ordered[-1 - outside]
+    interval = quantile_test(values).confidence_interval(CONFIDENCE)
+    low, high = np.where(np.isnan(interval), (values.min(), values.max()), interval).tolist()
     return min(low, estimate / _RESOLUTION), max(high, estimate * _RESOLUTION)
 
 

@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
 from mlp_select.data.benchmarks import UNTRIED, Benchmarks
+from mlp_select.data.formats.calls import read_named_calls
 from mlp_select.data.long_table import LongTable, pivot
 from mlp_select.data.notes import warn_about
+from mlp_select.data.read import read_for
+from mlp_select.data.sources import Data, ReadOptions
 from mlp_select.data.timings import Pair
 from mlp_select.errors import InputError, first_few, option
 from mlp_select.files.text import PathLike
@@ -21,6 +25,8 @@ from mlp_select.problems.kernel import Kernel, match
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
+from mlp_select.storage.loading import load
+from mlp_select.tuning.backends.command import read_kernels
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.candidates import Candidates, by_problem, candidates_for
 from mlp_select.tuning.policy import Batch
@@ -126,7 +132,7 @@ def suggest(
     return sizes[covering(points, demand, known, count)]
 
 
-def calls_in(file: PathLike, problem_type: str | None, problem: Problem) -> Workload:
+def _calls_in(file: PathLike, problem_type: str | None, problem: Problem) -> Workload:
     """Read a workload, and return its calls that may be of this problem type."""
     workload = read_workload(file, problem_type=problem_type)
     warn_about(workload.notes)
@@ -188,3 +194,71 @@ def suggest_pairs(
     batch = Batch(count, new, each, np.isnan(table.speed), wanted.called)
     cells = tuner_for(table, None, seed).ask_batch(table, batch, rng)
     return [Pair(as_size(table.sizes[row]), table.solutions[column]) for row, column in cells]
+
+
+def _selector_or_workload(path: Path, problem_type: str | None, gpu: str | None) -> Selector | None:
+    """Load a selector, or return None for a workload. For anything else, fail as `load` does."""
+    try:
+        return load(path, problem_type=problem_type, gpu=gpu)
+    except InputError as error:
+        try:
+            read_workload(path)
+        except InputError:
+            raise error from None
+    return None
+
+
+class Suggestions(NamedTuple):
+    """What to benchmark next: problems that are encoded for `space`, or else pairs."""
+
+    space: Space
+    sizes: np.ndarray | None = None
+    pairs: Sequence[Pair] = ()
+
+
+def suggest_from_files(
+    start: Path | None,
+    count: int,
+    *,
+    workload: Path | None = None,
+    kernels: Path | None = None,
+    data: Data | None = None,
+    dims: str | None = None,
+    problem_type: str | None = None,
+    gpu: str | None = None,
+) -> Suggestions:
+    """Do what `mlp-select suggest` does. `start` is a selector or, before there is one, a workload.
+
+    With `kernels` or the timings so far in `data`, it suggests pairs.
+    """
+    selector = None
+    if start is not None and not (dims and start.is_file()):
+        selector = _selector_or_workload(start, problem_type, gpu)
+    if selector is None:
+        workload = workload or start
+    named = selector.space if selector else dims
+    timed = read_for(None, data, dims=named, problem_type=problem_type, gpu=gpu) if data else None
+    known = timed or selector
+    space = known.space if known else GEMM
+
+    calls, listed = None, None  # A GEMM workload, and any other as encoded problems with counts.
+    if workload and (names := ReadOptions(dims=named).dimensions if space.is_gemm else space.names):
+        own, rows, counts = read_named_calls(workload, names)
+        space = space | own if known else own
+        listed = space.recode(rows, own), counts
+    elif workload:
+        problem = selector.problem if selector else timed.problem if timed else Problem()
+        calls = _calls_in(workload, problem_type, problem)
+        listed = (calls.sizes, calls.calls) if selector else None
+
+    if kernels or data:
+        listed_kernels = read_kernels(kernels) if kernels else ()
+        pairs = suggest_pairs(
+            count, timed=timed, kernels=listed_kernels, workload=calls or listed, space=space
+        )
+        return Suggestions(space, pairs=pairs)
+    candidates, weights = listed or (None, None)
+    if selector and candidates is not None:  # This names a category that the selector lacks.
+        candidates, space = selector.space.recode(candidates, space), selector.space
+    sizes = suggest(selector or calls or space, count, candidates=candidates, calls=weights)
+    return Suggestions(space, sizes)

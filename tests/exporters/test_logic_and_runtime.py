@@ -1,6 +1,7 @@
 import zlib
 from dataclasses import replace
 
+import exported
 import msgpack
 import numpy as np
 import pytest
@@ -206,3 +207,26 @@ def test_one_of_several_networks_is_chosen_by_problem_type(tmp_path):
     with pytest.raises(ms.InputError, match="holds 2 networks"):
         ms.load(path)
     assert ms.load(path, problem_type="TN").kernels == ("k1",)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["lib.yaml", "--to", "library"], ["library.yaml"]], ids=["by --to", "by name"]
+)
+def test_the_library_is_the_one_in_the_selectors_folder(cli, folder, tmp_path, arguments):
+    path = tmp_path / arguments[0]
+    result = cli("export", folder, "-o", path, *arguments[1:], "--json")
+    assert result.json["format"] == "library"
+    assert path.read_bytes() == (folder / "library.yaml").read_bytes()
+    sizes, plain = samples.random_sizes(50), ms.load(folder).replace(ranges=None)
+    assert ms.load(path).logits(sizes).tolist() == plain.logits(sizes).tolist()
+    assert "exists already" in cli("export", folder, "-o", path, *arguments[1:]).err
+
+
+def test_a_library_says_what_it_leaves_out_and_is_offered_where_a_logic_file_fails(cli, tmp_path):
+    ms.save(samples.with_ranges(samples.random_selector()), folder := tmp_path / "selector")
+    refusal = cli("export", folder, "-o", tmp_path / "lib.yaml")
+    assert refusal.code == 2 and "--to 'library'" in refusal.err and "library.yaml" in refusal.err
+    assert "size ranges" in cli("export", folder, "-o", tmp_path / "x", "--to", "library").err
+    with pytest.raises(ms.InputError, match="needs a selector of GEMM sizes"):
+        ms.export(exported.named(), tmp_path / "named.yaml", to="library")
+    assert not (tmp_path / "named.yaml").exists()

@@ -72,15 +72,18 @@ def test_a_prior_helps_as_far_as_the_timings_bear_it_out_and_is_not_stored(two_g
     winners = replace(prior, speed=np.where(prior.efficiency == 1, 1, np.nan), kind="winners")
     shuffled = replace(prior, speed=np.roll(prior.speed, 5, axis=1))
     config = TINY.replace(max_macs=7000)
-    selectors = [ms.fit(few, config, prior=x) for x in (None, prior, winners, shuffled)]
-    cold, warm, from_winners, misled = (
-        ms.evaluate(x, unseen, baselines=False).efficiency.mean() for x in selectors
-    )
+
+    def score(prior):  # With twelve sizes, one seed's score is off by up to 0.03.
+        selectors = (ms.fit(few, config.replace(seed=seed), prior=prior) for seed in range(3))
+        return np.mean([ms.evaluate(x, unseen, baselines=False).efficiency for x in selectors])
+
+    cold, warm, from_winners, misled = map(score, (None, prior, winners, shuffled))
     assert warm > cold + 0.04
     assert from_winners > cold
     assert misled > cold - 0.02
-    stored = unpack_timings(selectors[1].provenance.packed_timings).benchmarks
-    assert len(selectors[1].provenance.sizes) == 12
+    provenance = ms.fit(few, config, prior=prior).provenance
+    stored = unpack_timings(provenance.packed_timings).benchmarks
+    assert len(provenance.sizes) == 12
     assert np.array_equal(stored.speed, few.speed)
 
 

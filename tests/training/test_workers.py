@@ -8,13 +8,13 @@ import pytest
 
 import mlp_select as ms
 from mlp_select.errors import naming_flags, option
-from mlp_select.training.train_all import in_workers, worker_count
+from mlp_select.training.workers import in_workers, worker_count
 
 WAITING = """
 import signal, time
 # A background job inherits an ignored SIGINT, which a terminal's program does not.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-from mlp_select.training.train_all import in_workers
+from mlp_select.training.workers import in_workers
 try:
     for _ in in_workers(time.sleep, [1, 1, 600, 600], 2):
         print("one is done", flush=True)

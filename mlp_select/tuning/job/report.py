@@ -7,10 +7,11 @@ from typing import Any
 
 from mlp_select.errors import first_few
 from mlp_select.evaluation.templates import render
+from mlp_select.files.table import Table
 from mlp_select.limits import MIB
 
-HEADER = ("problem type", "sizes", "count", "before", "after", "speed-up", "95% interval", "worst")
-KEY = (
+_HEADER = ("problem type", "sizes", "count", "before", "after", "speed-up", "95% interval", "worst")
+_KEY = (
     "Before and after are total times of kernels alone, not those of a whole model. A timed size "
     "counts as often as the workload calls it. Unseen sizes were never timed before the selector "
     "was done, and their speed-up is the geometric mean"
@@ -112,13 +113,18 @@ def coverage(result: Mapping[str, Any]) -> str:
     return f"The workload has {own['sizes']:,} sizes: {', '.join(parts)}."
 
 
-def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+def _summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
     for problem in result["problems"]:
         for name in ("timed", "unseen"):
             if own := problem[name]:
                 times = duration(own["before_us"]), duration(own["after_us"])
                 ratios = f"{own['speedup']:.2f}", span(own.get("interval")), f"{own['worst']:.2f}"
                 yield problem["problem_type"], name, f"{own['sizes']:,}", *times, *ratios
+
+
+def summary_table(result: Mapping[str, Any]) -> Table:
+    """Return the times before and after tuning, for each problem type."""
+    return Table(_HEADER, list(_summary_rows(result)), left=(0, 1), footer=_KEY)
 
 
 def _kernel(entry: Mapping[str, Any]) -> str:
@@ -211,8 +217,6 @@ def render_tuning(result: Mapping[str, Any]) -> str:
         coverage=coverage(result),
         settings=settings_line(result),
         charts=shape_charts(result),
-        header=HEADER,
-        rows=list(summary_rows(result)),
-        key=KEY,
+        summary=summary_table(result),
         remarks=list(remarks(result)),
     )

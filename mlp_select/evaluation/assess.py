@@ -7,36 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.sources import ReadOptions
+from mlp_select.data.read import read_for
+from mlp_select.data.sources import Data
 from mlp_select.errors import InputError, option, within
 from mlp_select.evaluation.comparison import Comparison, compare
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.scores import Evaluation
-from mlp_select.files.text import PathLike
-from mlp_select.model.selector import Picker, Selector
+from mlp_select.files.atomic import check_file, write_file
+from mlp_select.model.selector import Selector
 from mlp_select.storage.folder import is_selector_folder
 from mlp_select.storage.library import Library
-from mlp_select.storage.loading import load, load_for
+from mlp_select.storage.loading import load_for
 
 log = logging.getLogger(__name__)
 
 WORST_SIZES = 5
-
-
-@dataclass(frozen=True)
-class EvaluateOptions:
-    """What `evaluate` is asked for beside the scores."""
-
-    folds: int | None = None  # With folds, the selector's config is cross-validated instead.
-    against: Selector | PathLike | None = None
-    max_slowdown: float | None = None  # Any size may lose this share of its speed.
-
-    def __post_init__(self) -> None:
-        if self.max_slowdown is not None and (self.against is None or not self.max_slowdown < 1):
-            raise InputError(
-                f"{option('max_slowdown')} needs {option('against')}, "
-                "and a share below 1, such as 0.05"
-            )
 
 
 @dataclass(frozen=True)
@@ -91,49 +76,63 @@ def _cross_validated(
     return replace(evaluation, method=evaluation.method + other)
 
 
-def with_dimensions_of(selector: Picker, options: ReadOptions) -> ReadOptions:
-    """Return options that read a table by the selector's dimensions, unless others are stated."""
-    if options.dims or selector.space.is_gemm:
-        return options
-    return replace(options, dims=selector.space.names)
-
-
-def load_with_data(
-    path: Path, options: ReadOptions, read: Callable[[ReadOptions], Benchmarks]
+def _load_with_data(
+    path: Path, data: Data, **reading: Any
 ) -> tuple[Selector | Library, Benchmarks]:
     """Load a selector and read its data. Among several problem types, the data chooses."""
+    choice: dict[str, Any] = {name: reading.get(name) for name in ("problem_type", "gpu")}
     if not path.is_dir() or is_selector_folder(path):
-        selector = load(path, problem_type=options.problem_type, gpu=options.gpu)
-        return selector, read(with_dimensions_of(selector, options))
-    benchmarks = read(options)
-    like = benchmarks.problem
-    return load_for(path, like, problem_type=options.problem_type, gpu=options.gpu), benchmarks
+        selector = load_for(path, None, **choice)
+        return selector, read_for(selector, data, **reading)
+    benchmarks = read_for(None, data, **reading)
+    return load_for(path, benchmarks.problem, **choice), benchmarks
 
 
 def assess(
-    selector: Selector | Library,
-    benchmarks: Benchmarks,
-    options: EvaluateOptions,
+    path: Path,
+    data: Data,
+    *,
+    folds: int | None = None,
+    against: Path | None = None,
+    max_slowdown: float | None = None,
+    report: Path | None = None,
+    force: bool = False,
     progress: Callable[[float], None] | None = None,
+    **reading: Any,
 ) -> Assessment:
-    """Do what `mlp-select evaluate` does. Only cross-validation reports progress."""
-    comparison = compare(selector, options.against, benchmarks) if options.against else None
-    if options.max_slowdown is not None and benchmarks.kind == "winners":
+    """Do what `mlp-select evaluate` does, for the selector or the library at `path`.
+
+    With `folds`, the selector's config is cross-validated instead, and only that reports progress.
+    Any size may lose the share `max_slowdown` of the speed that it has with the picks of `against`.
+    """
+    if max_slowdown is not None and (against is None or not max_slowdown < 1):
+        raise InputError(
+            f"{option('max_slowdown')} needs {option('against')}, and a share below 1, such as 0.05"
+        )
+    if report:
+        check_file(report, force=force)
+    selector, benchmarks = _load_with_data(path, data, **reading)
+    comparison = compare(selector, against, benchmarks) if against else None
+    if max_slowdown is not None and benchmarks.kind == "winners":
         log.warning(
             "the data has only winners, so %s has no speeds to check", option("max_slowdown")
         )
+
     if isinstance(selector, Library):
-        if options.folds:
+        if folds:
             raise InputError(
                 f"{selector.place} was not trained, so {option('folds')} does not apply"
             )
         evaluation = evaluate(selector.named_as(benchmarks.solutions), benchmarks)
-    elif options.folds:
-        evaluation = _cross_validated(selector, benchmarks, options.folds, progress)
+    elif folds:
+        evaluation = _cross_validated(selector, benchmarks, folds, progress)
     else:
         evaluation = evaluate(selector, benchmarks)
         if not len(selector.provenance.sizes):
             log.warning("the selector has no card, so the sizes that it was trained on are unknown")
-    limit = options.max_slowdown
-    too_slow = comparison is not None and limit is not None and comparison.worst_slowdown > limit
-    return Assessment(evaluation, comparison, not too_slow)
+    if report:
+        from mlp_select.evaluation.report import render_report  # It loads matplotlib.
+
+        write_file(report, render_report(selector, evaluation).encode(), force=force)
+    passed = comparison is None or max_slowdown is None or comparison.worst_slowdown <= max_slowdown
+    return Assessment(evaluation, comparison, passed)
