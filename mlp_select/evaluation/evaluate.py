@@ -30,17 +30,24 @@ from mlp_select.storage.library import Library
 _OTHER_CATEGORY = 100  # In octaves: a neighbour of another category is the very last resort.
 
 
+def _points(table: Benchmarks) -> np.ndarray:
+    """Return problems as points for the nearest-neighbour baseline.
+
+    On a grid of powers of two, `Space.points` leaves ties between the smaller and the larger
+    neighbour. These points take the larger, which makes the baseline stronger.
+    """
+    if table.space.is_gemm:
+        return table.space.points(table.sizes)
+    return np.where(table.space.is_number, np.log2(1.0 + table.sizes), _OTHER_CATEGORY * table.sizes)
+
+
 def baseline_outcomes(train: Benchmarks, test: Benchmarks) -> dict[str, Outcomes]:
     """Let each baseline learn from `train` and pick for `test`, which has the same kernels."""
-
-    def points(table: Benchmarks) -> np.ndarray:
-        return table.space.points(table.sizes, category_octaves=_OTHER_CATEGORY)
-
     efficiency, weights = efficiency_table(train, np.arange(len(train.solutions)))
-    winner, neighbours = train.winners, KDTree(points(train))
+    winner, neighbours = train.winners, KDTree(_points(train))
     picks = {
         "best_single": np.full(len(test.sizes), (weights @ efficiency).argmax()),
-        "nearest": winner[neighbours.query(points(test))[1]],
+        "nearest": winner[neighbours.query(_points(test))[1]],
     }
     if train.space.is_gemm:
         picks["gridbased"] = gridbased_picks(train.sizes, winner, train.solutions, test.sizes)

@@ -249,15 +249,13 @@ class Space:
         flags = [rows[:, [i]] == np.arange(len(x.categories)) for i, x in dimensions]
         return np.hstack(flags, dtype=np.float32)
 
-    def points(self, rows: np.ndarray, *, category_octaves: float = 1) -> np.ndarray:
+    def points(self, rows: np.ndarray) -> np.ndarray:
         """Return problems as points `[rows, n]`, whose distances are in octaves.
-
-        `category_octaves` says about how far apart two values of a category are.
 
         >>> GEMM.points(np.array([[1024, 2, 1, 4]])).tolist()
         [[10.0, 1.0, 0.0, 2.0]]
         """
-        return np.hstack([self.log_numbers(rows), category_octaves * self.category_flags(rows)])
+        return np.hstack([self.log_numbers(rows), self.category_flags(rows)])
 
     def aligned_points(self, rows: np.ndarray) -> np.ndarray:
         """Return `points` that also tell alignments apart. An octave of alignment counts half.

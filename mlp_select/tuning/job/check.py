@@ -14,7 +14,6 @@ from mlp_select.files.text import PathLike
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import GEMM
 from mlp_select.rocm.stock.folder import read_manifest
-from mlp_select.tuning.backends.choose import choose_backend
 from mlp_select.tuning.backends.options import TIMED_WITH
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import as_workload
@@ -22,7 +21,7 @@ from mlp_select.tuning.job.budget import Pace
 from mlp_select.tuning.job.campaigns import named_by, start_campaigns
 from mlp_select.tuning.job.folder import LIBRARY, PROGRESS, BudgetLog, checked_calls
 from mlp_select.tuning.job.measuring import Stopwatch, rows_of
-from mlp_select.tuning.job.options import read_request, workspace_made_for
+from mlp_select.tuning.job.options import choose_backend, read_request, workspace_made_for
 from mlp_select.tuning.job.result import TunedType, TunedWorkload, with_untimed
 from mlp_select.tuning.paired import Compared
 from mlp_select.tuning.timings_file import TimingsFile

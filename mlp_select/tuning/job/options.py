@@ -19,6 +19,9 @@ from mlp_select.problems.space import Space
 from mlp_select.problems.workspace import PYTORCH_WORKSPACE, as_bytes
 from mlp_select.rocm.stock.folder import read_manifest
 from mlp_select.training.config import Config, load_config
+from mlp_select.tuning.backends.backend import Backend
+from mlp_select.tuning.backends.command import CommandBackend
+from mlp_select.tuning.backends.hipblaslt.backend import HipblasltBackend
 from mlp_select.tuning.backends.options import BackendOptions
 from mlp_select.tuning.candidates import CalledSize, Calls, by_problem
 from mlp_select.tuning.job.budget import operands
@@ -135,3 +138,8 @@ def workspace_made_for(library: Path) -> int | None:
     """Return the workspace that a deployed library was made for, or None if there is none."""
     manifest = read_manifest(library)
     return manifest and manifest.details.get("workspace")
+
+
+def choose_backend(options: BackendOptions) -> Backend:
+    """Return the backend that `options` ask for. This starts no program."""
+    return HipblasltBackend(options) if options.command is None else CommandBackend(options)

@@ -19,7 +19,6 @@ from mlp_select.problems.workspace import PYTORCH_WORKSPACE
 from mlp_select.storage.folder import save
 from mlp_select.training.priors import prior_for, read_priors
 from mlp_select.tuning.backends.backend import Backend
-from mlp_select.tuning.backends.choose import choose_backend
 from mlp_select.tuning.backends.recovery import refuted
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import Calls, candidates_for
@@ -48,7 +47,12 @@ from mlp_select.tuning.job.folder import (
     opened,
     store_calls,
 )
-from mlp_select.tuning.job.options import TuneOptions, read_request, workspace_made_for
+from mlp_select.tuning.job.options import (
+    TuneOptions,
+    choose_backend,
+    read_request,
+    workspace_made_for,
+)
 from mlp_select.tuning.job.report import render_tuning
 from mlp_select.tuning.job.result import TunedType, TunedWorkload, with_untimed
 from mlp_select.tuning.verify import unsound, without_verdict
