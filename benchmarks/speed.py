@@ -33,8 +33,8 @@ from common import (
 import mlp_select as ms
 from mlp_select.data.formats.reader import named_kernel
 from mlp_select.exporters.c_header import encode_c
-from mlp_select.model.jax_forward import sparse_blocks
-from mlp_select.model.sparsity import without_unused_units
+from mlp_select.model.network import without_unused_units
+from mlp_select.model.pick_jax import sparse_blocks
 from mlp_select.rocm.logic_file import read_logic
 
 BUDGETS = (7_000, 30_000, 100_000)

@@ -7,8 +7,8 @@ from samples import constant_node, random_selector, random_sizes, with_ranges
 
 import mlp_select as ms
 from mlp_select.model.network import Block, Layer
-from mlp_select.problems.dimensions import Dimension
 from mlp_select.problems.predicates import Rule
+from mlp_select.problems.space import Dimension
 from mlp_select.rocm.mlp_classification import decode_node
 
 TOP = 2**31 - 1

@@ -12,7 +12,7 @@ from mlp_select.cli import flags, output
 
 if TYPE_CHECKING:
     from mlp_select.evaluation.assess import Assessment
-    from mlp_select.evaluation.comparison import Comparison
+    from mlp_select.evaluation.evaluate import Comparison
 
 log = logging.getLogger(__name__)
 

@@ -54,9 +54,8 @@ def workload(
     """List the GEMMs of logs, traces or a model's config, by their share of the work."""
     from mlp_select.data.notes import warn_about
     from mlp_select.errors import InputError
-    from mlp_select.workloads.summary import heaviest_first, summary_of
     from mlp_select.workloads.tokens import MOST_DECODE_TOKENS, decode_advice
-    from mlp_select.workloads.workload import read_workload
+    from mlp_select.workloads.workload import heaviest_first, read_workload, summary_of
     from mlp_select.workloads.workload_file import plain_csv, write_workload
 
     if csv and (json or path):

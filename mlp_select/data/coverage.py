@@ -7,8 +7,8 @@ import numpy as np
 from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.problems.predicates import can_run_table
 
-# A kernel is kept if it adds this much mean efficiency, or this much on a single problem.
-_LEAST_MEAN_GAIN, _LEAST_SIZE_GAIN = 1e-4, 0.05
+_LEAST_MEAN_GAIN = 1e-4  # A kernel is kept if it adds this much mean efficiency.
+_LEAST_SIZE_GAIN = 0.05  # It is also kept if it adds this much on a single problem.
 _MOST_CELLS = 20_000_000  # A larger table is thinned to this many cells, to bound the memory.
 _MOST_FOR_SWAPS = 32  # With more kernels than this, swapping one gains next to nothing.
 

@@ -22,7 +22,8 @@ _LEAST_GAIN = 0.005
 _STANDARD_ERRORS = 3
 # Without that evidence, pooling must lose more efficiency than noise does. In simulations with ten
 # equal kernels, noise of 2% lost under 0.03, and noise of 8% lost under 0.1.
-_SMALL_LOSS, _LARGE_LOSS = 0.03, 0.1
+_SMALL_LOSS = 0.03
+_LARGE_LOSS = 0.1
 _SIZES_FOR_NEIGHBOURS = 10  # With fewer sizes the first test is blind, so the small loss counts.
 _OTHER_WORK = 1.5  # So it does if the value changes the best time by this factor.
 

@@ -16,9 +16,8 @@ from mlp_select.data.formats.detect import read_files, read_frames, read_solutio
 from mlp_select.data.formats.reader import Contents
 from mlp_select.data.library import with_library
 from mlp_select.data.long_table import LongTable
-from mlp_select.data.merge import group, in_one_space, merge
+from mlp_select.data.merge import group, in_one_space, merge, split_by_precision
 from mlp_select.data.notes import Note, note, warn_about
-from mlp_select.data.precision import split_by_precision
 from mlp_select.data.simulation import simulated_table
 from mlp_select.data.sources import (
     Data,

@@ -14,8 +14,7 @@ from mlp_select.data.formats.units import UNITS
 from mlp_select.data.timings import is_set_aside
 from mlp_select.errors import InputError, first_few, names_flags, option, within
 from mlp_select.files.text import PathLike, ending, key, plain_path
-from mlp_select.problems.dimensions import Dimension
-from mlp_select.problems.space import Space
+from mlp_select.problems.space import Dimension, Space
 
 log = logging.getLogger(__name__)
 

@@ -30,12 +30,10 @@ from mlp_select.files.text import (
     plain_spaces,
     text_cell,
 )
-from mlp_select.problems.dimensions import Dimension, Value
-from mlp_select.problems.kernel import Kernel, launched
+from mlp_select.problems.kernel import Kernel, launched, parse_settings
 from mlp_select.problems.problem_type import Device, Problem
-from mlp_select.problems.settings import parse_settings
 from mlp_select.problems.sizes import INT64_MAX
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Dimension, Space, Value
 
 # A stage says why a timing was taken:
 #   stock      the library's own pick, before any tuning;
@@ -87,7 +85,9 @@ class Timing(NamedTuple):
 Runner = Callable[[Sequence[Pair], Stage], Generator[Timing, None, None]]
 
 
-TIMINGS, WORKLOAD, SELECTORS = "timings.csv", "workload.csv", "selectors"
+TIMINGS = "timings.csv"
+WORKLOAD = "workload.csv"
+SELECTORS = "selectors"
 
 # A `Tuner` names its files with twelve hexadecimal digits, so those never match.
 _NUMBERED = re.compile(r"(?:timings|workload)-[1-9]\d{0,5}\.csv|selectors-[1-9]\d{0,5}")

@@ -10,8 +10,7 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.read import read_for
 from mlp_select.data.sources import Data
 from mlp_select.errors import InputError, option, within
-from mlp_select.evaluation.comparison import Comparison, compare
-from mlp_select.evaluation.evaluate import evaluate
+from mlp_select.evaluation.evaluate import Comparison, compare, evaluate
 from mlp_select.evaluation.scores import Evaluation
 from mlp_select.files.atomic import check_file, write_file
 from mlp_select.model.selector import Selector

@@ -28,7 +28,7 @@ from mlp_select.model.selector import Selector
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.space import Space
 from mlp_select.problems.workspace import BENCH_WORKSPACE
-from mlp_select.rocm.logic_writer import export_errors
+from mlp_select.rocm.logic_file import export_errors
 from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.rocm.stock.folder import (
     StockLibrary,

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlp_select.data.formats.calls import parse_size
 from mlp_select.errors import InputError, option, quote
-from mlp_select.model.pick_rule import NONE
+from mlp_select.model.pick import NONE
 from mlp_select.model.selector import Selector, logit_positions
 from mlp_select.problems.predicates import can_run, passes
 from mlp_select.problems.problem_type import Problem

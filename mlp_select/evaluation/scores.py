@@ -9,7 +9,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, Rows, efficiency_of
 from mlp_select.errors import InputError, first_few, option
-from mlp_select.model.pick_rule import NONE
+from mlp_select.model.pick import NONE
 from mlp_select.model.selector import Picker, Selector, logit_positions
 from mlp_select.problems.kernel import Kernel, match
 from mlp_select.problems.predicates import ANY_SIZE, can_run_table
@@ -225,7 +225,9 @@ def share_past_clamp(sizes: np.ndarray, space: Space = GEMM) -> float:
     return float((clamp(sizes) != sizes).any(axis=1).mean()) if space.is_gemm else 0.0
 
 
-SELECTOR, PLAIN, LIBRARY_DEFAULT = "selector", "without_ranges", "library_default"
+SELECTOR = "selector"
+PLAIN = "without_ranges"
+LIBRARY_DEFAULT = "library_default"
 TITLES = {
     SELECTOR: "this selector",
     PLAIN: "without size ranges",

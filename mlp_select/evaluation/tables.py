@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.evaluation.comparison import Comparison
+from mlp_select.evaluation.evaluate import Comparison
 from mlp_select.evaluation.scores import LIBRARY_DEFAULT, PLAIN, SELECTOR, TITLES, Evaluation, Score
 from mlp_select.files.table import Table
 from mlp_select.model.selector import Selector
-from mlp_select.problems.dimensions import Value
-from mlp_select.problems.space import Space
+from mlp_select.problems.space import Space, Value
 from mlp_select.storage.library import Library
 
 _FIGURES = {

@@ -12,10 +12,9 @@ import numpy as np
 
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.portable import portable
-from mlp_select.model.network import Layer, Network, Ranges
-from mlp_select.model.pick_rule import runtime_order
+from mlp_select.model.network import Layer, Network, Ranges, joined
+from mlp_select.model.pick import runtime_order
 from mlp_select.model.selector import Selector
-from mlp_select.model.sparsity import joined
 from mlp_select.problems.predicates import Rule
 from mlp_select.problems.sizes import CLAMP
 

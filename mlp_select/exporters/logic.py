@@ -12,8 +12,7 @@ from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_gemm
 from mlp_select.problems.kernel import Kernel, match
-from mlp_select.rocm.logic_file import Target
-from mlp_select.rocm.logic_writer import encode_logic, export_warnings
+from mlp_select.rocm.logic_file import Target, encode_logic, export_warnings
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from mlp_select import __version__
 from mlp_select.errors import InputError
 from mlp_select.exporters.portable import portable
 from mlp_select.model.network import forward
-from mlp_select.model.pick_rule import NONE, pick_positions, runtime_order
+from mlp_select.model.pick import NONE, pick_positions, runtime_order
 from mlp_select.model.selector import Selector
 from mlp_select.problems.predicates import ANY_SIZE, passes, stack
 from mlp_select.problems.sizes import INT32_MAX

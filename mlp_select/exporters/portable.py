@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.model.network import Network, Ranges
+from mlp_select.model.network import Network, Ranges, without_unused_units
 from mlp_select.model.selector import Selector
-from mlp_select.model.sparsity import without_unused_units
 from mlp_select.problems.predicates import ANY_SIZE, Rule
 from mlp_select.storage.folder import network_to_write
 

@@ -13,12 +13,11 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.model.pick_rule import NONE
+from mlp_select.model.pick import NONE
 from mlp_select.model.selector import Selector, logit_positions, require_network
-from mlp_select.problems.dimensions import Dimension, Value
-from mlp_select.problems.kernel import Kernel
-from mlp_select.problems.settings import shape_of
+from mlp_select.problems.kernel import Kernel, shape_of
 from mlp_select.problems.sizes import INT32_MAX
+from mlp_select.problems.space import Dimension, Value
 
 DTYPES = "dtypes"  # The name of the dimension that holds the types of all tensor arguments.
 

@@ -1,6 +1,6 @@
-"""Work out the entries of vLLM's tuned files from a selector for its fused experts kernel.
+"""Write the tuned files of vLLM's fused experts kernel from a selector.
 
-Write a folder of tuned files for vLLM's fused experts kernel, keeping what it already holds.
+What the folder already holds is kept.
 """
 
 import itertools

@@ -41,7 +41,9 @@ def exclusive(folder: Path, name: str = "") -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # These are Linux's constants for `renameat2`.
+# These are Linux's constants for `renameat2`.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 class CopyOf(NamedTuple):

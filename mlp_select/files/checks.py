@@ -1,6 +1,6 @@
 """Plain checks of a parsed document, for the files that a pick has to read.
 
-pydantic checks configs (`schema.py`), but importing it takes longer than loading a selector.
+pydantic checks the settings of a fit, but importing it takes longer than loading a selector.
 A check takes a value and its key path. It gives the value back in the form that we keep, or raises
 an `InputError` with the path, what was expected and what was found.
 """

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from mlp_select.errors import InputError, option, quote
 from mlp_select.model.metadata import Metadata
 from mlp_select.model.network import Network, Ranges
-from mlp_select.model.numpy_pick import NumpyPicker, encode_arguments
-from mlp_select.model.pick_rule import NONE, Choices, choices_of
+from mlp_select.model.pick import NONE, Choices, NumpyPicker, choices_of, encode_arguments
 from mlp_select.model.pytrees import Pytree, is_traced
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     import jax
     from numpy.typing import ArrayLike
 
-    from mlp_select.model.jax_pick import JaxPicker
+    from mlp_select.model.pick_jax import JaxPicker
 
 
 @dataclass(frozen=True)
@@ -368,7 +367,7 @@ class Selector(Pytree):
 
     @cached_property
     def _in_jax(self) -> JaxPicker:
-        from mlp_select.model.jax_pick import JaxPicker
+        from mlp_select.model.pick_jax import JaxPicker
 
         return JaxPicker(self.network, self.space, self.ranges, self._choices)
 

@@ -8,6 +8,7 @@ from mlp_select.errors import InputError
 Size = tuple[int, int, int, int]
 
 DIMENSIONS = ("M", "N", "batch", "K")
+M, N, BATCH, K = range(4)  # These are their positions in a size.
 CLAMP: Size = (16384, 16384, 32, 16384)  # Tensile cuts each dimension to this for its network.
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1

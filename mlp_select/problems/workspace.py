@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from mlp_select.errors import InputError, option, quote
 from mlp_select.limits import MIB
+from mlp_select.problems.kernel import KernelShape
 from mlp_select.problems.predicates import Number
-from mlp_select.problems.settings import KernelShape
 
 LEAST_WORKSPACE = 32 * MIB  # This is the least that common callers give, such as older PyTorch.
 PYTORCH_WORKSPACE = 76 * MIB  # PyTorch gives hipBLASLt this much by default.

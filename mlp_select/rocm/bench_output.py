@@ -1,8 +1,6 @@
-"""The columns of hipblaslt-bench's output, which the tuning and override files share.
+"""Parse the output of `hipblaslt-bench` into one record a row, with its build and its GPU.
 
-The lines with which `hipblaslt-bench` names its build and its GPU.
-
-Parse the output of `hipblaslt-bench`, or hipBLASLt's tuning file, into one record a row.
+hipBLASLt's tuning file and override file have the same columns.
 """
 
 import math

@@ -1,12 +1,8 @@
-"""One GEMM call of a program.
+"""One GEMM call of a program, and the three ways in which it is written.
 
-The arguments of one hipBLASLt call: the size and problem that they state, and the reverse.
-
-Arguments are text, by their names in lower case, as `hipblaslt-bench` takes them.
-
-A call's problem type as a few words, such as `TN bf16 bias`, and the way back.
-
-A call as an entry of the list that `hipblaslt-bench --yaml` takes.
+Its arguments are text, by their names in lower case, as `hipblaslt-bench` takes them. The list that
+`hipblaslt-bench --yaml` takes has an entry for each call. A call's problem type is also written as
+a few words, such as `TN bf16 bias`.
 """
 
 import re

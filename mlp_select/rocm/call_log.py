@@ -1,10 +1,9 @@
-"""Read the `[Trace]` lines that hipBLASLt logs with mask 2, or from log level 2 up.
-
-They describe each matrix, but name neither the scale modes nor the solution that ran.
-
-Read hipBLASLt's call logs and profiles, and benchmark commands that people write.
+"""Read hipBLASLt's call logs and profiles, and benchmark commands that people write.
 
 No line is ever run. Profiles look like YAML, but real ones are not valid, so patterns read them.
+
+hipBLASLt logs `[Trace]` lines with mask 2, or from log level 2 up. They describe each matrix, but
+name neither the scale modes nor the solution that ran.
 """
 
 import re

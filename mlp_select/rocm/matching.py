@@ -1,6 +1,6 @@
-"""Tensile's GridBased rule, which gives a size the kernel of a nearby row in a table.
+"""How Tensile's tables of sizes pick, in a built library or in a logic file.
 
-How Tensile's tables of sizes pick, in a built library or in a logic file.
+A table answers a size that it lists, or gives a size the kernel of a nearby row.
 """
 
 from bisect import bisect_left

@@ -1,13 +1,10 @@
-"""Convert weights between Flax's `[in, out]` matrices and the file's flat, row-major `[out, in]`.
+"""Convert between a selector and the `MLPClassification` node of a Tensile library.
 
-The index functions define the layout for one entry, and the tests compare the others with them.
+Flax holds a layer's weights as an `[in, out]` matrix, and the file as a flat, row-major
+`[out, in]`.
 
-List every fault of an `MLPClassification` node, each with its key path.
-
-This covers what Tensile's reader refuses, and also what it accepts only to crash or to pick
-nonsense later.
-
-Convert between a selector and the `MLPClassification` node of a Tensile library.
+A node is checked before it is used, and each fault is listed with its key path. The check covers
+what Tensile's reader refuses, and also what it accepts only to crash or to pick nonsense later.
 """
 
 from collections import Counter
@@ -25,24 +22,9 @@ from mlp_select.problems.sizes import INT32_MAX
 from mlp_select.problems.space import FEATURES
 
 
-def flat_index(row: int, column: int, inputs: int) -> int:
-    """Return where `kernel[row, column]` is in the file's `weight`."""
-    return column * inputs + row
-
-
-def kernel_index(flat: int, inputs: int) -> tuple[int, int]:
-    """Return where `weight[flat]` is in the weight matrix."""
-    return flat % inputs, flat // inputs
-
-
 def kernel_shape(weights: int, biases: int) -> tuple[int, int]:
     """Return `(in, out)` from the lengths of `weight` and `bias`. The file stores no shape."""
     return weights // biases, biases
-
-
-def file_lengths(shape: tuple[int, int]) -> tuple[int, int]:
-    """Return the lengths of `weight` and `bias` for a matrix of this shape."""
-    return shape[0] * shape[1], shape[1]
 
 
 def encode_vector(values: Array) -> list[float]:

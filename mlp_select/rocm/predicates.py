@@ -1,8 +1,6 @@
-"""Predicate trees, as built library files hold them.
+"""Tensile's predicate trees, and the `Rule` that those about sizes amount to.
 
-Turn Tensile's size predicates into a `Rule`.
-
-This is the one interpretation of those predicates. `parameters.py` derives them from a solution's
+This is the one interpretation of the size predicates. `solutions.py` derives them from a solution's
 parameters, and a built library holds them. Operands are taken to be packed, and beta not to be 0.
 """
 
@@ -14,7 +12,7 @@ from typing import Any
 
 from mlp_select.errors import InputError
 from mlp_select.problems.predicates import ANY_SIZE, Rule
-from mlp_select.problems.sizes import INT32_MAX
+from mlp_select.problems.sizes import BATCH, INT32_MAX, K, M, N
 from mlp_select.rocm.types import Operands
 
 Predicate = Mapping[str, Any]  # It has the key `type`, and may have `index` and `value`.
@@ -46,7 +44,6 @@ def problem_terms(solution: Mapping[str, Any]) -> Iterator[Predicate]:
     return terms(solution.get("problemPredicate", ALWAYS))
 
 
-M, N, BATCH, K = range(4)
 BY_INDEX = ("SizeEqual", "SizeMultiple", "SizeGreaterThan", "SizeLessThan")
 
 # These limits are fixed in TensileLite's source.

@@ -1,6 +1,6 @@
-"""The size predicates that Tensile's build would derive from a solution's parameters.
+"""Make kernels of Tensile's solution mappings, and read the solutions file of a benchmark.
 
-Make kernels of Tensile's solution mappings, and read the solutions file of a benchmark.
+A kernel gets the size predicates that Tensile's build would derive from its parameters.
 """
 
 import hashlib
@@ -15,12 +15,11 @@ from typing import Any
 from mlp_select import limits
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.yaml_files import Aliases, parse_yaml
-from mlp_select.problems.kernel import Kernel, Source
+from mlp_select.problems.kernel import Kernel, Source, shape_of
 from mlp_select.problems.predicates import Rule
 from mlp_select.problems.problem_type import Device, Problem
-from mlp_select.problems.settings import shape_of
-from mlp_select.problems.sizes import INT32_MAX
-from mlp_select.rocm.predicates import BY_INDEX, K, M, N, SizeTest, rule_of
+from mlp_select.problems.sizes import INT32_MAX, M, N
+from mlp_select.rocm.predicates import BY_INDEX, K, SizeTest, rule_of
 from mlp_select.rocm.types import Operands, built_problem, name_prefix, operands, problem_of_prefix
 
 

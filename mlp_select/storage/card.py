@@ -1,8 +1,7 @@
-"""The keys of `card.yaml`, and what each may hold. docs/formats.md says what they mean.
+"""`card.yaml`, which holds everything about a selector but its network.
 
-The checks are those of `files/checks.py`. With pydantic, `load` would take two thirds longer.
-
-`card.yaml`, which holds everything about a selector but its network.
+docs/formats.md says what its keys mean. They are checked with `files/checks.py`, since `load` would
+take two thirds longer with pydantic.
 """
 
 import base64
@@ -32,13 +31,11 @@ from mlp_select.files.yaml_files import dump_yaml, plain_scalar
 from mlp_select.model.metadata import Metadata, check_metadata
 from mlp_select.model.network import Box, Network, Ranges
 from mlp_select.model.selector import Provenance, Selector, pack_sizes
-from mlp_select.problems.dimensions import Dimension
-from mlp_select.problems.kernel import Kernel, Source
+from mlp_select.problems.kernel import Kernel, KernelShape, Source, parse_settings
 from mlp_select.problems.predicates import ANY_SIZE, Rule
 from mlp_select.problems.problem_type import Device, Problem
-from mlp_select.problems.settings import KernelShape, parse_settings
 from mlp_select.problems.sizes import INT32_MAX, Size
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Dimension, Space
 from mlp_select.rocm.mlp_classification import decode_vector, encode_vector
 
 _FLOAT32_MAX = 3e38
@@ -60,7 +57,9 @@ class StoredRanges(NamedTuple):
     boxes: tuple[StoredRange, ...]
 
 
-_limit, _count, _amount = whole(0, INT32_MAX), whole(1, INT32_MAX), real(0, INT32_MAX)
+_limit = whole(0, INT32_MAX)
+_count = whole(1, INT32_MAX)
+_amount = real(0, INT32_MAX)
 _size = items(_count, 4)
 _weights = items(real(-_FLOAT32_MAX, _FLOAT32_MAX))
 

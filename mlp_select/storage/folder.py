@@ -1,12 +1,9 @@
-"""`weights.npz`: the network of a selector that Tensile's `library.yaml` cannot hold.
+"""The selector folder: a card, a network, and perhaps a logic file and a report.
 
-It is NumPy's archive of plain arrays. Nothing in it is pickled, so reading it runs no code.
+The network of a GEMM selector is in Tensile's `library.yaml`. Any other is in `weights.npz`, which
+is NumPy's archive of plain arrays. Nothing in it is pickled, so reading it runs no code.
 
-The selector folder: a card, a network, and perhaps a logic file and a report.
-
-The network of a GEMM selector is in Tensile's `library.yaml`, and any other in `weights.npz`.
-
-A folder of selector folders, one for each problem type and device, and its summary.
+Several selector folders, one for each problem type and device, lie in a folder with a summary.
 """
 
 import hashlib
@@ -84,8 +81,11 @@ def decode_weights(content: bytes, inputs: int, outputs: int) -> Network:
 
 log = logging.getLogger(__name__)
 
-LIBRARY, WEIGHTS = "library.yaml", "weights.npz"
-CARD, LOGIC, REPORT = "card.yaml", "logic.yaml", "report.html"
+LIBRARY = "library.yaml"
+WEIGHTS = "weights.npz"
+CARD = "card.yaml"
+LOGIC = "logic.yaml"
+REPORT = "report.html"
 _NAMES = (LIBRARY, WEIGHTS, CARD, LOGIC, REPORT)
 _CHANGED = (
     f"does not match the hash in {CARD}: it was changed after it was written, so the card's names "
@@ -218,7 +218,7 @@ def save(
     ...     sorted(path.name for path in folder.iterdir()), ms.load(folder).kernels
     (['card.yaml', 'library.yaml'], ('small', 'large'))
     """
-    from mlp_select.rocm.logic_writer import encode_logic, export_errors
+    from mlp_select.rocm.logic_file import encode_logic, export_errors
 
     if not is_first_process():
         return
@@ -235,10 +235,12 @@ def save(
     write_folder(Path(folder), files, replaces=replaces)
 
 
-SUMMARY, INDEX = "summary.json", "index.html"
+SUMMARY = "summary.json"
+INDEX = "index.html"
 KIND = "selectors"  # The summary's `kind`, which marks it as ours.
 # These are the names of two entries in a card's metadata.
-DIGEST, VERDICT = "training_digest", "verdict"
+DIGEST = "training_digest"
+VERDICT = "verdict"
 
 TypeStatus = Literal["trained", "unchanged", "too little data", "failed", "earlier"]
 

@@ -14,7 +14,8 @@ import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be lo
 from threadpoolctl import ThreadpoolController
 
 _libraries = cache(ThreadpoolController)  # Finding them takes milliseconds.
-_lock, _shared = threading.Lock(), ExitStack()
+_lock = threading.Lock()
+_shared = ExitStack()
 _users = 0
 
 

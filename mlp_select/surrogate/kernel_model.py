@@ -19,28 +19,32 @@ from scipy.special import expit
 from mlp_select.model.network import Array
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.space import Space
-from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
-from mlp_select.surrogate.kernel_features import name_features, setting_features
-from mlp_select.surrogate.targets import Targets
-from mlp_select.surrogate.tiles import (
+from mlp_select.surrogate.features import (
     USUAL_CU_COUNT,
     CostModel,
     Shapes,
     TimedPairs,
     dimensions,
     fit_cost_model,
+    name_features,
     pair_features,
+    setting_features,
     shapes_of,
 )
+from mlp_select.surrogate.gradients import COMPILER_OPTIONS, COMPILING, count_parts, mean_over_parts
+from mlp_select.surrogate.targets import Targets
 
-GROUPS, MEMBERS = 32, 8  # A batch has this many problems, each with this many kernels.
+GROUPS = 32  # A batch has this many problems.
+MEMBERS = 8  # Each of them has this many kernels.
 STEPS_AT_ONCE = 50  # One call of the compiled loop takes this many steps.
 INPUT_BUCKET = 64  # Inputs are padded to a multiple of this, so that tables share compiled code.
 
 # These come from five-fold runs on the A100 and the simulated tables. Half or twice any of them
 # changes the teacher's mean efficiency by less than 0.002.
 _WIDTH = 32
-_LEARNING_RATE, _WEIGHT_DECAY, _WARM_UP_STEPS = 0.015, 0.1, 30
+_LEARNING_RATE = 0.015
+_WEIGHT_DECAY = 0.1
+_WARM_UP_STEPS = 30
 _ADAM_B2 = 0.99
 
 # The loss of a batch, from the outputs and the targets, which are `[groups, MEMBERS]` each.

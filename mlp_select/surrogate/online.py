@@ -25,6 +25,13 @@ from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.space import Space
 from mlp_select.surrogate import gaussian_process as gp
 from mlp_select.surrogate.blas import one_blas_thread
+from mlp_select.surrogate.features import (
+    TILE_FEATURES,
+    TileModel,
+    has_tiles,
+    name_features,
+    setting_features,
+)
 from mlp_select.surrogate.history import (
     FIRST_RUN_WEIGHTS,
     History,
@@ -33,9 +40,7 @@ from mlp_select.surrogate.history import (
     run_chance,
     run_evidence,
 )
-from mlp_select.surrogate.kernel_features import name_features, setting_features
 from mlp_select.surrogate.prior import PriorModel
-from mlp_select.surrogate.tiles import TILE_FEATURES, TileModel, has_tiles
 
 # The error in a slow kernel's slowdown, as a share of it. Without this, the few kernels that are
 # many times too slow would decide the model. Chosen on replays of the A100 tables.
@@ -116,13 +121,15 @@ _LOCAL_TIMINGS = 160  # The process is conditioned on this many timings.
 _FIRST_RANK = 0.2  # The squared distance of a kernel's nearest timing is multiplied by this.
 _LOCAL_SAMPLES = 3  # The hyperparameters are fitted to this many sets of nearby timings.
 _FIRST_FIT = 24  # They are first fitted at this number of timings.
-# They are fitted sooner if the errors nearby have this many times the expected variance, though not
-# before the timings have grown by this factor.
-_SURPRISE_TO_FIT, _EARLIEST_GROWTH = 2.5, 1.2
+# They are fitted sooner if the errors nearby have this many times the expected variance.
+_SURPRISE_TO_FIT = 2.5
+_EARLIEST_GROWTH = 1.2  # Even then the timings must have grown by this factor.
 _NOVEL_OCTAVES = 4  # So far outside all earlier problems, little of their ranking is believed.
 _NOVEL_DEVIATIONS = (0.1, 1.0)  # The least and the most doubt that this adds to a slowdown.
 _RUN_SAMPLES = 50  # The chance of running is fitted to the timings of this many problems.
-_MOST_KERNELS, _LEAST_KERNELS = 200, 32  # A belief covers between this many kernels.
+# A belief covers between this many kernels.
+_MOST_KERNELS = 200
+_LEAST_KERNELS = 32
 _LEAST_CHANCE = 0.02  # A kernel that is less likely to run is left out of a belief.
 _TIMINGS_PER_SHORTLIST = 24  # After this many timings of a problem, its kernels are chosen again.
 _OCTAVE_SLOWDOWN = 0.05  # In a shortlist, a timing counts as this much slower for each octave away.

@@ -14,8 +14,7 @@ import numpy as np
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate import forests, kernel_model
-from mlp_select.surrogate.failures import overhang, overhang_limit, with_inapplicable
-from mlp_select.surrogate.forests import Forest
+from mlp_select.surrogate.forests import Forest, overhang, overhang_limit, with_inapplicable
 from mlp_select.surrogate.kernel_model import (
     HOPELESS,
     KernelModel,
@@ -191,21 +190,29 @@ def _local_mean(forest: Forest, targets: Targets, sizes: np.ndarray) -> np.ndarr
 
 # These were chosen on the A100 tables, whole and thinned, with checks on the others.
 _SHARPNESS = 6  # Trees split on efficiency to this power, so that they separate the good kernels.
-_LEAST_STEPS, _MOST_STEPS, _TIMINGS_FOR_A_STEP = 150, 2000, 6  # For the kernel model.
-_INNER_FOLDS, _ENOUGH_SCORED = 4, 250  # Folds are scored until this many problems are.
+# For the kernel model.
+_LEAST_STEPS = 150
+_MOST_STEPS = 2000
+_TIMINGS_FOR_A_STEP = 6
+_INNER_FOLDS = 4
+_ENOUGH_SCORED = 250  # Folds are scored until this many problems are.
 _INNER_EFFORT = 0.25  # A fold gets this share of the steps, and half this share of the trees.
 _MOST_SCORED = 1000
 # A search that follows a prior times a few good kernels on each problem, and scores among those
 # cannot tell blends apart. These settings did well from the A100 to the H100, in the other
 # direction, and from one half of an A100 table to the other, as after an upgrade.
-_MOSTLY_UNTRIED, _AFTER_A_GUIDED_SEARCH = 0.5, Blend(0.75, 0.15, 0, 0.1)
-_GUIDED_STEPS, _GUIDED_NETWORKS = 1000, 3  # The kernel model is then the mean of several networks.
-# The trees of a table with more rows than this are slow to grow. It gets fewer, down to this share.
-_ROWS_FOR_ALL_TREES, _LEAST_TREE_SHARE = 3000, 0.7
+_MOSTLY_UNTRIED = 0.5
+_AFTER_A_GUIDED_SEARCH = Blend(0.75, 0.15, 0, 0.1)
+_GUIDED_STEPS = 1000
+_GUIDED_NETWORKS = 3  # The kernel model is then the mean of this many networks.
+_ROWS_FOR_ALL_TREES = 3000  # The trees of a table with more rows are slow to grow.
+_LEAST_TREE_SHARE = 0.7  # Such a table gets fewer trees, down to this share.
 # A timing of this efficiency contradicts a prior that calls the pair hopeless. The prior's limits
 # hold unless that happens to this share of all timings, as it does if its kernels are mixed up, or
 # to this share of one kernel's tries past its limit.
-_CONTRADICTING, _MOST_CONTRADICTED, _MOST_FOR_A_KERNEL = 0.3, 0.1, 0.25
+_CONTRADICTING = 0.3
+_MOST_CONTRADICTED = 0.1
+_MOST_FOR_A_KERNEL = 0.25
 
 
 def _prior_limits(targets: Targets, prior: Slowdown) -> np.ndarray | None:

@@ -26,7 +26,9 @@ from mlp_select.surrogate.targets import Targets, targets_for
 from mlp_select.surrogate.teacher import Teacher, fit_teacher
 
 _COUNTS = np.arange(40, 641, 2)  # A newer GPU may also hold twice the workgroups on each unit.
-_MOST_ROWS, _MOST_TIMINGS = 160, 600  # This many are enough, and take under a second.
+# This many are enough, and take under a second.
+_MOST_ROWS = 160
+_MOST_TIMINGS = 600
 _LEAST_TIMINGS = 30
 # These were set by judgement, and checked on the A100 and the H100 tables.
 _NOISE = 0.04  # The standard deviation of a fast kernel's log time around what explains it.
@@ -34,7 +36,8 @@ _SMOOTHING = 0.25  # Averaging predictions over counts whose logs are this close
 _LEAST_EVIDENCE = 5  # A count must explain the timings by this many standard errors.
 # If the best count is this many times the prior's, and its half has this share of its evidence,
 # then the half is the number of units, and each holds twice the workgroups.
-_LEAST_GROWTH, _FOR_HALF = 1.5, 0.7
+_LEAST_GROWTH = 1.5
+_FOR_HALF = 0.7
 
 
 class Shift(NamedTuple):

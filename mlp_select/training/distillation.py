@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.model.pick_rule import implied_efficiency
+from mlp_select.model.pick import implied_efficiency
 from mlp_select.model.selector import Selector
 from mlp_select.problems import sampling
 from mlp_select.problems.kernel import Kernel, match

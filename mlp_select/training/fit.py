@@ -28,7 +28,7 @@ from mlp_select.surrogate.transfer import fit_prior
 from mlp_select.training import distillation, fine_tuning, kernel_subset, size_ranges
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
-from mlp_select.training.encoder_plans import encoder_plans
+from mlp_select.training.encoder import encoder_plans
 from mlp_select.training.loop import Loss, Optimisation
 from mlp_select.training.scaler import fit_scaler
 from mlp_select.training.student import (
@@ -41,7 +41,9 @@ from mlp_select.training.student import (
 
 # More than these gained nothing measurable on any table in docs/quality.md.
 _SAMPLES_FOR_A_SIZE = 150
-_MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_SIZE = 5000, 400, 6
+_STEPS_FOR_A_SIZE = 6
+_LEAST_STEPS = 400
+_MOST_STEPS = 5000  # More gained nothing measurable on any table in docs/benchmarks.md.
 _MOST_STEPS_WITH_NAMED_DIMENSIONS = 3000
 # A winner is one fact for each problem, where timings are one for each kernel. On the gfx90a logic
 # file, the full effort takes seven times as long for about 0.01 more agreement.

@@ -14,10 +14,14 @@ from mlp_select.training.distillation import distilled
 from mlp_select.training.student import affordable_kernels
 
 FEW_SIZES = 100  # A table with fewer problems has little to learn from.
-_MOST_KERNELS, _MOST_FOR_FEW_SIZES = 128, 32  # These are defaults. More only fit the noise.
+# By default a selector keeps at most this many kernels. More only fit the noise.
+_MOST_KERNELS = 128
+_MOST_FOR_FEW_SIZES = 32
 # These bound the time and the memory. A probe is an invented problem that helps choose kernels.
 _MOST_TEACHER_CELLS = 6_000_000
-_MOST_PROBES, _PROBES_FOR_A_SIZE, _MOST_PROBED_CELLS = 2000, 20, 1_000_000
+_MOST_PROBES = 2000
+_PROBES_FOR_A_SIZE = 20
+_MOST_PROBED_CELLS = 1_000_000
 
 
 def _is_timed(benchmarks: Benchmarks) -> np.ndarray:

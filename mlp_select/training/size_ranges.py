@@ -9,7 +9,7 @@ from mlp_select.model.network import Box, Network, Ranges, forward
 from mlp_select.problems.sizes import CLAMP, as_int32
 from mlp_select.problems.space import GEMM
 from mlp_select.training.distillation import TrainingSet
-from mlp_select.training.encoder_plans import by_octave, split_gains, thinned
+from mlp_select.training.encoder import by_octave, split_gains, thinned
 
 MOST_BOXES = 16  # Each box costs a copy of the network in a deployed library.
 _EDGES = 32  # The number of places at which a cut is tried.

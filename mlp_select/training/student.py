@@ -161,8 +161,10 @@ def mask_logits(network: Network, kernels: np.ndarray) -> Network:
     return network._replace(dense=dense)
 
 
-_WIDTH_BUCKET, _KERNEL_BUCKET = 16, 32
-_INPUT_BUCKET, _LEAST_INPUTS = 32, 64
+_WIDTH_BUCKET = 16
+_KERNEL_BUCKET = 32
+_INPUT_BUCKET = 32
+_LEAST_INPUTS = 64
 _IDLE_LOGIT = -1e4
 _ROWS_AT_ONCE = 2048  # The activations of this many problems stay in the CPU's cache.
 _RANGE_DROPOUT = 0.3  # Share of samples whose size range is hidden, so the plain network is good.

@@ -19,8 +19,7 @@ from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation, clamp_ceil
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_network
 from mlp_select.problems.kernel import match
-from mlp_select.rocm.logic_file import Target
-from mlp_select.rocm.logic_writer import export_errors, export_warnings
+from mlp_select.rocm.logic_file import Target, export_errors, export_warnings
 from mlp_select.storage.folder import LOGIC, replaceable_files, save
 from mlp_select.storage.loading import load
 from mlp_select.training.config import Config

@@ -14,18 +14,17 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.sizes import DIMENSIONS, find_rows
+from mlp_select.problems.sizes import BATCH, DIMENSIONS, K, M, N, find_rows
 from mlp_select.problems.space import GEMM, Space, alignment
-from mlp_select.workloads.summary import guessed_seconds
-from mlp_select.workloads.workload import Workload
+from mlp_select.workloads.workload import Workload, guessed_seconds
 
-_M, _N, _BATCH, _K = range(4)
 # A sign that a dimension counts tokens is worth this many distinct values of it, because a layer
 # has about four shapes of weights.
 _HINT = 4
 _WEIGHT_MULTIPLE = 64  # The dimensions of weights are nearly always multiples of this.
 # Invented token counts lie between these multiples of the workload's least and most.
-_FEWEST_TOKENS_SHARE, _MOST_TOKENS_SHARE = 1 / 16, 2
+_FEWEST_TOKENS_SHARE = 1 / 16
+_MOST_TOKENS_SHARE = 2
 _LEAST_MOST_TOKENS = 64  # They reach at least this, since a log of decoding has one or two tokens.
 
 
@@ -40,7 +39,7 @@ def token_dimension(sizes: np.ndarray, transposes: str) -> str:
     >>> token_dimension(np.array([[m, 4096, 1, 4096] for m in (1, 7, 200)]), "")
     'M'
     """
-    usual = _K if transposes == "NT" else _N
+    usual = K if transposes == "NT" else N
 
     def evidence(dimension: int) -> int:
         others = Counter(map(tuple, np.delete(sizes, dimension, axis=1).tolist()))
@@ -49,7 +48,7 @@ def token_dimension(sizes: np.ndarray, transposes: str) -> str:
         irregular = varies > 1 and np.mean(values % _WEIGHT_MULTIPLE != 0) >= 0.5
         return varies + _HINT * (dimension == usual) + _HINT * irregular
 
-    return DIMENSIONS[max((usual, _M, _N, _K, _BATCH), key=evidence)]
+    return DIMENSIONS[max((usual, M, N, K, BATCH), key=evidence)]
 
 
 def around(
@@ -74,8 +73,8 @@ def around(
     step = np.minimum(rng.choice([1, 8, 256, 256], draws), coarsest)
     tokens = (np.round(tokens / step) * step).astype(np.int64)
 
-    tied = (drawn == own[:, None]) & (drawn[:, [_BATCH]] > 1) & (column != _BATCH)
-    tied[:, _BATCH], tied[:, column] = False, True
+    tied = (drawn == own[:, None]) & (drawn[:, [BATCH]] > 1) & (column != BATCH)
+    tied[:, BATCH], tied[:, column] = False, True
     drawn = np.where(tied, tokens[:, None], drawn)
     drawn = drawn[np.sort(np.unique(drawn, axis=0, return_index=True)[1])]
     return drawn[find_rows(drawn, sizes) < 0][:count]
@@ -83,9 +82,9 @@ def around(
 
 AROUND = 400  # This many sizes are invented for the search, so that the network generalises.
 UNSEEN = 24  # This many more are invented for the final check alone.
-# The search holds the distances between all its sizes in memory, so it takes at most this many of
-# the workload's own, and this many that earlier runs have searched.
-MOST_SEARCHED, _MOST_KNOWN = 2000, 1000
+# The search holds the distances between all its sizes in memory, so their number is limited.
+MOST_SEARCHED = 2000  # It takes at most this many of the workload's own sizes.
+_MOST_KNOWN = 1000  # It takes at most this many that earlier runs have searched.
 _OWN_SHARE = 0.7  # The workload's sizes get this share of the demand, and invented ones the rest.
 
 Row = tuple[int, ...]

@@ -131,9 +131,8 @@ def confirm_finalists(campaign: Campaign, budget: Budget) -> None:
 # for a GPU that slowed down by 30% between the two kernels' timings.
 _IN_THE_RUNNING = 1.35
 _FINALISTS = 5
-# The finalists are timed this often at this many of the heaviest sizes, and once at the others,
-# where one disturbed timing cannot decide.
-_FINAL_ROUNDS, _HEAVIEST = 3, 6
+_FINAL_ROUNDS = 3  # The finalists are timed this often at the heaviest sizes.
+_HEAVIEST = 6  # At the other sizes one disturbed timing cannot decide, so they are timed once.
 _DOUBT = 0.05  # A kernel with few timings is assumed to be poor at this share of the work.
 _REFUSAL = 1e3  # A size that a kernel cannot run costs it this many times the whole workload.
 

@@ -26,9 +26,12 @@ _SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timin
 # On hard tables, the least gain rises once the timings pass an allowance for each problem. The
 # allowance is a tenth of the kernels within these bounds, and the first problems get an advance
 # of so many allowances.
-_ALLOWED_SHARE, _LEAST_ALLOWED, _MOST_ALLOWED, _ADVANCE = 0.1, 2, 40, 60
-# The least gain doubles for every so many allowances of excess, up to this value.
-_DOUBLING, _HIGHEST_LEAST_GAIN = 5, 0.02
+_ALLOWED_SHARE = 0.1
+_LEAST_ALLOWED = 2
+_MOST_ALLOWED = 40
+_ADVANCE = 60
+_DOUBLING = 5  # The least gain doubles for every so many allowances of excess.
+_HIGHEST_LEAST_GAIN = 0.02
 _MOST_TIMINGS = 300  # Once a kernel has run, one problem gets no more timings than this.
 _GAIN_TO_REOPEN = 0.1  # A problem that an earlier run has timed must promise this much.
 

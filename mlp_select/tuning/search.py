@@ -91,19 +91,23 @@ def size_order(candidates: Candidates, known: np.ndarray, space: Space = GEMM) -
 # These were chosen on replays of the A100, the H100 and the simulated tables.
 _ROUNDS = 16  # A round takes this part of the budget. The first rounds are smaller.
 _FIRST_ROUNDS = 48  # The first round takes this part.
-_LEAST_ROUND, _MOST_ROUND = 32, 2000  # A round has between this many timings for each GPU.
+# A round has between this many timings for each GPU.
+_LEAST_ROUND = 32
+_MOST_ROUND = 2000
 _FEWEST_ROUNDS = 8  # A budget of few timings has smaller rounds, of at least this many timings.
 _LEAST_WIDTH = 3
 _WIDTH_FACTOR = 0.55  # A new size gets this many kernels, times the root of their number.
 _FIRST_WIDER = 3  # The first sizes get this many times as many kernels, since nothing is known.
 _NEW_SHARE = 0.9  # This much of a round goes to new sizes, while there are any.
-# The search ends once this many rounds for each GPU have gained less than this share of the speed,
-# but not before it has been to this many sizes.
-_PATIENCE, _LEAST_GAIN, _LEAST_SIZES = 4, 0.001, 100
+_PATIENCE = 4  # The search ends once this many rounds for each GPU have gained next to nothing.
+_LEAST_GAIN = 0.001  # Less than this share of the speed is next to nothing.
+_LEAST_SIZES = 100  # The search does not end so before it has been to this many sizes.
 _SIZES_TO_CHOOSE_A_GROUP = 50
-# With fewer timings than this for each kernel, and more than this share of failures, all kernels
-# are open only for this share of the budget. After that they must have reached this efficiency.
-_TIMINGS_FOR_A_KERNEL, _RARE_FAILURES, _OPEN_SHARE, _LEADING = 12, 0.02, 0.35, 0.98
+# A short budget with many failures is spent on the leading kernels, after a start with all of them.
+_TIMINGS_FOR_A_KERNEL = 12  # With fewer timings for each kernel, the budget is short.
+_RARE_FAILURES = 0.02  # A larger share of failures is many.
+_OPEN_SHARE = 0.35  # All kernels are open for this share of the budget.
+_LEADING = 0.98  # A leading kernel has reached this efficiency somewhere.
 
 
 def _width(kernels: int, total: float) -> int:

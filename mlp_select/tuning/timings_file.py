@@ -36,10 +36,9 @@ from mlp_select.data.timings import (
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.atomic import exclusive, replace_file, resolved
 from mlp_select.files.text import open_table
-from mlp_select.problems.dimensions import Value
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem, is_same_revision
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Space, Value
 
 
 def check_device(earlier: Device | None, now: Device) -> None:

@@ -1,10 +1,7 @@
-"""What timings of a Triton kernel hold for: its source, its GPU, and the compiler.
+"""Triton's autotuner, with a `Tuner` in place of its exhaustive search.
 
-A `Tuner` that never stops the program which it tunes.
-
-The search for the best config at one new key.
-
-Triton's autotuner, with a `Tuner` in place of its exhaustive search.
+Timings hold for one source of the kernel, one GPU and one compiler. Trouble with the stored timings
+never stops the program that is being tuned.
 """
 
 import hashlib

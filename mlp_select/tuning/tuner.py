@@ -16,12 +16,11 @@ from mlp_select.data.timings import Record, Timing, space_of
 from mlp_select.data.timings_table import benchmarks_of, table_of
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
-from mlp_select.problems.dimensions import Dimension, Value, values_of
 from mlp_select.problems.kernel import Kernel, match, with_distinct_names
 from mlp_select.problems.predicates import ANY_SIZE, can_run, can_run_table, stack
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.sizes import as_int32
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Dimension, Space, Value, values_of
 from mlp_select.surrogate.blas import one_blas_thread
 from mlp_select.surrogate.history import Row
 from mlp_select.surrogate.online import Belief, OnlineModel

@@ -22,7 +22,9 @@ from mlp_select.tuning.candidates import Row
 _SMALL = np.array([512, 512, 1, 4096])  # The CPU multiplies this size in under a second.
 _REMAINDERS = np.array([256, 256, 2, 256])  # The tiles of common kernels divide these.
 _LARGEST = 50 * _SMALL.prod()  # No size with more products is checked, lest the bench time out.
-_SMALL_TRIES, _REAL_TRIES = 3, 2  # A kernel is asked for this many sizes of each kind.
+# A kernel is asked for this many sizes of each kind.
+_SMALL_TRIES = 3
+_REAL_TRIES = 2
 
 
 def small_size(size: Sequence[int]) -> Row:

@@ -7,7 +7,7 @@ import stock
 from samples import constant_node
 
 import mlp_select as ms
-from mlp_select.evaluation.plots import picked_kernels
+from mlp_select.evaluation.report import picked_kernels
 from mlp_select.evaluation.tables import score_tables, verdict
 from mlp_select.model.network import Layer
 from mlp_select.model.selector import Provenance, pack_sizes

@@ -15,7 +15,7 @@ from stock import ALL, EXACT, GRID, IN_EXACT, MIB, PROBLEM, best
 
 import mlp_select as ms
 from mlp_select.data.library import with_library
-from mlp_select.exporters.deploy.folder import probe_copy
+from mlp_select.exporters.deploy.patch import probe_copy
 from mlp_select.exporters.deploy.placement import Overrides, with_overrides
 from mlp_select.exporters.deploy.tiers import trusted_boxes
 from mlp_select.rocm.stock.folder import open_library

@@ -11,7 +11,7 @@ import stock
 from stock import EXACT, GRID, IN_EXACT, PROBLEM
 
 import mlp_select as ms
-from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
+from mlp_select.exporters.deploy.patch import replaceable_files, write_deployment
 from mlp_select.rocm.stock.folder import MANIFEST, find_library, installs, open_library, staleness
 
 MANIFESTS = Path(__file__).parent / "manifests"

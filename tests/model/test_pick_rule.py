@@ -3,7 +3,7 @@ from itertools import permutations, product
 import numpy as np
 import reference
 
-from mlp_select.model.pick_rule import pick_positions
+from mlp_select.model.pick import pick_positions
 
 
 def test_the_closed_form_equals_the_runtimes_swaps_in_every_case_of_five_kernels():

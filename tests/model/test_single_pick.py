@@ -7,7 +7,7 @@ import pytest
 import reference
 from samples import random_selector, random_sizes
 
-from mlp_select.model.numpy_pick import SingleForward
+from mlp_select.model.pick import SingleForward
 from mlp_select.problems.sizes import as_int32
 
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from samples import random_selector
 
-from mlp_select.model import jax_pick
-from mlp_select.model.jax_forward import apply_sparse_block, sparse_blocks
+from mlp_select.model import pick_jax
+from mlp_select.model.pick_jax import apply_sparse_block, sparse_blocks
 
 
 def test_the_encoder_is_found_by_its_zeros_and_gives_the_same_bits(tuned):
@@ -25,7 +25,7 @@ def test_the_encoder_is_found_by_its_zeros_and_gives_the_same_bits(tuned):
 @pytest.mark.parametrize("name", ["trained", "sparse"])
 def test_a_large_batch_gets_the_logits_of_a_small_one(tuned, name, monkeypatch):
     selector, sizes = exported.selectors(tuned)[name].replace(), exported.sizes()[:1000]
-    monkeypatch.setattr(jax_pick, "_MANY_SIZES", len(sizes))
+    monkeypatch.setattr(pick_jax, "_MANY_SIZES", len(sizes))
     expected = selector.in_numpy.logits(sizes)
     np.testing.assert_allclose(selector.logits(sizes), expected, rtol=1e-4, atol=1e-4)
     assert vars(selector._in_jax)["_without_zeros"].sparse

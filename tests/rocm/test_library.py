@@ -9,10 +9,6 @@ from mlp_select.rocm.mlp_classification import (
     decode_layer,
     encode_layer,
     encode_node,
-    file_lengths,
-    flat_index,
-    kernel_index,
-    kernel_shape,
 )
 
 
@@ -20,15 +16,10 @@ def node():
     return encode_node(random_selector(4, ((8, 6), (5, 7))))
 
 
-def test_layout_maps_shapes_and_indices_both_ways():
+def test_a_layer_is_stored_output_by_output_and_reads_back():
     kernel = np.arange(6, dtype=np.float32).reshape(2, 3)
     stored = encode_layer(Layer(kernel, np.zeros(3, np.float32)))
     assert stored["weight"] == [0, 3, 1, 4, 2, 5]
-    assert file_lengths((2, 3)) == (6, 3)
-    assert kernel_shape(6, 3) == (2, 3)
-    for flat, value in enumerate(stored["weight"]):
-        assert kernel[kernel_index(flat, inputs=2)] == value
-        assert flat_index(*kernel_index(flat, inputs=2), inputs=2) == flat
     assert np.array_equal(decode_layer(stored).kernel, kernel)
 
 

@@ -5,7 +5,8 @@ from samples import random_sizes
 
 import mlp_select as ms
 from mlp_select.model.flax_module import constructed_blocks
-from mlp_select.training.encoder import ALIGNMENTS, Detail, EncoderPlan, M, Tile, build_encoder
+from mlp_select.problems.sizes import M
+from mlp_select.training.encoder import ALIGNMENTS, Detail, EncoderPlan, Tile, build_encoder
 from mlp_select.training.student import encode
 
 ALL_M = np.arange(1, 17_000)

@@ -4,7 +4,7 @@ import pytest
 from samples import TINY
 
 import mlp_select as ms
-from mlp_select.surrogate.failures import with_inapplicable
+from mlp_select.surrogate.forests import with_inapplicable
 from mlp_select.surrogate.targets import targets_for
 
 SPACE = ms.Space.of(["length", "padding", "dtype"], [(1, 0, "fp16"), (1, 0, "fp32")])

@@ -54,6 +54,8 @@ def contents(folder):
 def test_from_a_log_to_a_faster_library_despite_bad_kernels(cli, gpu, tiny):
     gpu.hang, gpu.crash, gpu.wrong, gpu.flattered = [106], [2], [102], [105]
     gpu.lies = {108: 1e-3}
+    # The time of the call that cannot be tuned is a guess, which must not fill the interval.
+    Path("calls.log").write_text(Path("calls.log").read_text() * 10)
     Path("more.log").write_text(call(SIZES[0], transposes="TT"))
     options = "-c", tiny, "--max-timings", 90, "--iterations", 7, "--json"
     result = cli("tune", "calls.log", "more.log", "-o", "out", *options).json

@@ -11,7 +11,7 @@ import mlp_select as ms
 from mlp_select.data.timings import Timing
 from mlp_select.tuning.campaign import Budget
 from mlp_select.tuning.finalists import best_single_kernel
-from mlp_select.tuning.job.hand_back import loses, margin, network_loses
+from mlp_select.tuning.job.final_check import loses, margin, network_loses
 from mlp_select.tuning.job.report import verdict
 from mlp_select.tuning.paired import Compared, Side, time_rounds, total
 from mlp_select.tuning.search import search

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 from mlp_select.data.formats.csv_text import is_blank, is_tensile_header
 from mlp_select.data.formats.units import is_main_measurement, is_measurement, words_of
-from mlp_select.data.precision import PRECISION_KEYS
+from mlp_select.data.merge import PRECISION_KEYS
 from mlp_select.data.sources import ReadOptions, names_in, names_option
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.files.text import key, whole
 from mlp_select.problems import epilogue
 from mlp_select.problems.elements import element_type, is_known, labels_in, type_label
+from mlp_select.problems.kernel import is_shape_parameter
 from mlp_select.problems.problem_type import Device, Problem, plain_architecture
-from mlp_select.problems.settings import is_shape_parameter
 from mlp_select.rocm.call import COUNT_KEYS, call_problem, labelled_problem
 
 

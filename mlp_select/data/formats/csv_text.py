@@ -18,8 +18,8 @@ import numpy as np
 from mlp_select.data.notes import ReadLog
 from mlp_select.errors import InputError, quote
 from mlp_select.files.text import Row, key, plain_spaces, read_lines, split, whole
-from mlp_select.problems.dimensions import Dimension
 from mlp_select.problems.sizes import Size
+from mlp_select.problems.space import Dimension
 
 HEADER_LINES = 50  # The header must be among this many lines that hold anything.
 _HEADER_START = 1000  # This many characters nearly always tell. A header can be megabytes.

@@ -25,15 +25,14 @@ from mlp_select.data.formats.reader import (
     refused_as,
     tables_of_cells,
 )
+from mlp_select.data.merge import reduced_precision
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.precision import reduced_precision
 from mlp_select.errors import InputError, first_few
 from mlp_select.files.text import read_lines, without_colours
 from mlp_select.problems import epilogue
 from mlp_select.problems.elements import element_type, type_label
-from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel import Kernel, split_name
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.settings import split_name
 from mlp_select.problems.space import GEMM
 
 BLOCK = re.compile(r"AUTOTUNE ([\w.]+)\(([\dx, ]*)\)")

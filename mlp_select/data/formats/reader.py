@@ -23,10 +23,9 @@ from mlp_select.data.notes import Note, ReadLog
 from mlp_select.data.sources import ReadOptions
 from mlp_select.errors import InputError, option
 from mlp_select.files.text import ending, key, plain_spaces, read_lines, read_text
-from mlp_select.problems.dimensions import Value
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Space, Value
 
 
 class NotBenchmarks(InputError):

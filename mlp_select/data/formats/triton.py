@@ -26,9 +26,8 @@ from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.text import plain_path, plain_spaces, read_lines, read_text, without_colours
 from mlp_select.problems import epilogue
 from mlp_select.problems.elements import element_type, type_label
-from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel import Kernel, split_name, typed
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.settings import split_name, typed
 from mlp_select.problems.space import GEMM, Space
 
 PRINTED = re.compile(r"Triton autotuning for function (?:JITFunction\([\w.]*:)?([\w.]+)")

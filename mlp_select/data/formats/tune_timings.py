@@ -21,10 +21,9 @@ from mlp_select.data.timings import (
 )
 from mlp_select.data.timings_table import benchmarks_of, doubts_about, table_of
 from mlp_select.errors import within
-from mlp_select.problems.dimensions import Dimension
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Dimension, Space
 
 if TYPE_CHECKING:
     from mlp_select.data.formats.arrow_table import InputTable

@@ -1,9 +1,4 @@
-"""The result of `deploy`.
-
-The job of `deploy`: put selectors into a copy of an installed library.
-
-`deploy`, for selectors and an install that are given by their paths.
-"""
+"""`deploy`, which puts selectors into a copy of an installed library, and its result."""
 
 import logging
 import os
@@ -13,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.errors import InputError, first_few, option, within
-from mlp_select.exporters.deploy.folder import replaceable_files, write_deployment
-from mlp_select.exporters.deploy.patch import Plan, patched_shards
+from mlp_select.exporters.deploy.patch import (
+    Plan,
+    patched_shards,
+    replaceable_files,
+    write_deployment,
+)
 from mlp_select.exporters.deploy.placement import Placement, callers_workspace, place
 from mlp_select.exporters.deploy.planning import Gain, expected_gain, plan_all, rival_of
 from mlp_select.files.text import PathLike

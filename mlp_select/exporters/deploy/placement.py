@@ -1,9 +1,7 @@
-"""What timing a deployed library has decided about a selector's picks.
+"""Find where a selector goes in a library: its shard, and the solutions that its kernels are.
 
 `tune` times a deployed library against the stock one, and then fixes some picks. The decisions are
 stored with the selector, so every later `deploy` of that selector makes the same ones.
-
-Find where a selector goes in a library: its shard, and the solutions that its kernels are.
 """
 
 from collections.abc import Collection, Iterable, Mapping

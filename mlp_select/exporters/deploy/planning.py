@@ -1,6 +1,6 @@
-"""Turn placements into plans. Selectors that meet in a shard are planned together.
+"""Turn placements into plans, and estimate what a plan gains over the stock picks.
 
-Estimate what a plan gains over the stock picks, from the selector's own timings.
+Selectors that meet in a shard are planned together. The estimate rests on their own timings.
 """
 
 from collections import Counter

@@ -1,6 +1,6 @@
-"""Bound the sizes that a network is trusted with, by a few boxes around the measured ones.
+"""Split a network into rows, each of which holds only where every one of its kernels can run.
 
-Split a network into rows, each of which holds only where every one of its kernels can run.
+A network is trusted only within a few boxes around the measured sizes.
 
 The runtime's network node checks neither the workspace nor the end of its list, so a row may name
 only kernels that accept all of its sizes. Also, a solution has the same logit in all the networks
@@ -15,7 +15,7 @@ import numpy as np
 
 from mlp_select.exporters.deploy.placement import Placement
 from mlp_select.model.network import Box
-from mlp_select.model.pick_rule import implied_efficiency
+from mlp_select.model.pick import implied_efficiency
 from mlp_select.model.selector import Selector
 from mlp_select.problems import sampling
 from mlp_select.problems.predicates import can_run_table

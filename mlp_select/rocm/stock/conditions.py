@@ -1,8 +1,6 @@
-"""AMD's GPU models, as their marketing names and chip ids tell them.
+"""Evaluate a library's predicates, as far as a GPU, a type of call and a size settle them.
 
-The type of call that a library is asked about, and the predicates that do not need its size.
-
-Evaluate a library's predicates, as far as a type of call and a size settle them.
+A GPU's model is told from its marketing name or its chip id.
 """
 
 import os

@@ -1,13 +1,11 @@
-"""The manifest of a deployed folder, which records the install that the folder was made from.
+"""A library's folder: its files in either layout, what they hold, and whether it is stale.
 
-Find a library's files, in either layout, and load only those that are needed.
+Only the files that are needed are loaded. A listing takes the top of the tree and the first bytes
+of each shard.
 
-List what a library holds, from the top of its tree and the first bytes of each shard.
-
-Check a deployed folder, and the install beside it, by content.
-
-A deployed folder is good only with the build that it was made from. Paths and times of files change
-whenever an install is unpacked or a container is built, so they are never compared.
+A deployed folder is good only with the build that it was made from, which its manifest records.
+Paths and times of files change whenever an install is unpacked or a container is built, so the two
+are compared by content.
 """
 
 import hashlib

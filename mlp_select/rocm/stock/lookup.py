@@ -1,6 +1,6 @@
-"""Walk the selection tree for one type of call, as the runtime does.
+"""Look things up in a library: the pick for a call, and the solution that a kernel is.
 
-Find the kernels of a log or of a selector among a library's solutions.
+A pick walks the selection tree for one type of call, as the runtime does.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,6 +1,6 @@
 """A shard is a file with the solutions of one problem type, and the rows that pick among them.
 
-Find out whether an install can load a network, which ROCm can from version 7.0.
+A row may hold a network only in an install that can load one, which ROCm can from version 7.0.
 """
 
 import re
@@ -12,8 +12,7 @@ from typing import Any
 
 from mlp_select.errors import InputError, within
 from mlp_select.files.packed import pack, read_packed, unpack
-from mlp_select.problems.kernel import Kernel
-from mlp_select.problems.settings import KernelShape, shape_of
+from mlp_select.problems.kernel import Kernel, KernelShape, shape_of
 from mlp_select.problems.workspace import UNBOUNDED, Workspace, workspace_of
 from mlp_select.rocm.predicates import problem_terms, rule_from_runtime
 from mlp_select.rocm.runtime_file import operands_of
@@ -21,7 +20,8 @@ from mlp_select.rocm.runtime_file import operands_of
 Node = dict[str, Any]
 
 # A file with `format_version: 2` has these keys in place of `solutions`.
-_BLOB, _BLOB_INDEX = "solutions_blob", "solutions_index"
+_BLOB = "solutions_blob"
+_BLOB_INDEX = "solutions_index"
 _PACKED_TABLE = "table_bin"
 _MALFORMED = (TypeError, ValueError, LookupError, AttributeError, RecursionError, struct.error)
 

@@ -23,13 +23,10 @@ from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import GEMM, Space
 from mlp_select.rocm.stock.conditions import parse_problem
-from mlp_select.tuning.backends.backend import Crashes, Setup
-from mlp_select.tuning.backends.gpus import Gpus
-from mlp_select.tuning.backends.isolation import Controls, Isolating, TimingRequest
+from mlp_select.tuning.backends.backend import Crashes, OwnKernels, Setup, timing_of
+from mlp_select.tuning.backends.gpus import Gpus, Spreading
 from mlp_select.tuning.backends.options import BackendOptions
-from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
-from mlp_select.tuning.backends.process import Process, Watchdog
-from mlp_select.tuning.backends.spreading import Spreading
+from mlp_select.tuning.backends.process import Controls, Isolating, Process, TimingRequest, Watchdog
 
 TIMEOUT = 60.0  # The seconds for one answer, which include the time to compile the kernel.
 

@@ -11,8 +11,7 @@ from mlp_select.errors import InputError, option, quote
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import GEMM, Space
-from mlp_select.tuning.backends.backend import Crashes, Setup
-from mlp_select.tuning.backends.own_kernels import OwnKernels, timing_of
+from mlp_select.tuning.backends.backend import Crashes, OwnKernels, Setup, timing_of
 from mlp_select.tuning.backends.task import Measure, measure_all
 
 # An executor does not tell its size. The search makes rounds for this many, a common node's GPUs.

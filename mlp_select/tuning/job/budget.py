@@ -20,20 +20,23 @@ SCREENING_ROUNDS = 4  # These rounds of the check decide which sizes are handed 
 REPORTED_ROUNDS = 8
 _ROUNDS = SCREENING_ROUNDS + REPORTED_ROUNDS
 
-# A run keeps its budget within a fifth. So what it must do may be planned to take the first of
-# these times the budget, and rounds that it can do without end by the second.
-OVERRUN, LAST_OPTIONAL = 1.15, 1.1
+# A run keeps its budget within a fifth, which leaves room for these two factors on the budget.
+OVERRUN = 1.15  # What the run must do may be planned to take this long.
+LAST_OPTIONAL = 1.1  # Rounds that it can do without end by then.
 _CHECK_SHARE = 0.55  # The check may take this share of the budget.
-_LEAST_COVERED, _LEAST_UNSEEN = 8, 6  # This many sizes are checked however short the budget is.
-# Finding the kernels gets what the check leaves, up to the first share. The search among its steps
-# gets the second, which is fixed so that more GPUs mean more timings.
-_MOST_SHARE_TO_FIND, SEARCH_SHARE = 0.8, 0.38
+# This many sizes are checked however short the budget is.
+_LEAST_COVERED = 8
+_LEAST_UNSEEN = 6
+_MOST_SHARE_TO_FIND = 0.8  # Finding the kernels gets what the check leaves, up to this share.
+SEARCH_SHARE = 0.38  # The search's own share is fixed, so that more GPUs mean more timings.
 # A problem type's shortest search has one round and the check of its winners' results.
-_LEAST_LAUNCHES, _LEAST_TIMINGS = 5, 60
+_LEAST_LAUNCHES = 5
+_LEAST_TIMINGS = 60
 _CPU_SECONDS = 10  # After a short search, training and writing take about this long.
 # A problem type with less than this share of the workload's time is searched only if its part of
 # the budget comes to this many seconds.
-_SMALL_SHARE, _LEAST_SECONDS = 0.01, 60
+_SMALL_SHARE = 0.01
+_LEAST_SECONDS = 60
 _BLOCKS = (16, 256)  # The check times between this many sizes in one process.
 _TIMING_TO_LAUNCH = 4  # Within that, a process times for this many times as long as it starts up.
 # These stages run at the pace of the check. The search is quicker, or waits for a compiler.

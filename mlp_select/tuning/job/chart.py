@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from mlp_select.evaluation.plots import COLOURS, GREY, new_axes, svg
+from mlp_select.evaluation.report import COLOURS, GREY, new_axes, svg
 from mlp_select.problems.sizes import DIMENSIONS
 
 _MOST_CHARTS = 12  # The shapes that take the most time get a chart. The tables have every size.
-_CHANGED, _STOCK, _HANDED_BACK = COLOURS[0], GREY, COLOURS[1]
+_CHANGED = COLOURS[0]
+_STOCK = GREY
+_HANDED_BACK = COLOURS[1]
 
 SizeRow = Mapping[str, Any]
 

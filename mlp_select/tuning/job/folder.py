@@ -31,7 +31,9 @@ from mlp_select.workloads.workload_file import write_workload
 
 log = logging.getLogger(__name__)
 
-PROGRESS, REPORT, LIBRARY = "progress.json", "report.html", "library"
+PROGRESS = "progress.json"
+REPORT = "report.html"
+LIBRARY = "library"
 TRIAL = ".unchecked-library"  # A library is checked here, and written to LIBRARY once it passes.
 
 

@@ -19,9 +19,8 @@ from mlp_select.tuning.job.fitting import sound_kernels
 from mlp_select.tuning.paired import Compared, Role, Side, time_rounds, total
 from mlp_select.tuning.verify import verify
 
-# If the interval's ends are further apart than this factor, that many more rounds are timed. They
-# let the interval ignore two disturbed rounds at each end.
-_WIDE, _MORE_ROUNDS = 1.05, 6
+_WIDE = 1.05  # If the interval's ends are further apart than this factor, more rounds are timed.
+_MORE_ROUNDS = 6  # These let the interval ignore two disturbed rounds at each end.
 _TOO_FAST = 10  # A time is not believed if it beats the same pair's earlier ones by this factor.
 
 

@@ -20,8 +20,8 @@ _KEY = (
 LEAST_GAIN = 1.01  # A smaller speed-up is not worth a change in production.
 HALF_SPEED = 0.5  # No gain elsewhere makes up for a size that is slower than this.
 _UNSTEADY = 1.1  # An interval whose ends are further apart than this is the GPU's doing.
-# The verdict names a size of the workload, or an unseen one, that runs slower than this.
-_NOTABLY_SLOWER, _NOTABLY_SLOWER_UNSEEN = 0.95, 0.8
+_NOTABLY_SLOWER = 0.95  # The verdict names a size of the workload that runs slower than this.
+_NOTABLY_SLOWER_UNSEEN = 0.8  # It names an unseen size that runs slower than this.
 _FAULTS = {"timed_out": "hung", "crashed": "crashed", "wrong": "gave a wrong result"}
 
 

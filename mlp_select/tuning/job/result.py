@@ -20,7 +20,7 @@ from mlp_select.problems.space import Space
 from mlp_select.tuning.candidates import CalledSize, Calls, Row
 from mlp_select.tuning.job.report import HALF_SPEED, LEAST_GAIN
 from mlp_select.tuning.paired import Compared, Side, total
-from mlp_select.workloads.summary import guessed_seconds
+from mlp_select.workloads.workload import guessed_seconds
 
 _MICRO = 1e6
 

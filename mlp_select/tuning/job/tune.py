@@ -19,7 +19,7 @@ from mlp_select.problems.workspace import PYTORCH_WORKSPACE
 from mlp_select.storage.folder import save
 from mlp_select.training.priors import prior_for, read_priors
 from mlp_select.tuning.backends.backend import Backend
-from mlp_select.tuning.backends.recovery import refuted
+from mlp_select.tuning.backends.process import refuted
 from mlp_select.tuning.campaign import Campaign
 from mlp_select.tuning.candidates import Calls, candidates_for
 from mlp_select.tuning.job.budget import (

@@ -10,8 +10,8 @@ import mlp_select as ms
 from mlp_select import limits
 from mlp_select.data.timings import Pair
 from mlp_select.tuning.backends.command import CommandBackend, read_kernels
-from mlp_select.tuning.backends.isolation import ProgramFails
 from mlp_select.tuning.backends.options import BackendOptions
+from mlp_select.tuning.backends.process import ProgramFails
 
 SIZES = [(m, 8, 1, 8) for m in (1, 2, 3, 4)]
 

@@ -13,10 +13,9 @@ import yaml
 import mlp_select as ms
 from mlp_select.data.timings import Pair
 from mlp_select.tuning.backends.backend import Unsupported
-from mlp_select.tuning.backends.hipblaslt.entries import BenchSettings, Entries, as_yaml
-from mlp_select.tuning.backends.hipblaslt.program import find_bench
-from mlp_select.tuning.backends.isolation import ProgramFails
+from mlp_select.tuning.backends.hipblaslt.program import BenchSettings, Entries, as_yaml, find_bench
 from mlp_select.tuning.backends.options import BackendOptions
+from mlp_select.tuning.backends.process import ProgramFails
 from mlp_select.tuning.job.options import choose_backend
 
 SIZES = [(m, n, 1, k) for m, k in ((4096, 4096), (1024, 512)) for n in (2048, 200, 64, 8)]

@@ -10,9 +10,7 @@ from mlp_select.data.timings import Pair, Timing
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
 from mlp_select.tuning.backends.backend import Crashes, Timer
-from mlp_select.tuning.backends.isolation import Isolating, ProgramFails
-from mlp_select.tuning.backends.process import Fault
-from mlp_select.tuning.backends.recovery import refuted
+from mlp_select.tuning.backends.process import Fault, Isolating, ProgramFails, refuted
 
 KERNELS = tuple(map(Kernel, "abcd"))
 PAIRS = [Pair((m, 1, 1, 1), kernel) for m in (1, 2, 3) for kernel in KERNELS]

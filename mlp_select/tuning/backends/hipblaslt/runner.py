@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mlp_select.data.timings import Pair, Stage, Timing
 from mlp_select.errors import InputError, option
-from mlp_select.exporters.deploy.folder import probe_copy
+from mlp_select.exporters.deploy.patch import probe_copy
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
 from mlp_select.rocm.bench_output import BenchRow, parse_bench
@@ -20,13 +20,12 @@ from mlp_select.rocm.stock.folder import StockLibrary, open_library
 from mlp_select.rocm.stock.lookup import Lookup
 from mlp_select.tuning.backends.backend import Crashes, Unsupported
 from mlp_select.tuning.backends.gpus import Gpus
-from mlp_select.tuning.backends.hipblaslt.entries import Entries
-from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench
-from mlp_select.tuning.backends.isolation import Controls, Isolating, TimingRequest
-from mlp_select.tuning.backends.process import Watchdog
+from mlp_select.tuning.backends.hipblaslt.program import TIMEOUT, Bench, Entries
+from mlp_select.tuning.backends.process import Controls, Isolating, TimingRequest, Watchdog
 
 # Once the bench has shown its pace, a result may take this many times the longest wait so far.
-_PATIENCE, _LEAST_TIMEOUT = 4, 5.0
+_PATIENCE = 4
+_LEAST_TIMEOUT = 5.0
 # Each limit grows by one call's work at this speed: five calls at 1% of a GPU's peak.
 _SLOW_FLOPS = 1e12
 # These stages load more of the library, or compute on the CPU, so the pace says little of them.
