@@ -5,8 +5,11 @@ BIN := $(VENV)/bin
 .PHONY: example install test lint
 
 example: $(VENV)/.installed
-	$(BIN)/mlp-select train simulated -o out/example --force
-	$(BIN)/mlp-select select out/example 4096x1024x8192 48x64x8192
+	$(BIN)/python train/simulated_csv.py out/simulated.csv
+	$(BIN)/mlp-select train out/simulated.csv -o out/example --force
+	$(BIN)/mlp-select export out/example --to library -o out/library.yaml --force
+	printf '4096 1024 8192\n48 64 8192\n' > out/sizes.txt
+	$(BIN)/python export/jitted_inference.py out/example out/sizes.txt
 
 install: $(VENV)/.installed
 

@@ -4,9 +4,9 @@ import numpy as np
 import yaml
 
 import mlp_select as ms
+from mlp_select import Kernel
 from mlp_select.model.flax_module import random_network
 from mlp_select.model.network import Box, Ranges
-from mlp_select.problems.kernel import Kernel
 from mlp_select.rocm.mlp_classification import encode_node
 
 FAMILY = "Cijk_Ailk_Bljk_HHS_BH"

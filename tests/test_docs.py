@@ -21,8 +21,15 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page):
+    """Return the language and the text of each example that is meant to run, in order."""
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 @pytest.fixture
@@ -38,6 +45,7 @@ def workspace(tmp_path, tuning, tuned, monkeypatch):
     for name in ("tuning", "retuning"):
         shutil.copytree(tuning, name)
     ms.save(tuned, "old")
+    samples.benchmarks_csv(Path("benchmarks.csv"), ms.simulate(100, 4))
     Path("wrong.txt").write_text(samples.NAMES[4])
     Path("calls.log").write_text(
         "".join(map(stock.call, [samples.tuning_rows()[0][0], (64, 64, 1, 64)]))
@@ -56,28 +64,47 @@ def workspace(tmp_path, tuning, tuned, monkeypatch):
     Path("built.dat").write_bytes(msgpack.packb(samples.runtime_document(node, tuned.kernels)))
 
 
+def run_command(line, cli):
+    words = shlex.split(line, comments=True)[1:]
+    result = cli(*words)
+    assert result.code == 0 or (result.code == 1 and "--max-slowdown" in line), result.err
+    assert result.json if "--json" in words else result.out
+    if "-o" in words:
+        assert Path(words[words.index("-o") + 1]).exists() != ("--dry-run" in words)
+
+
 @pytest.mark.usefixtures("workspace")
-@pytest.mark.parametrize(
-    "page",
-    [x for x in PAGES if "\nmlp-select " in x.read_text() or blocks(x, "python")],
-    ids=lambda x: x.name,
-)
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda x: x.name)
 def test_examples(page, cli):
-    for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("mlp-select "):
-            result = cli(*shlex.split(line, comments=True)[1:])
-            assert result.code == 0 or (result.code == 1 and "--max-slowdown" in line), result.err
-    exec("\n".join(blocks(page, "python")), {})
+    names = {}
+    for language, text in blocks(page):
+        if language == "python":
+            exec(text, names)
+        for line in text.splitlines():
+            if line.startswith("mlp-select "):
+                run_command(line, cli)
 
 
 def test_links_lead_somewhere():
+    broken = []
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+
+
+def test_the_source_names_only_pages_that_exist():
+    sources = [*ROOT.glob("mlp_select/**/*.py"), *ROOT.glob("mlp_select/**/*.jinja")]
+    sources += ROOT.glob("configs/*.yaml")
+    named = {name for x in sources for name in re.findall(r"docs/[\w-]+\.md", x.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_every_setting_public_name_and_count_is_documented():
-    pages = {"training": ms.Config.model_fields, "api": ms.__all__, "inputs": NOTES}
+    pages = {"training": ms.Config.model_fields, "reference": ms.__all__, "inputs": NOTES}
     for page, names in pages.items():
         text = (ROOT / f"docs/{page}.md").read_text()
         assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []

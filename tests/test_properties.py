@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import mlp_select as ms
-from mlp_select.model.network import Block, Layer, Network
+from mlp_select import Network
+from mlp_select.model.network import Block, Layer
 from mlp_select.problems.kernel import Source
 from mlp_select.rocm.mlp_classification import decode_node, encode_node
 from mlp_select.rocm.solutions import kernel_of

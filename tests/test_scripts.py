@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import samples
 
 import mlp_select as ms
@@ -12,6 +13,13 @@ def test_from_csv(script, tiny, tmp_path):
     result = script("train/from_csv.py", data, "-o", tmp_path / "out", "--config", tiny)
     assert re.search(r"selector +mean 0\.\d+", result.out)
     assert ms.load(tmp_path / "out").kernels[0].startswith("simulated")
+
+
+def test_simulated_csv(script, tmp_path):
+    script("train/simulated_csv.py", tmp_path / "out/data.csv", "--sizes", 30, "--kernels", 4)
+    read = ms.read_benchmarks(tmp_path / "out/data.csv")
+    assert read.to_frame()["gflops"].sum() == pytest.approx(ms.simulate(30, 4).speed.sum())
+    assert "simulated" in str(read.device)
 
 
 def test_from_tuning_folder(script, tuning, tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""The `bash` commands of the serving guide and of the pages on workloads and vLLM run."""
+"""The `bash` commands in the docs run. They need a model's config or vLLM's files."""
 
 import json
 import re
@@ -66,7 +66,7 @@ def test_from_a_config_to_a_served_library(root, cli, tmp_path, monkeypatch):
     shorter = ["--tokens", "8,2048", "--max-timings", 80]
     linear = {"transposes": "TN", "types": ("bf16_r",) * 4}
 
-    for words in commands(root, "serving.md"):
+    for words in commands(root, "tuning.md"):
         if "--from" in words:  # This step follows an upgrade, which makes the old folder stale.
             install(first_index=1000)
             gpu.revision = "5e6f7a8b"
@@ -85,7 +85,7 @@ def test_from_a_config_to_a_served_library(root, cli, tmp_path, monkeypatch):
 
 
 def test_the_page_on_workloads(root, cli):
-    assert [cli(*words).code for words in commands(root, "workloads.md")] == [0] * 4
+    assert [cli(*words).code for words in commands(root, "inputs.md")] == [0] * 4
 
 
 def test_the_page_on_vllm(root, cli, tiny):
@@ -93,7 +93,7 @@ def test_the_page_on_vllm(root, cli, tiny):
     for size in (1792, 7168):
         entries = {x: {"BLOCK_SIZE_M": x, "num_warps": 4} for x in (16, 64)}
         write(f"configs/E=8,N={size},device_name=AMD_Instinct_MI300X.json", json.dumps(entries))
-    for words in commands(root, "vllm.md"):
+    for words in commands(root, "exports.md"):
         result = cli(*words, *(["-c", tiny] if words[0] == "train" else []))
         assert result.code == 0, result.err
     assert len(list(Path("tuned-files").glob("E=*.json"))) == 5

@@ -1,4 +1,4 @@
-"""Notes on what a reader dropped or doubts. docs/inputs.md gives the rule behind each kind."""
+"""Notes on what a reader dropped or doubts. docs/inputs.md lists the kinds."""
 
 import logging
 import re

@@ -107,7 +107,7 @@ def read_named_problems(arguments: Sequence[str], space: Space) -> np.ndarray:
     return np.concatenate([_named_problems(argument, space) for argument in arguments])
 
 
-PickRecord = dict[str, Any]  # One entry of `select --json`. docs/commands.md lists its keys.
+PickRecord = dict[str, Any]  # One entry of `select --json`. docs/reference.md lists its keys.
 
 _NEAREST = 3  # An explanation lists this many of the measured problems.
 _ROWS_AT_ONCE = 8192  # This bounds the memory that the logits take.

@@ -1,23 +1,29 @@
 """Choose, for each call of a workload, the solution of one build that should run it.
 
 hipBLASLt's override file and PyTorch's result file both name solutions for exact sizes, by an
-index that means something only within one build.
+index that means something only within one build. Neither makes a user's file worse. A winner in a
+file that is passed stays, unless the selector's own timings ran it against a faster solution.
 """
 
+import logging
 import math
+import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from mlp_select.data.benchmarks import SKIPPED, Benchmarks, fastest_runnable
+from mlp_select.data.notes import warn_about
 from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
-from mlp_select.exporters.deploy.placement import Overrides, overrides_of
+from mlp_select.exporters.deploy.placement import Overrides, callers_workspace, overrides_of
 from mlp_select.exporters.deploy.tiers import trusted_boxes
+from mlp_select.files.text import PathLike
 from mlp_select.model.network import Box
 from mlp_select.model.selector import Selector, require_gemm
 from mlp_select.problems import epilogue
@@ -25,10 +31,14 @@ from mlp_select.problems.kernel import Kernel, KernelKey, match, without_indices
 from mlp_select.problems.predicates import can_run
 from mlp_select.problems.problem_type import Problem, revisions_agree
 from mlp_select.problems.sizes import Size, as_int32
-from mlp_select.problems.workspace import workspace_of
+from mlp_select.problems.workspace import LEAST_WORKSPACE, as_bytes, workspace_of
 from mlp_select.rocm.call import Call
-from mlp_select.rocm.stock.folder import StockLibrary, completed
+from mlp_select.rocm.stock.folder import StockLibrary, completed, open_library
 from mlp_select.rocm.stock.lookup import Lookup, find_kernels
+from mlp_select.workloads.sources import text_files
+from mlp_select.workloads.workload import Sources, Workload, read_workload
+
+log = logging.getLogger(__name__)
 
 # A user's own winner is replaced only by one that was this much faster in the same run. It is
 # about the spread between repeated timings of one kernel.
@@ -219,3 +229,109 @@ def chooser(selector: Selector, library: StockLibrary | None, workspace: int) ->
     problem = replace(problem, device=device)
     index_of = dict(zip((kernel.key for kernel in in_hipblaslt), found.indices, strict=True))
     return Chooser(selector, problem, timings, workspace, lookup, index_of)
+
+
+Named = Sequence[tuple[str, Selector]]
+Served = tuple[Call, Chooser | None]  # A call, and the selector for its problem type.
+
+
+class Encoded(NamedTuple):
+    """A file's content, and what it covers."""
+
+    content: bytes
+    rows: int  # The rows that name a solution.
+    left: int  # The calls that are left to the library's own choice.
+
+
+def calls_in(workload: Sources | None) -> Workload | None:
+    """Read the workload, if there is one, and warn of what its notes say."""
+    if workload is None:
+        return None
+    read = read_workload(workload)
+    warn_about(() if isinstance(workload, Workload) else read.notes)
+    return read
+
+
+def least_workspace(given: int | str | None, selectors: Named, workload: Workload | None) -> int:
+    """Return the workspace that is given, or else the least that any caller is known to give."""
+    if given is not None:
+        return as_bytes(given)
+    logged = None if workload is None else workload.least_workspace()
+    known = callers_workspace(selector for _, selector in selectors)
+    return min(x for x in (LEAST_WORKSPACE, logged, *known) if x is not None)
+
+
+def choosers(selectors: Named, library: PathLike | None, workspace: int) -> list[Chooser]:
+    """Return each selector's `Chooser`. One that has none is left out, unless that leaves none."""
+    stock = None if library is None else open_library(library).source
+    found, faults = [], []
+    for name, selector in selectors:
+        try:
+            found.append(chooser(selector, stock, workspace))
+        except InputError as error:
+            faults.append(f"{name}: {error}")
+    if not found:
+        raise InputError("\n".join(faults))
+    for fault in faults:
+        log.warning("%s; it is left out", fault)
+    if len(gpus := {x.problem.device.architecture for x in found} - {""}) > 1:
+        raise InputError(
+            f"a file serves one GPU, but the selectors are for {', '.join(sorted(gpus))}"
+        )
+    return found
+
+
+def serving(call: Call, offered: Sequence[Chooser]) -> Chooser | None:
+    """Return the selector for a call, preferring one that was timed on just such calls."""
+    operands = Problem(call.problem.transposes, call.problem.types)
+    wanted = epilogue.words(call.problem.epilogue)
+
+    def distance(own: Chooser) -> tuple[int, bool, bool]:
+        other_words = len(epilogue.words(own.problem.epilogue) ^ wanted)
+        return other_words, call.size not in own.measured, own.problem.family != call.problem.family
+
+    fitting = (
+        own
+        for own in offered
+        if operands.is_compatible(own.problem)
+        and epilogue.serves(own.problem.epilogue or epilogue.PLAIN, call.problem.epilogue)
+    )
+    return min(fitting, key=distance, default=None)
+
+
+def served_calls(workload: Workload | None, offered: Sequence[Chooser]) -> Iterator[Served]:
+    """Yield a workload's calls, or the measured ones. An untyped size is for every selector."""
+    if workload is None:
+        yield from ((call, own) for own in offered for call in own.measured_calls())
+        return
+    for call in workload.distinct_calls():
+        problem = call.problem
+        if not (problem.transposes and problem.types):
+            agreeing = [x for x in offered if problem.is_compatible(x.problem)]
+            yield from ((call._replace(problem=problem | x.problem), x) for x in agreeing)
+        else:
+            own = serving(call, offered)
+            device = (own or offered[0]).problem.device
+            yield call._replace(problem=replace(problem, device=problem.device | device)), own
+
+
+def workload_files(workload: Sources | None) -> list[Path]:
+    """Return the workload's files, which may hold winners of their own."""
+    sources = workload if isinstance(workload, list | tuple) else [workload]
+    return [path for x in sources if isinstance(x, str | os.PathLike) for path in text_files(x)]
+
+
+def warn_of_runners_up(choices: Iterable[Choice]) -> None:
+    """Say at how many sizes the fastest kernel could not be used."""
+    if count := sum(choice.is_runner_up for choice in choices):
+        log.warning(
+            "at %d sizes the fastest kernel may need more than %s, or cannot be asked for by its "
+            "index alone; the next best is used",
+            count,
+            option("workspace"),
+        )
+
+
+def warn_of_another_build(path: Path) -> None:
+    """Say that the winners in a user's file are dropped."""
+    log.warning("%s: its winners are of another build, so only its calls are used", path)

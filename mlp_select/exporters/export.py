@@ -7,10 +7,11 @@ from typing import Any
 
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.c_header import encode_c
-from mlp_select.exporters.exact_sizes import override_file, tunableop_file
 from mlp_select.exporters.library import encode_library, export_runtime
 from mlp_select.exporters.logic import export_logic
 from mlp_select.exporters.onnx_model import encode_onnx
+from mlp_select.exporters.override import override_file
+from mlp_select.exporters.tunableop import tunableop_file
 from mlp_select.exporters.vllm import export_vllm
 from mlp_select.files.atomic import check_file, write_file
 from mlp_select.files.text import PathLike

@@ -18,8 +18,8 @@ from mlp_select.files.yaml_files import Aliases, parse_yaml
 from mlp_select.problems.kernel import Kernel, Source, shape_of
 from mlp_select.problems.predicates import Rule
 from mlp_select.problems.problem_type import Device, Problem
-from mlp_select.problems.sizes import INT32_MAX, M, N
-from mlp_select.rocm.predicates import BY_INDEX, K, SizeTest, rule_of
+from mlp_select.problems.sizes import INT32_MAX, K, M, N
+from mlp_select.rocm.predicates import BY_INDEX, SizeTest, rule_of
 from mlp_select.rocm.types import Operands, built_problem, name_prefix, operands, problem_of_prefix
 
 

@@ -20,9 +20,7 @@ _NEAR = 0.1  # The squared distance, in octaves, at which one of them counts an 
 _WORST_SLOWDOWN = 2.0  # Beyond this, differences do not carry over to another GPU.
 _PASSED_OVER = 0.3  # The slowdown assumed of a kernel that lost or was not tried.
 _PASSED_OVER_WEIGHT = 0.03  # What that assumption counts, against 1 for a timing.
-_LEAST_RATING = (
-    0.6  # A prior is dropped if it expects less efficiency of the kernels that win here.
-)
+_LEAST_RATING = 0.6  # A prior must expect this efficiency of the kernels that win here.
 # That is judged from between this many problems.
 _LEAST_WINNERS = 10
 _MOST_WINNERS = 200

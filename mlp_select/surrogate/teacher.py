@@ -190,7 +190,7 @@ def _local_mean(forest: Forest, targets: Targets, sizes: np.ndarray) -> np.ndarr
 
 # These were chosen on the A100 tables, whole and thinned, with checks on the others.
 _SHARPNESS = 6  # Trees split on efficiency to this power, so that they separate the good kernels.
-# For the kernel model.
+# These set the steps of the kernel model.
 _LEAST_STEPS = 150
 _MOST_STEPS = 2000
 _TIMINGS_FOR_A_STEP = 6

@@ -39,11 +39,11 @@ from mlp_select.training.student import (
     train_student,
 )
 
-# More than these gained nothing measurable on any table in docs/quality.md.
+# More than these gained nothing measurable on any table in docs/benchmarks.md.
 _SAMPLES_FOR_A_SIZE = 150
 _STEPS_FOR_A_SIZE = 6
 _LEAST_STEPS = 400
-_MOST_STEPS = 5000  # More gained nothing measurable on any table in docs/benchmarks.md.
+_MOST_STEPS = 5000
 _MOST_STEPS_WITH_NAMED_DIMENSIONS = 3000
 # A winner is one fact for each problem, where timings are one for each kernel. On the gfx90a logic
 # file, the full effort takes seven times as long for about 0.01 more agreement.

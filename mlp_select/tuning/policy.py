@@ -107,19 +107,24 @@ class Batch(NamedTuple):
     called: int = 0  # This many rows at the front, or else all, try their neighbours' winners.
 
 
-def neighbours_winners(table: Benchmarks, rows: np.ndarray, sources: np.ndarray) -> list[Cell]:
+def neighbours_winners(
+    table: Benchmarks, rows: np.ndarray, sources: np.ndarray, *, in_line: bool = False
+) -> list[Cell]:
     """Return the cells at which `rows` would try the winners of their nearest rows in `sources`.
 
-    The model can be sure that a kernel is slow, and be wrong just where it starts to win.
+    The model can be sure that a kernel is slow, and be wrong just where it starts to win. With
+    `in_line`, a neighbour counts only if it differs in one dimension, such as the token count.
     """
     sources = sources[table.best[sources] > 0]
     if not len(sources) or not len(rows):
         return []
     points = table.space.points(table.sizes)
     ranks = [*range(1, min(_NEIGHBOURS + 1, len(sources)) + 1)]  # A row may be its own nearest.
-    nearest = sources[KDTree(points[sources]).query(points[rows], ranks, p=1)[1]]
-    by_rank = table.winners[nearest].T.tolist()
-    return list(dict.fromkeys(x for own in by_rank for x in zip(rows.tolist(), own, strict=True)))
+    nearest = sources[KDTree(points[sources]).query(points[rows], ranks, p=1)[1]].T
+    differences = (table.sizes[nearest] != table.sizes[rows][None]).sum(axis=2)
+    rank, position = np.nonzero((differences <= 1) | (not in_line))
+    winners = table.winners[nearest[rank, position]]
+    return list(dict.fromkeys(zip(rows[position].tolist(), winners.tolist(), strict=True)))
 
 
 def _rows_to_revisit(
@@ -178,7 +183,8 @@ def choose_batch(
     worth_of = {cell: worth for own in offers for cell, worth in own.items()}
     ranked = sorted(worth_of, key=lambda cell: -worth_of[cell])
     timed = np.flatnonzero(table.best[: batch.called or None] > 0)
-    winners = [cell for cell in neighbours_winners(table, timed, timed) if batch.wanted[cell]]
+    # The winners of other neighbours are a poorer use of a short budget than the model's offers.
+    winners = [x for x in neighbours_winners(table, timed, timed, in_line=True) if batch.wanted[x]]
     winners.sort(key=lambda cell: -demand[cell[0]])
     first = winners[: int(_NEIGHBOUR_SHARE * batch.size)]
     cells = dict.fromkeys([*sure, *first, *ranked, *winners])

@@ -7,8 +7,8 @@ import yaml
 from samples import NAMES
 
 import mlp_select as ms
+from mlp_select import Kernel
 from mlp_select.files.text import sha256
-from mlp_select.problems.kernel import Kernel
 from mlp_select.rocm.mlp_classification import decode_node
 
 

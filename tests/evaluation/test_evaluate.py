@@ -7,9 +7,9 @@ import samples
 from samples import NAMES, SOLUTIONS, constant_node
 
 import mlp_select as ms
+from mlp_select import Kernel
 from mlp_select.evaluation.scores import clamp_ceiling
 from mlp_select.model.selector import Provenance, pack_sizes
-from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.predicates import Rule
 from mlp_select.rocm.matching import gridbased_picks
 from mlp_select.rocm.mlp_classification import decode_node

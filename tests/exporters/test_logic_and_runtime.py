@@ -11,7 +11,8 @@ import yaml
 from samples import NAMES, SOLUTIONS, random_selector, random_sizes, runtime_document, write_yaml
 
 import mlp_select as ms
-from mlp_select.problems.kernel import Kernel, Source
+from mlp_select import Kernel
+from mlp_select.problems.kernel import Source
 from mlp_select.rocm.mlp_classification import encode_node
 from mlp_select.rocm.solutions import kernel_of
 

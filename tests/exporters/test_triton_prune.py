@@ -5,7 +5,8 @@ import pytest
 from samples import random_selector, random_sizes
 
 import mlp_select as ms
-from mlp_select.model.network import Layer, Network
+from mlp_select import Network
+from mlp_select.model.network import Layer
 from mlp_select.model.selector import Provenance
 from mlp_select.problems.predicates import Rule
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlp_select.errors import InputError
+from mlp_select import InputError
 from mlp_select.files.yaml_files import Aliases, parse_yaml
 
 NUMBERS = ",\n  ".join(["1, -0.5, 1.0e-05, 2E3, 0"] * 20)

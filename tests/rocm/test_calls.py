@@ -3,7 +3,7 @@
 import pytest
 
 import mlp_select as ms
-from mlp_select.problems.problem_type import Problem
+from mlp_select import Problem
 from mlp_select.rocm.bench_output import banner_device
 from mlp_select.rocm.call import bench_entry, call_problem, labelled_problem, logged_index
 

@@ -10,8 +10,8 @@ import yaml
 from samples import random_selector, random_sizes
 
 import mlp_select as ms
+from mlp_select import Kernel
 from mlp_select.files import atomic
-from mlp_select.problems.kernel import Kernel
 from mlp_select.storage.folder import load_folder
 
 # The command runs once for each fault, in a child that works in the folder of that name.

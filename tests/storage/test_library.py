@@ -138,7 +138,7 @@ def test_a_damaged_shard_is_named(cli, tmp_path, damage):
     shard = root / f"gfx942/{EXACT}.dat.zlib"
     shard.write_bytes(damage(shard.read_bytes()))
     result = cli("select", root, "512x512x512", *NN, "--json")
-    assert (result.code == 2 and shard.name in result.err) or indices(result) == [None]
+    assert (result.code, shard.name in result.err) == (2, True)
 
 
 def test_a_row_for_a_cu_count_needs_that_count(cli, tmp_path):

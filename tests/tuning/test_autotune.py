@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mlp_select as ms
-from mlp_select.tuning.autotune import autotune
+from mlp_select import autotune
 
 triton = pytest.importorskip("triton")
 tl = triton.language

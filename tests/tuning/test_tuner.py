@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mlp_select as ms
+from mlp_select import Tuner
 from mlp_select.problems.predicates import Rule
-from mlp_select.tuning.tuner import Tuner
 
 SIZE = (512, 512, 1, 512)
 TRUTH = ms.simulate(90, 40, seed=3)
@@ -195,7 +195,7 @@ def test_bad_input_is_named(act, message):
 def test_it_imports_no_jax(python):
     program = """
 import sys
-from mlp_select.tuning.tuner import Tuner
+from mlp_select import Tuner
 tuner = Tuner([f"MT{m}x64x16" for m in (16, 32, 64)])
 for m in range(1, 12):
     for name in ("MT16x64x16", "MT32x64x16", "MT64x64x16"):

@@ -99,6 +99,8 @@ class Shard:
             self._document: Node = read_packed(path)
             self.solutions = _solutions(self._document)
             self.library: Node = self._document["library"]
+            if not isinstance(self.library["type"], str):
+                raise TypeError("the type of its library is no name")
         self._kernels: dict[int, Kernel] = {}
 
     def name_of(self, index: int) -> str:

@@ -18,7 +18,7 @@ TIMED_WITH = ("rotating", "iterations", "initialization", "gpu")
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """docs/benchmarking.md explains each of these, under the flag of the same name."""
+    """docs/tuning.md explains each of these, under the flag of the same name."""
 
     bench: Path | None = None
     library: Path | None = None

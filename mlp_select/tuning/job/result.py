@@ -280,7 +280,7 @@ class TunedWorkload:
         return not self.failures()
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the result as plain data. docs/tuning.md explains the keys."""
+        """Return the result as plain data. docs/formats.md explains the keys."""
         rivals = (row.before.asked for x in self.types for row in x.rows)
         return {
             "job": self.job,

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlp_select import Kernel, Problem
 from mlp_select.data.timings import Pair, Timing
-from mlp_select.problems.kernel import Kernel
-from mlp_select.problems.problem_type import Problem
 from mlp_select.tuning.backends.backend import Crashes, Timer
 from mlp_select.tuning.backends.process import Fault, Isolating, ProgramFails, refuted
 
