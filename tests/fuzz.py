@@ -31,7 +31,6 @@ from rocm import test_logic_reader
 
 import mlp_select as ms
 from mlp_select.data.formats.calls import read_named_calls
-from mlp_select.data.sources import ReadOptions
 from mlp_select.evaluation.inspection import summarise
 
 TOKENS = [
@@ -106,7 +105,7 @@ def seeds(folder):
 
     def inspect(path):
         dims = test_dimensions.DIMS if path.name == "named.csv" else None
-        json.dumps(summarise([str(path)], ReadOptions(dims=dims)), allow_nan=False)
+        json.dumps(summarise([str(path)], dims=dims), allow_nan=False)
         if dims:
             read_named_calls(path, dims)
         elif path.suffix == ".csv":
