@@ -56,15 +56,15 @@ def _options(
 
 
 for command in (
+    train.train,
+    export.export,
+    select.select,
+    evaluate.evaluate,
+    inspect.inspect,
+    deploy.deploy,
     workload.workload,
     tune.tune,
     check.check,
-    train.train,
-    deploy.deploy,
-    select.select,
-    evaluate.evaluate,
-    export.export,
-    inspect.inspect,
     suggest.suggest,
 ):
     app.command()(command)
