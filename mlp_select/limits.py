@@ -12,11 +12,13 @@ LINE_CHARACTERS = 128 * MIB
 NESTING = 64
 ALIASED_VALUES = 10_000_000  # The aliases of one YAML file may stand for this many values.
 PACKED_VALUES = 50_000_000  # One MessagePack file may hold this many values.
-KERNELS = 200_000
+KERNELS = 1_000_000
 CELLS = 1 << 28  # A table has one cell for each size and kernel.
 WEIGHTS = 2_000_000  # This limits one network, and the length of any YAML or MessagePack list.
 BLOCKS = 64
 DIMENSIONS = 32
+CONSTRAINTS = 100
+CONSTRAINT_CHARACTERS = 1000
 CATEGORIES = 1000  # Each category of a dimension is one more input of the network.
 
 

@@ -6,7 +6,8 @@ import yaml
 import mlp_select as ms
 from mlp_select import Kernel
 from mlp_select.model.flax_module import random_network
-from mlp_select.model.network import Box, Ranges
+from mlp_select.model.network import Box, Layer, Ranges
+from mlp_select.model.selector import Provenance
 from mlp_select.rocm.mlp_classification import encode_node
 
 FAMILY = "Cijk_Ailk_Bljk_HHS_BH"
@@ -196,3 +197,12 @@ def notes_of(value):
     for note in value.notes:
         counts[note.kind] = counts.get(note.kind, 0) + note.number
     return counts
+
+
+def untrained(benchmarks, *_, **__):
+    """Stand in for `fit` where only the timings matter."""
+    kernels, features = benchmarks.solutions, benchmarks.space.feature_count
+    dense = Layer(np.zeros((features, len(kernels)), "f"), np.zeros(len(kernels), "f"))
+    network = ms.Network(np.zeros(features, "f"), np.ones(features, "f"), (), dense)
+    provenance = Provenance(packed_sizes=benchmarks.sizes.tobytes())
+    return ms.Selector(network, kernels, provenance=provenance, space=benchmarks.space)

@@ -12,6 +12,7 @@ import stock
 
 import mlp_select as ms
 from mlp_select.model.network import Layer
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.space import GEMM
 from mlp_select.training.fit import measurements_of
 from mlp_select.tuning.backends.backend import Crashes, Timer
@@ -199,6 +200,8 @@ def gap_to_the_deployed_kernels(gpu, calls, library="out/library"):
 
 def campaign_of(sizes, kernels, run, *, space=GEMM, called=0, prior=None, **timer):
     """Return a campaign over these sizes, all equally wanted, that `run` times."""
-    timer = Timer(ms.Problem(), kernels, run, **{"rivals": kernels, "crashes": Crashes()} | timer)
+    timer = Timer(
+        ms.Problem(), KernelList(kernels), run, **{"has_stock": False, "crashes": Crashes()} | timer
+    )
     given = Candidates(np.array(sizes), np.ones(len(sizes)), called)
     return Campaign(Calls(ms.Problem(), {}), timer, TimingsFile(space=space), prior, given=given)

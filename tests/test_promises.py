@@ -29,7 +29,8 @@ FLAGS = {
     "train": f"--output -o --config -c --blocks --encoder --no-encoder --max-macs --max-kernels "
     "--keep-kernels --no-keep-kernels --require-parameters --no-require-parameters --steps "
     "--batch-size --learning-rate --samples --seed --holdout --folds --init --meta --workload "
-    f"--force --json --all --jobs --ranges --no-ranges --from {READING} {TARGET}",
+    f"--force --json --all --jobs --ranges --no-ranges --from {READING} {TARGET} "
+    "--constraint",
     "workload": "--tp --tokens --decode-weight --problem-type --csv --output -o --force --json",
     "deploy": "--output -o --library --workspace --gpu --check --no-check --force --json --link",
     "select": "--top --explain --problem-type --gpu --workspace --csv --json",
@@ -37,10 +38,11 @@ FLAGS = {
     "export": f"--output -o --into --solutions --force --json {TARGET} --to --workload "
     "--validators --revision --library --workspace --prefix --shapes --tp",
     "inspect": f"--json {READING}",
-    "suggest": "--count -n --workload --problem-type --gpu --kernels --data --json --dims",
+    "suggest": "--count -n --workload --problem-type --gpu --kernels --data --json --dims "
+    "--constraint",
     "tune": "--output -o --budget --max-timings --bench --library --workspace --command --kernels "
     "--problem-type --gpu --vary --timeout --config -c --restart --dry-run --json "
-    f"--from --dims {TIMING}",
+    f"--from --dims --constraint {TIMING}",
     "check": "--min-speedup --bench --library --workspace --problem-type --gpu --timeout --json "
     f"{TIMING}",
 }
@@ -75,13 +77,15 @@ SIGNATURES = {
     "Space.decode": "self row",
     "Space.encode": "self problems",
     "Space.of": "names problems",
-    "Tuner": "kernels * dims= prior= timings= device= seed=",
-    "Tuner.ask": "self problem among=",
+    "Tuner": "kernels * dims= prior= timings= device= seed= constraints= max_timings= tolerance=",
+    "Tuner.config": "self name",
+    "Tuner.settings": "self problem among=",
+    "Tuner.ask": "self problem among= * count=",
     "Tuner.benchmarks": "self",
     "Tuner.best": "self problem among=",
     "Tuner.tell": "self problem kernel seconds",
     "autotune": "configs key prune_configs_by= reset_to_zero= restore_value= pre_hook= post_hook= "
-    "warmup= rep= use_cuda_graph= do_bench= cache_results=",
+    "warmup= rep= use_cuda_graph= do_bench= cache_results= * constraints=",
     "check_tuned": "folder workload= * progress=",
     "compare": "selector old benchmarks",
     "cross_validate": "benchmarks config= * folds= progress= init= loss=",
@@ -93,7 +97,7 @@ SIGNATURES = {
     "export_logic": "selector path * solutions= architecture= cu_count= tensile_version= force= "
     "device_names=",
     "export_runtime": "selector path * into force=",
-    "fit": "benchmarks config= * init= loss= progress= prior=",
+    "fit": "benchmarks config= * init= loss= progress= prior= constraints=",
     "load": "path * problem_type= gpu= workspace=",
     "fit_scaler": "sizes space=",
     "load_config": "source",
@@ -103,17 +107,17 @@ SIGNATURES = {
     "save": "selector folder * force= report=",
     "simulate": "sizes= kernels= * seed= noise=",
     "suggest": "selector count= * candidates= calls= seed=",
-    "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD} prior=",
+    "train": f"benchmarks config= * init= loss= progress= metadata= {BUILD} prior= constraints=",
     "train_all": f"data folder config= * force= progress= metadata= {READ} {BUILD} jobs= prior=",
     "tune_workload": "workload output * prior= progress=",
     "triton_pruner": "selector * keep= m= n= k= batch= dims=",
     "tune": "measure sizes kernels * max_timings= calls= config= device= timings= progress= "
-    "dims= prior= executor= confirm=",
+    "dims= prior= executor= confirm= constraints= budget=",
 }
 
 
 TYPES = "Comparison Device Evaluation InputError Kernel KernelShape Network Problem Score Trained"
-TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll TunedWorkload"
+TYPES += " TrainingError Workload Deployment Exported Tuned TrainedAll TunedWorkload Gain"
 
 
 def test_public_names():
@@ -227,6 +231,19 @@ def test_the_timings_of_tune_are_read_and_resumed(format_2, tmp_path):
     assert cells_of(ms.read_benchmarks(path))[(1000, 500, 1, 1000), "b"] == 4000
     with open_timings(path) as timings:
         assert (len(timings), timings.device.revision) == (5, "1a2b3c")
+
+
+def test_a_folder_of_format_version_4_keeps_its_constraints(root, tmp_path):
+    fixture = root / "tests/fixtures/format-4"
+    expected = json.loads((fixture / "expected.json").read_text())
+    selector = ms.load(fixture / "selector")
+    assert list(selector.constraints) == expected["constraints"]
+    assert [selector.settings(n=n) for n in expected["n"]] == expected["settings"]
+    folder = shutil.copytree(fixture / "tuner", tmp_path / "tuner")
+    assert ms.read_benchmarks(folder).constraints == selector.constraints
+    options = {"dims": ["n"], "constraints": selector.constraints, "timings": folder}
+    tuner = ms.Tuner(expected["grid"], **options)
+    assert (tuner.ask((4096,)), tuner.settings((4096,))) == ([], {"block": 64, "warps": 4})
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,14 @@ Dims = Annotated[
         "batch,seq_len,dtype. The other columns identify the kernel."
     ),
 ]
+Constraints = Annotated[
+    list[str] | None,
+    Option(
+        "--constraint",
+        help="What must hold of a problem and a kernel's settings, such as 'n % block == 0'. "
+        "Repeatable.",
+    ),
+]
 Workload = Annotated[Path | None, Option(help="A call log, profile, TunableOp CSV or size list.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

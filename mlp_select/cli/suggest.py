@@ -54,8 +54,9 @@ def suggest(
     count: Annotated[int, Option("--count", "-n", min=1, help="How many sizes or pairs.")] = 20,
     workload: flags.Workload = None,
     kernels: Annotated[
-        Path | None, Option(help="A file with a kernel's name on each line. Suggests pairs.")
+        Path | None, Option(help="A file of kernels, as for `tune --command`. Suggests pairs.")
     ] = None,
+    constraints: flags.Constraints = None,
     data: Annotated[
         list[str] | None, Option(help="The timings so far. Suggests pairs. Repeatable.")
     ] = None,
@@ -72,6 +73,7 @@ def suggest(
         count,
         workload=workload,
         kernels=kernels,
+        constraints=constraints or (),
         data=data,
         dims=dims,
         problem_type=problem_type,

@@ -87,12 +87,15 @@ def _how_to_deploy(folder: Path, library: Path | None) -> str:
 
 def _print(trained: Trained, folder: Path, library: Path | None) -> None:
     from mlp_select.evaluation.tables import score_tables, verdict
+    from mlp_select.training.priors import prior_remark
 
     if trained.held_out is None:
         print("No sizes were held out, so there is no figure for unseen sizes.\n")
     else:
         print(f"{verdict(trained.selector, trained.held_out)}\n")
         output.print_tables(score_tables(trained.held_out))
+    if trained.prior_used is not None:
+        print(f"{prior_remark(trained.prior_used)}.")
     selector, measured = trained.selector, trained.measured
     score = measured.scores["selector"]
     figures = (
@@ -158,6 +161,7 @@ def train(
     meta: Annotated[
         list[str] | None, Option(help="A card entry, NAME=VALUE or NAME:TYPE=VALUE. Repeatable.")
     ] = None,
+    constraints: flags.Constraints = None,
     workload: flags.Workload = None,
     force: flags.Force = False,
     json: flags.Json = False,
@@ -173,7 +177,7 @@ def train(
     if jobs is not None and not all_types:
         raise InputError("--jobs trains several problem types at once, so it needs --all")
     recipe = (load_config(config) if config else Config()).replace(**settings)
-    options |= flags.given(workload=workload, prior=prior, force=force)
+    options |= flags.given(workload=workload, prior=prior, constraints=constraints, force=force)
     options["metadata"] = _entries(meta or [])
 
     if all_types:

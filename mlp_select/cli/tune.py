@@ -146,8 +146,13 @@ def tune(
         ),
     ] = None,
     kernels: Annotated[
-        Path | None, Option(help="For --command: a file with a kernel's name on each line.")
+        Path | None,
+        Option(
+            help="For --command: a YAML file with a list of values for each setting or a list of "
+            "configs, or a text file with a kernel's name on each line."
+        ),
     ] = None,
+    constraints: flags.Constraints = None,
     dims: Annotated[
         str | None,
         Option(
@@ -179,6 +184,7 @@ def tune(
     options |= flags.given(budget=budget, max_timings=max_timings, prior=prior, restart=restart)
     options |= flags.given(library=library, workspace=workspace, problem_type=problem_type)
     options |= flags.given(command=command, kernels=kernels, dims=dims, vary=vary, config=config)
+    options |= flags.given(constraints=constraints)
     if dry_run:
         result = plan_tuning(sources, **options)
         for text in filter(None, (*result["missing"], *(x["reason"] for x in result["problems"]))):

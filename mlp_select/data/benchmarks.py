@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from mlp_select import limits
 from mlp_select.data.notes import Note, note
 from mlp_select.errors import InputError, quote
+from mlp_select.problems.constraints import as_constraints, may_run
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.space import GEMM, Space
@@ -120,6 +121,8 @@ class Benchmarks:
         strided_winners: TunableOp's winners with their leading dimensions. A selector picks by size
             alone, but the exports that list calls keep such calls apart.
         workspace: The least bytes of workspace that the workload's calls give, if that is known.
+        constraints: Expressions over the dimensions and the kernels' settings. A selector that is
+            fitted to the table keeps them, and picks no kernel where one is false.
 
     Raises:
         InputError: The arrays do not fit together, or hold a value that is not allowed.
@@ -148,6 +151,7 @@ class Benchmarks:
     space: Space = GEMM
     strided_winners: tuple[StridedWinner, ...] = ()
     workspace: int | None = None
+    constraints: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -160,7 +164,13 @@ class Benchmarks:
         if calls is not None and not (np.isfinite(calls) & (calls >= 0)).all():
             raise InputError("calls must be finite, and not negative")
         baseline = _one_for_each_size("baseline", self.baseline, len(sizes))
-        checked = {"sizes": sizes, "speed": speed, "calls": calls, "baseline": baseline}
+        checked: dict[str, object] = {
+            "sizes": sizes,
+            "speed": speed,
+            "calls": calls,
+            "baseline": baseline,
+        }
+        checked["constraints"] = as_constraints(self.constraints)
         for name, value in (checked | {"solutions": kernels, "files": dict(self.files)}).items():
             object.__setattr__(self, name, value)
 
@@ -188,6 +198,11 @@ class Benchmarks:
     def winners(self) -> np.ndarray:
         """The column of the best kernel for each size."""
         return _frozen((self.speed == self.best[:, None]).argmax(axis=1), np.int64)
+
+    @cached_property
+    def allowed(self) -> np.ndarray:
+        """Whether each kernel's rule and the constraints accept each size, `[rows, kernels]`."""
+        return may_run(self.constraints, self.space, self.solutions, self.sizes)
 
     @cached_property
     def general(self) -> np.ndarray:

@@ -23,8 +23,10 @@ from mlp_select.data.benchmarks import (
     check_extent,
     with_note,
 )
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, first_few, quote
+from mlp_select.problems.constraints import Constraints, as_constraints, check_names, valid_table
 from mlp_select.problems.kernel import Kernel, launched, with_distinct_names, without_indices
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.problem_type import Problem, is_same_revision
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
@@ -399,14 +401,27 @@ def join(tables: Sequence[Benchmarks]) -> Benchmarks:
         files={name: digest for table in tables for name, digest in table.files.items()},
         strided_winners=tuple(x for table in tables for x in table.strided_winners),
         workspace=min((x.workspace for x in tables if x.workspace is not None), default=None),
+        constraints=tuple(x for table in tables for x in table.constraints),
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )
     return with_failed_apart(joined)
 
 
-def comparable(benchmarks: Benchmarks) -> Benchmarks:
-    """Return the sizes that have a winner, and refuse data from which no winner follows."""
+def without_invalid(benchmarks: Benchmarks, constraints: Sequence[str]) -> Benchmarks:
+    """Mark each pair that breaks a constraint as unable to run, even if it was timed."""
+    if not constraints:
+        return benchmarks
+    valid = valid_table(constraints, benchmarks.space, benchmarks.solutions, benchmarks.sizes)
+    speed = np.where(valid, benchmarks.speed, np.float32(CANNOT_RUN))
+    return replace(benchmarks, speed=speed, constraints=tuple(constraints))
+
+
+def comparable(benchmarks: Benchmarks, constraints: Constraints = ()) -> Benchmarks:
+    """Return the sizes that have a winner, and refuse data from which no winner follows.
+
+    A winner meets the table's constraints, and these further `constraints`.
+    """
     if benchmarks.kind == "baseline":
         raise InputError(
             "only one kernel was timed for each size, or none was named: that is a baseline, not "
@@ -418,4 +433,9 @@ def comparable(benchmarks: Benchmarks) -> Benchmarks:
     if rows.max() > 1:  # A held-out size could then be trained on.
         size = benchmarks.space.label(sizes[rows.argmax()])
         raise InputError(f"the size {size} has several rows; merge them")
+    constraints = as_constraints([*benchmarks.constraints, *as_constraints(constraints)])
+    check_names(constraints, benchmarks.space, KernelList(benchmarks.solutions))
+    if not (benchmarks := without_invalid(benchmarks, constraints)).best.any():
+        listed = first_few(quote(text, 200) for text in constraints)
+        raise InputError(f"no pair that was timed meets the constraints {listed}")
     return with_failed_apart(benchmarks)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,11 @@ from mlp_select.data.sources import (
     paths_and_frames,
     source_name,
 )
+from mlp_select.data.timings import stored_constraints
 from mlp_select.errors import InputError, command, first_few, option, quote
 from mlp_select.files.text import key
 from mlp_select.model.selector import Picker
+from mlp_select.problems.constraints import applicable
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import MOST_LISTED, Problem, choose, listing
 from mlp_select.rocm.solutions import problems_of
@@ -186,11 +189,16 @@ class Dataset:
         return with_library(table, self.library)
 
     def table_with_digests(self, problem: Problem) -> Benchmarks:
-        """Make the table to train or to score on, with the SHA-256 of each of its files."""
+        """Make the table to train or to score on, with its files' SHA-256 and constraints."""
         self.refuse_pooling(problem)
         table = self.table(problem)
         digests = (file.digests.result() for file in self.files_of(problem) if file.digests)
-        return replace(table, files={name: x for own in digests for name, x in own.items()})
+        files = {name: x for own in digests for name, x in own.items()}
+        # A `Tuner` and `tune` keep the constraints of their timings beside them.
+        folders = {Path(name).parent for name in files if Path(name).name.startswith("timings")}
+        stored = [text for folder in sorted(folders) for text in stored_constraints(folder)]
+        constraints = applicable(stored, table.space, table.solutions)
+        return replace(table, files=files, constraints=constraints)
 
     def no_measurements(self, notes: Sequence[Note] = ()) -> InputError:
         """Return the error for data that gave nothing, with the notes that say why."""

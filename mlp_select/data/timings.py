@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast, get_args
 
 from mlp_select.data.formats.csv_text import CsvFile, NumberFormat, find_header
-from mlp_select.errors import InputError, quote
+from mlp_select.errors import InputError, quote, within
+from mlp_select.files.atomic import write_file
 from mlp_select.files.text import (
     TEXT_MARK,
     Row,
@@ -28,8 +29,10 @@ from mlp_select.files.text import (
     key,
     open_table,
     plain_spaces,
+    read_text,
     text_cell,
 )
+from mlp_select.problems.constraints import as_constraints
 from mlp_select.problems.kernel import Kernel, launched, parse_settings
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.sizes import INT64_MAX
@@ -87,6 +90,7 @@ Runner = Callable[[Sequence[Pair], Stage], Generator[Timing, None, None]]
 
 TIMINGS = "timings.csv"
 WORKLOAD = "workload.csv"
+CONSTRAINTS = "constraints.json"
 SELECTORS = "selectors"
 
 # A `Tuner` names its files with twelve hexadecimal digits, so those never match.
@@ -386,3 +390,24 @@ def space_of(names: Sequence[str], records: Iterable[Record]) -> Space:
     """Return the space with these named dimensions that holds the problems of the records."""
     columns = zip(*{record.values for record in records}, strict=True)
     return Space(tuple(map(Dimension.typed, names, columns)))
+
+
+def stored_constraints(folder: Path) -> tuple[str, ...]:
+    """Return the constraints under which the timings in a folder were taken."""
+    if not (path := folder / CONSTRAINTS).is_file():
+        return ()
+    with within(path):
+        try:
+            stored = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"expected a JSON list of constraints: {error}") from None
+        return as_constraints(stored)
+
+
+def store_constraints(folder: Path, constraints: Sequence[str]) -> None:
+    """Keep constraints beside the timings in a folder, so that training on those keeps them too."""
+    content, path = json.dumps(list(constraints), indent=2).encode() + b"\n", folder / CONSTRAINTS
+    if not constraints:
+        path.unlink(missing_ok=True)
+    elif not path.exists() or path.read_bytes() != content:
+        write_file(path, content, force=True)

@@ -192,14 +192,16 @@ def network_picks(
         record = {
             **_described(selector.space, row),
             "kernel": kernel and kernel.name,
-            "settings": kernel and dict(kernel.settings),
+            "settings": kernel and kernel.known_settings,
             "index": kernel and selector.table[pick],
             "ranked": [selector.kernels[position] for position in ranked],
             "warnings": warnings,
         }
         if explain:
             _explain(record, selector, row, ranked)
-        if kernel is None:
+        if kernel is None and not selector.in_numpy.valid([row]).any():
+            warnings.append("no kernel meets the selector's constraints")
+        elif kernel is None:
             warnings.append("no kernel accepts this size; the runtime reads out of bounds")
         elif pick not in ranked and not can_run(kernel.rule, as_int32(np.array(row)).tolist()):
             warnings.append("the pick needs more than the 128 MiB workspace limit")
@@ -220,7 +222,7 @@ def library_pick(library: Library, size: Sequence[int]) -> PickRecord:
     if index == NONE:
         return _no_pick(size, "none", "the library has no solution for this size")
     kernel = library.lookup.kernel(index)
-    found = {"kernel": kernel.name, "settings": dict(kernel.settings), "index": index}
+    found = {"kernel": kernel.name, "settings": kernel.known_settings, "index": index}
     status, warnings = library.outlook(index, size)
     return {"size": size, **found, "ranked": [kernel.name], "status": status, "warnings": warnings}
 

@@ -90,7 +90,11 @@ def selector_outcomes(selector: Selector, benchmarks: Benchmarks) -> Outcomes:
     sizes = in_space_of(selector, benchmarks).sizes
     # A problem of a category that the selector does not know gets no pick.
     is_known = selector.space.is_valid(sizes)
-    sizes = np.where(is_known[:, None], sizes, 0)
+    sizes = (
+        sizes
+        if is_known.all()
+        else np.minimum(sizes, [x.largest for x in selector.space.dimensions])
+    )
 
     def of(indices: np.ndarray) -> Outcomes:
         positions = np.where(is_known, logit_positions(selector, indices), NONE)

@@ -4,19 +4,23 @@ import hashlib
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jinja2
 import numpy as np
 
 from mlp_select.errors import InputError, option, quote
+from mlp_select.exporters.c_constraints import constraint_code
 from mlp_select.exporters.portable import portable
 from mlp_select.model.network import Layer, Network, Ranges, joined
 from mlp_select.model.pick import runtime_order
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import Validity
+from mlp_select.problems.kernel import Kernel, Setting
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.predicates import Rule
-from mlp_select.problems.sizes import CLAMP
+from mlp_select.problems.sizes import CLAMP, INT64_MAX
 
 DEFAULT_PREFIX = "mlp_select"
 
@@ -117,6 +121,19 @@ def _string(text: str) -> str:
     return '"' + "".join(characters) + '"'
 
 
+def _settings(kernels: Sequence[Kernel]) -> dict[str, list[str]]:
+    """Return for each setting the inside of each kernel's initialiser: a text and a number."""
+
+    def initialiser(value: Setting) -> str:
+        is_whole = isinstance(value, int) and abs(value) <= INT64_MAX
+        return f"{_string(str(value))}, {int(value) if is_whole else 0}"  # type: ignore[arg-type]
+
+    return {
+        name: column.look_up(list(map(initialiser, column.values)), "NULL, 0").tolist()
+        for name, column in KernelList(kernels).settings.items()
+    }
+
+
 def _argument(position: int, name: str) -> str:
     """Return a C identifier for a dimension. With its number, it is no keyword or macro."""
     return "_".join([f"d{position}", *re.findall(r"[A-Za-z0-9]+", name[:40])])
@@ -131,7 +148,8 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
         )
     network, ranges, rules, rule_of = portable(selector)
     order = runtime_order(selector.table)
-    steps = _steps(network, ranges, order)
+    steps, kernels = _steps(network, ranges, order), tuple(selector.solutions[i] for i in order)
+    validity = Validity(selector.constraints, selector.space, kernels)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         trim_blocks=True,
@@ -145,7 +163,9 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
         problem=selector.problem.key,
         dimensions=selector.space.dimensions,
         arguments=[_argument(*x) for x in enumerate(selector.space.names)],
-        names=[selector.kernels[i] for i in order],
+        names=[kernel.name for kernel in kernels],
+        settings=_settings(kernels),
+        constraints=constraint_code(validity) if selector.constraints else None,
         indices=sorted(selector.table),
         rules=rules,
         rule_of=rule_of[order],

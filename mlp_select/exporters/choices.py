@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlp_select.data.benchmarks import SKIPPED, Benchmarks, fastest_runnable
+from mlp_select.data.long_table import without_invalid
 from mlp_select.data.notes import warn_about
 from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote
@@ -172,6 +173,7 @@ class Chooser:
         if is_handed_back or not any(x.holds(size) for x in self._trusted):
             return None
         order = np.argsort(-self.selector.in_numpy.logits([size])[0], kind="stable")
+        order = order[self.selector.in_numpy.valid([size])[0, order]]
         choices = (self._choice(self._network_kernels[i], size, timed=False) for i in order)
         return next(filter(None, choices), None)
 
@@ -193,7 +195,8 @@ def _timings_of(selector: Selector) -> Benchmarks | None:
     """Return the card's timings. If they are of another build, their indices are dropped."""
     if (packed := unpack_timings(selector.provenance.packed_timings)) is None:
         return None
-    timings, revision = packed.benchmarks, packed.benchmarks.device.revision
+    timings = without_invalid(packed.benchmarks, selector.constraints)
+    revision = timings.device.revision
     if revisions_agree(revision, selector.device.revision):
         return timings
     return replace(timings, solutions=without_indices(timings.solutions, revision))

@@ -6,12 +6,13 @@ It is written as `library.yaml`, or into a copy of a built runtime file in place
 import logging
 from pathlib import Path
 
-from mlp_select.errors import InputError, within
+from mlp_select.errors import InputError, raise_faults, within
 from mlp_select.files.atomic import write_file
 from mlp_select.files.packed import ZLIB, is_packed, pack
 from mlp_select.files.text import PathLike
 from mlp_select.files.yaml_files import dump_yaml
 from mlp_select.model.selector import Selector, require_gemm
+from mlp_select.problems.constraints import unchecked_by_tensile
 from mlp_select.rocm.mlp_classification import encode_node
 from mlp_select.rocm.runtime_file import is_runtime, replace_network
 from mlp_select.storage.loading import read_document
@@ -28,6 +29,8 @@ def encode_library(selector: Selector) -> bytes:
             "can pick other kernels than the selector does",
             len(selector.ranges.boxes),
         )
+    if unchecked_by_tensile(selector.constraints, selector.solutions):
+        log.warning("the library holds the network alone, so it can pick against the constraints")
     return content
 
 
@@ -53,6 +56,7 @@ def export_runtime(
         ms.export_runtime(selector, "new.dat", into="built.dat")
     """
     require_gemm(selector, "a runtime file")
+    raise_faults(unchecked_by_tensile(selector.constraints, selector.solutions))
     path, into = Path(path), Path(into)
     with within(into):
         document = read_document(into)

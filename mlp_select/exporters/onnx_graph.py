@@ -74,16 +74,27 @@ class GraphValue:
     def __neg__(self) -> "GraphValue":
         return self.apply("Neg")
 
+    def __abs__(self) -> "GraphValue":
+        return self.apply("Abs")
+
+    def __invert__(self) -> "GraphValue":
+        return self.apply("Not")
+
+    def __ne__(self, other: object) -> "GraphValue":  # type: ignore[override]
+        return ~(self == other)
+
     def __and__(self, other: object) -> "GraphValue":
         return self.apply("And" if self.dtype == np.bool_ else "BitwiseAnd", self.like(other))
 
     __rand__ = __and__
     __add__ = __radd__ = _binary("Add")
     __sub__ = _binary("Sub")
+    __rsub__ = _binary("Sub", reflected=True)
     __mul__ = __rmul__ = _binary("Mul")
-    __truediv__ = __floordiv__ = _binary("Div")  # It truncates integers, and none is negative.
+    __truediv__ = __floordiv__ = _binary("Div")  # It truncates, which no caller minds.
     __rfloordiv__ = _binary("Div", reflected=True)
     __mod__ = _binary("Mod")
+    __rmod__ = _binary("Mod", reflected=True)
     __or__ = __ror__ = _binary("Or")
     __eq__ = _binary("Equal")  # type: ignore[assignment]
     __gt__ = _binary("Greater")

@@ -14,8 +14,9 @@ from mlp_select import __version__
 from mlp_select.errors import InputError
 from mlp_select.exporters.portable import portable
 from mlp_select.model.network import forward
-from mlp_select.model.pick import NONE, pick_positions, runtime_order
+from mlp_select.model.pick import NONE, pick_among_valid, pick_positions, runtime_order
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import Validity
 from mlp_select.problems.predicates import ANY_SIZE, passes, stack
 from mlp_select.problems.sizes import INT32_MAX
 
@@ -46,11 +47,16 @@ def _pick_and_logits(selector: Selector, problems: GraphValue) -> tuple[GraphVal
     )
 
     logits = forward(parts.network, space, dimensions, ONNX, parts.ranges)
-    if parts.rules == [ANY_SIZE]:
-        positions = XP.argmax(logits, axis=1, keepdims=True)
-    else:
+    accepts, order = np.ones((1, len(selector.table)), bool), runtime_order(selector.table)
+    if has_rules := parts.rules != [ANY_SIZE]:
         accepts = XP.take(passes(stack(parts.rules), dimensions), parts.rule_of, axis=1)
-        positions = pick_positions(logits, accepts, runtime_order(selector.table), XP)
+    if selector.constraints:
+        valid = Validity(selector.constraints, space, selector.solutions)(dimensions)
+        positions = pick_among_valid(logits, accepts, valid, order, XP)
+    elif has_rules:
+        positions = pick_positions(logits, accepts, order, XP)
+    else:
+        positions = XP.argmax(logits, axis=1, keepdims=True)
     has_pick = reduce(and_, verdicts, positions > NONE)
     return XP.where(has_pick, XP.take(np.array(selector.table), positions, axis=0), NONE), logits
 
@@ -60,10 +66,12 @@ def _properties(selector: Selector) -> dict[str, str]:
     properties = {
         "kernels": selector.kernels,
         "table": selector.table,
-        "settings": [dict(kernel.settings) for kernel in selector.solutions],
+        "settings": [kernel.known_settings for kernel in selector.solutions],
         "dimensions": selector.space.names,
         "categories": {x.name: x.categories for x in selector.space.dimensions if x.categories},
     }
+    if selector.constraints:
+        properties["constraints"] = selector.constraints
     return {name: json.dumps(value) for name, value in properties.items()}
 
 

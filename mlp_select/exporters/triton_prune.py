@@ -8,16 +8,19 @@ import numbers
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any, Protocol, TypeVar
 
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.model.pick import NONE
 from mlp_select.model.selector import Selector, logit_positions, require_network
+from mlp_select.problems.constraints import valid_table
 from mlp_select.problems.kernel import Kernel, shape_of
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.sizes import INT32_MAX
-from mlp_select.problems.space import Dimension, Value
+from mlp_select.problems.space import Dimension, Space, Value
 
 DTYPES = "dtypes"  # The name of the dimension that holds the types of all tensor arguments.
 
@@ -169,6 +172,26 @@ def _sources(
     return [stated.get(name, defaults[name]) for name in names]
 
 
+def with_settings(configs: Iterable[ConfigT]) -> KernelList:
+    """Return configs as kernels whose settings a constraint can be checked against."""
+    values = ({x: getattr(y, "value", y) for x, y in own.all_kwargs().items()} for own in configs)
+    return KernelList(Kernel(settings=settings) for settings in values)
+
+
+def valid_configs(
+    constraints: Sequence[str], problem: Mapping[str, Any], configs: Sequence[ConfigT]
+) -> list[ConfigT]:
+    """Return the configs that meet the constraints at a problem, or raise if there is none."""
+    if not constraints or not configs:
+        return list(configs)
+    space = Space.of(list(problem), [tuple(problem.values())])
+    rows = space.rows([problem])
+    if not (valid := valid_table(constraints, space, with_settings(configs), rows)[0]).any():
+        listed = first_few(quote(text, 200) for text in constraints)
+        raise InputError(f"at {space.label(rows[0])}, no config meets the constraints {listed}")
+    return list(compress(configs, valid))
+
+
 def triton_pruner(
     selector: Selector,
     *,
@@ -198,7 +221,8 @@ def triton_pruner(
         dims: The same for named dimensions. One that is left out is the argument of its own name.
 
     Returns:
-        The pruning function. For a category that the selector never saw, it leaves all configs.
+        The pruning function. For a category that the selector never saw, it leaves all configs
+        that meet its constraints.
 
     Raises:
         InputError: `keep` is below 1, or `dims` names a dimension that the selector lacks.
@@ -215,6 +239,11 @@ def triton_pruner(
     masked = set(selector.provenance.masked)
     owners_of: dict[str, list[int]] = {}  # Triton passes the same configs every time.
 
+    def all_valid(configs: Sequence[ConfigT], size: Sequence[int | None]) -> list[ConfigT]:
+        pairs = zip(selector.space.dimensions, size, strict=True)
+        problem = {x.name: "unknown" if code is None else x.decode(code) for x, code in pairs}
+        return valid_configs(selector.constraints, problem, configs)
+
     def prune(
         configs: Sequence[ConfigT], named: Mapping[str, Any], /, **keywords: Any
     ) -> list[ConfigT]:
@@ -226,7 +255,7 @@ def triton_pruner(
             for dimension, source in zip(selector.space.dimensions, sources, strict=True)
         ]
         if None in size:
-            return list(configs)
+            return all_valid(configs, size)
         description = repr([config.all_kwargs() for config in configs])
         if description not in owners_of:
             owners_of[description] = _owners(selector.solutions, configs)
@@ -237,6 +266,6 @@ def triton_pruner(
         kept = [
             x for each in best for x, owner in zip(configs, owners, strict=True) if owner == each
         ]
-        return kept or list(configs)  # Where no kernel can run the size, Triton has to search.
+        return kept or all_valid(configs, size)  # No kernel can run it, so Triton has to search.
 
     return prune

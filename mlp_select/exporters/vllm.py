@@ -8,6 +8,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,11 +24,13 @@ from mlp_select.data.formats.vllm import (
     FileName,
     TunedFile,
 )
+from mlp_select.data.long_table import without_invalid
 from mlp_select.data.packing import unpack_timings
 from mlp_select.errors import InputError, first_few, option, quote, within
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike, key
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import valid_table
 from mlp_select.problems.elements import element_type
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
@@ -163,7 +166,11 @@ def _predicted(selector: Selector, problem: Mapping[str, object], near: Sequence
     """
     kernels = {kernel.name: kernel for kernel in near}
     ranked = (kernels[name] for name in selector.ranking(**problem) if name in kernels)
-    return next(ranked, near[0])
+    rows, space = selector.space.rows([problem]), selector.space
+    valid = compress(near, valid_table(selector.constraints, space, near, rows)[0])
+    if (kernel := next(chain(ranked, valid), None)) is None:
+        raise InputError(f"at {space.label(rows[0])}, no kernel that ran nearby is valid")
+    return kernel
 
 
 def vllm_entries(
@@ -173,7 +180,7 @@ def vllm_entries(
     dimension_of, space = _dimension_of(selector), selector.space
     if (packed := unpack_timings(selector.provenance.packed_timings, space)) is None:
         raise InputError(f"its kernels lack vLLM's settings, such as {', '.join(_REQUIRED)}")
-    timings = packed.benchmarks
+    timings = without_invalid(packed.benchmarks, selector.constraints)
     in_shape = {dimension_of[role] for role in DIMENSIONS}
     # Files that differ only in shape are of one kind. A context holds the further dimensions.
     context_of: dict[FileName, dict[str, Any]] = {}

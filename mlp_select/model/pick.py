@@ -11,6 +11,8 @@ is reached: then it is swapped to a place behind the second, and the second is t
 Where no kernel has size conditions, as in every space but Tensile's, this is a plain argmax. JAX
 and ONNX use the same functions, and `exporters/c_header.h.jinja` repeats the rule in C.
 
+A selector's constraints come before all this: a kernel that breaks one is as good as absent.
+
 NumPy picks for up to some thousands of problems, which is over before JAX could be imported. Its
 results equal those of JAX, except where rounding settles a near-tie. For a single problem the calls
 into NumPy cost more than the arithmetic, so `SingleForward` makes as few as possible.
@@ -27,7 +29,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, first_few, quote
 from mlp_select.model.network import (
     NUMPY,
     Network,
@@ -39,6 +41,7 @@ from mlp_select.model.network import (
     without_unused_units,
 )
 from mlp_select.model.pytrees import is_traced
+from mlp_select.problems.constraints import Validity
 from mlp_select.problems.predicates import ANY_SIZE, Number, Rule, can_run, passes, stack
 from mlp_select.problems.sizes import INT32_MAX, as_int32
 from mlp_select.problems.space import PYTHON, Space
@@ -57,12 +60,13 @@ class Choices(NamedTuple):
     table: np.ndarray  # Each kernel's solution index.
     order: np.ndarray  # The positions of the kernels in the order of the runtime's list.
     rules: tuple[Rule, ...]  # Each kernel's size conditions, or nothing if no kernel has any.
+    validity: Validity | None  # The constraints, if there are any.
 
 
-def choices_of(table: Sequence[int], rules: Sequence[Rule]) -> Choices:
+def choices_of(table: Sequence[int], rules: Sequence[Rule], validity: Validity | None) -> Choices:
     """Return the choices among kernels with these solution indices and size conditions."""
     conditions = tuple(rules) if set(rules) - {ANY_SIZE} else ()
-    return Choices(np.array(table, np.int32), runtime_order(table), conditions)
+    return Choices(np.array(table, np.int32), runtime_order(table), conditions, validity)
 
 
 def pick_positions(logits: Tensor, accepts: Tensor, order: Any, xp: Any = np) -> Tensor:
@@ -84,6 +88,13 @@ def pick_positions(logits: Tensor, accepts: Tensor, order: Any, xp: Any = np) ->
     top = argmax(logits)
     position = xp.where(is_accepted(top), top, fallback)
     return xp.where(is_accepted(position), position, NONE)
+
+
+def pick_among_valid(
+    logits: Tensor, accepts: Tensor, valid: Tensor, order: Any, xp: Any = np
+) -> Tensor:
+    """Return what `pick_positions` does if only the kernels of the mask `valid` exist."""
+    return pick_positions(xp.where(valid, logits, -np.inf), accepts & valid, order, xp)
 
 
 def implied_efficiency(logits: np.ndarray, runs: np.ndarray, temperature: float) -> np.ndarray:
@@ -220,7 +231,7 @@ class NumpyPicker:
 
     def __init__(self, network: Network, space: Space, ranges: Ranges | None, choices: Choices):
         self._network, self._space, self._ranges = network, space, ranges
-        self._table, self._order, self._rules = choices
+        self._table, self._order, self._rules, self._validity = choices
         self._stacked_rules = stack(self._rules or [ANY_SIZE])
 
     def _dimensions(self, problems: ArrayLike) -> list[np.ndarray]:
@@ -234,6 +245,19 @@ class NumpyPicker:
             return np.ones((len(columns[0]), len(self._table)), bool)
         return check(self._stacked_rules, columns)
 
+    def valid(self, problems: ArrayLike) -> np.ndarray:
+        """Return whether each kernel meets the constraints at each problem, `[rows, kernels]`."""
+        columns = [x[:, None] for x in self._dimensions(problems)]
+        if self._validity is None:
+            return np.ones((len(columns[0]), len(self._table)), bool)
+        valid = self._validity(columns)
+        self._validity.check(np.hstack(columns)[~valid.any(axis=1)])
+        return valid
+
+    def _positions(self, logits: np.ndarray, problems: ArrayLike) -> np.ndarray:
+        accepts, valid = self._verdicts(passes, problems), self.valid(problems)
+        return pick_among_valid(logits, accepts, valid, self._order)[:, 0]
+
     def _indices(self, positions: np.ndarray) -> np.ndarray:
         return np.where(positions == NONE, NONE, self._table[positions])
 
@@ -243,12 +267,11 @@ class NumpyPicker:
 
     def pick(self, problems: ArrayLike) -> np.ndarray:
         """Return each problem's solution index, or -1 where no kernel accepts it."""
-        accepts = self._verdicts(passes, problems)
-        return self._indices(pick_positions(self.logits(problems), accepts, self._order)[:, 0])
+        return self._indices(self._positions(self.logits(problems), problems))
 
     def top_k(self, problems: ArrayLike, k: int) -> np.ndarray:
         """Return the best-scored solutions that can run, as `[rows, k]`, padded with -1."""
-        runs = self._verdicts(can_run, problems)
+        runs = self._verdicts(can_run, problems) & self.valid(problems)
         scores = np.where(runs, self.logits(problems), -np.inf)
         best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
         return self._indices(np.where(np.take_along_axis(runs, best, axis=1), best, NONE))
@@ -261,16 +284,20 @@ class NumpyPicker:
         """Return the position of the logit that is picked for one problem."""
         logits = self._single_logits(problem)
         top = int(logits.argmax())
-        if not self._rules or _accepts(self._rules[top], problem):
+        if self._validity is None and (not self._rules or _accepts(self._rules[top], problem)):
             return top
-        position = pick_positions(logits[None], self._verdicts(passes, problem), self._order).item()
-        if position == NONE:
-            raise InputError(f"no kernel accepts the size {self._space.label(problem)}")
-        return position
+        if (position := self._positions(logits[None], problem).item()) != NONE:
+            return position
+        label = self._space.label(problem)
+        if self._validity is None or self.valid(problem).any():
+            raise InputError(f"no kernel accepts the size {label}")
+        listed = first_few(quote(text, 200) for text in self._validity.constraints)
+        raise InputError(f"at {label}, no kernel of the selector meets the constraints {listed}")
 
     def ranking(self, problem: Sequence[int]) -> list[int]:
         """Return the positions of the kernels that can run one problem, best first."""
         positions = np.argsort(-self._single_logits(problem), kind="stable")
-        if self._rules:
-            positions = positions[self._verdicts(can_run, problem)[0, positions]]
+        if self._rules or self._validity:
+            runs = self._verdicts(can_run, problem) & self.valid(problem)
+            positions = positions[runs[0, positions]]
         return positions.tolist()

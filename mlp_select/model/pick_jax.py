@@ -39,6 +39,7 @@ from mlp_select.model.network import (
 )
 from mlp_select.model.pick import NONE, Choices, pick_positions
 from mlp_select.model.pytrees import is_traced
+from mlp_select.problems.constraints import Validity
 from mlp_select.problems.predicates import ANY_SIZE, Rule, can_run, passes, stack
 from mlp_select.problems.sizes import as_int32
 from mlp_select.problems.space import Space
@@ -231,6 +232,7 @@ class _Arrays:
     order: Array  # The logits in the order of the runtime's list.
     conditions: Rule | None  # See `_conditions`.
     space: Space = field(metadata={"static": True})
+    validity: Validity | None = field(metadata={"static": True})
     sparse: tuple[SparseBlock, ...] = ()  # These stand in for the first blocks.
     unread_features: tuple[int, ...] = field(default=(), metadata={"static": True})
 
@@ -275,6 +277,15 @@ def _is_valid(space: Space, problems: jax.Array) -> jax.Array:
     return space.is_valid(problems.astype(jnp.promote_types(problems.dtype, jnp.int32)))
 
 
+def _meets_constraints(arrays: _Arrays, problems: jax.Array) -> jax.Array | bool:
+    """Return whether each kernel meets the constraints at each problem, as `[rows, kernels]`."""
+    if arrays.validity is None:
+        return True
+    dimensions = list(problems.astype(jnp.int32).T[:, :, None])
+    with jax.enable_x64(True):  # A product of two dimensions does not fit in 32 bits.
+        return arrays.validity(dimensions)
+
+
 def _indices(arrays: _Arrays, positions: jax.Array, is_valid: jax.Array) -> jax.Array:
     return jnp.where(is_valid & (positions != NONE), arrays.table[positions], NONE)
 
@@ -285,23 +296,30 @@ def _logits(arrays: _Arrays, problems: jax.Array) -> jax.Array:
 
 def _pick(arrays: _Arrays, problems: jax.Array) -> jax.Array:
     scores = jax.lax.stop_gradient(_scores(arrays, problems))
+    valid = _meets_constraints(arrays, problems)
+    if arrays.validity is not None:
+        scores = jnp.where(jnp.transpose(valid), scores, -jnp.inf)
     positions = top = _argmax(scores)
 
     def with_fallback() -> jax.Array:
-        accepts = passes(*_rules_and_sizes(arrays, problems))
+        accepts = passes(*_rules_and_sizes(arrays, problems)) & valid
         return pick_positions(scores.T, accepts, arrays.order, jnp)[:, 0].astype(jnp.int32)
 
     if arrays.conditions is not None:
         # The top score nearly always accepts its size, and then no other kernel is checked.
         accepted = passes(_rule_of(arrays.conditions, top), tuple(problems.astype(jnp.int32).T))
         positions = jax.lax.cond(accepted.all(), lambda: top, with_fallback)
+    if arrays.validity is not None:
+        positions = jnp.where(jnp.any(valid, axis=1), positions, NONE)
     return _indices(arrays, positions, _is_valid(arrays.space, problems))
 
 
 @cache
 def _top_k(k: int) -> RowFunction:
     def top_k(arrays: _Arrays, problems: jax.Array) -> jax.Array:
-        logits = _logits(arrays, problems)
+        logits = jnp.where(
+            _meets_constraints(arrays, problems), _logits(arrays, problems), -jnp.inf
+        )
         if arrays.conditions is not None:
             logits = jnp.where(can_run(*_rules_and_sizes(arrays, problems)), logits, -jnp.inf)
         best, positions = jax.lax.top_k(logits, k)
@@ -315,8 +333,8 @@ class JaxPicker:
     """A selector's arrays on the device, and the jitted functions of them."""
 
     def __init__(self, network: Network, space: Space, ranges: Ranges | None, choices: Choices):
-        table, order, rules = choices
-        arrays = _Arrays(network, ranges, table, order, _conditions(rules), space)
+        table, order, rules, validity = choices
+        arrays = _Arrays(network, ranges, table, order, _conditions(rules), space, validity)
         with jax.ensure_compile_time_eval():  # A caller's trace must not get into the cache.
             self._arrays = jax.device_put(arrays)
 
@@ -339,9 +357,17 @@ class JaxPicker:
         given = jnp.asarray(problems) if is_traced(problems) else _checked(space, problems)
         space.check_shape(given.shape)
         many = isinstance(given, np.ndarray) and given[..., 0].size >= _MANY_SIZES
-        if many and jax.default_backend() == "cpu" and not is_traced(self._arrays):
-            return over_sizes(function, self._without_zeros, given)
-        return over_sizes(function, self._arrays, given)
+        is_sparse = many and jax.default_backend() == "cpu" and not is_traced(self._arrays)
+        result = over_sizes(function, self._without_zeros if is_sparse else self._arrays, given)
+        if (
+            (validity := self._arrays.validity)
+            and function is not _logits
+            and not is_traced(result)
+        ):
+            rows = np.reshape(given, (-1, given.shape[-1]))
+            indices = np.asarray(result).reshape(len(rows), -1 if len(rows) else 1)
+            validity.check(rows[indices[:, 0] == NONE])
+        return result
 
     def logits(self, problems: ArrayLike) -> jax.Array:
         return self._run(_logits, problems)

@@ -16,7 +16,9 @@ from mlp_select.model.metadata import Metadata
 from mlp_select.model.network import Network, Ranges
 from mlp_select.model.pick import NONE, Choices, NumpyPicker, choices_of, encode_arguments
 from mlp_select.model.pytrees import Pytree, is_traced
+from mlp_select.problems.constraints import Validity, as_constraints, check_names
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.space import GEMM, Space
 
@@ -165,9 +167,11 @@ class Selector(Pytree):
         ranges: Other biases for sizes past Tensile's clamp. `replace(ranges=None)` is the plain
             network, which is what `library.yaml` and a logic file hold.
         space: The dimensions of a problem. By default they are Tensile's (M, N, batch, K).
+        constraints: Expressions over the dimensions and the kernels' settings, such as
+            "n % block == 0". No kernel is picked or ranked at a problem where one is false.
 
     Raises:
-        InputError: `table` does not have one entry for each kernel.
+        InputError: `table` does not have one entry for each kernel, or a constraint is not valid.
 
     `ms.fit`, `ms.train` and `ms.load` give selectors. This one is made by hand: it scores one
     kernel with a constant, and the other with M, which is the first of Tensile's 12 features.
@@ -205,12 +209,15 @@ class Selector(Pytree):
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
     ranges: Ranges | None = None
     space: Space = GEMM
+    constraints: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.table:
             object.__setattr__(self, "table", tuple(range(len(self.solutions))))
         if len(self.table) != len(self.solutions):
             raise InputError(f"{len(self.solutions)} kernels, but a table of {len(self.table)}")
+        object.__setattr__(self, "constraints", as_constraints(self.constraints))
+        check_names(self.constraints, self.space, KernelList(self.solutions))
         if self.provenance.dimensions != (count := len(self.space.dimensions)):
             provenance = dataclasses.replace(self.provenance, dimensions=count)
             object.__setattr__(self, "provenance", provenance)
@@ -228,7 +235,7 @@ class Selector(Pytree):
     def logits(self, sizes: ArrayLike) -> jax.Array:
         """Return the network's scores, `[..., kernels]`, in the order of `kernels`.
 
-        A higher score is a better kernel. The scores ignore the kernels' size conditions.
+        A higher score is a better kernel. The scores ignore size conditions and constraints.
         `sizes` and the errors are as for `pick`.
         """
         return self._in_jax.logits(sizes)
@@ -236,19 +243,21 @@ class Selector(Pytree):
     def pick(self, sizes: ArrayLike) -> jax.Array:
         """Pick a kernel for each problem.
 
-        The pick is the kernel with the top score. For a GEMM it is what Tensile's runtime would
-        launch: if that kernel rejects the size, the runtime takes one from early in the table and
-        not the runner-up. Like the runtime, `pick` ignores the workspace limit.
+        The pick is the kernel with the top score among those that meet the constraints. For a GEMM
+        it is what Tensile's runtime would launch: if that kernel rejects the size, the runtime
+        takes one from early in the table and not the runner-up. Like the runtime, `pick` ignores
+        the workspace limit.
 
         Args:
             sizes: Problems `[..., dimensions]`, as `space.encode` gives them. For a GEMM, these
                 are rows of (M, N, batch, K).
 
         Returns:
-            Solution indices `[...]`, with -1 where no kernel accepts the size.
+            Solution indices `[...]`, with -1 where no kernel can run the problem.
 
         Raises:
-            InputError: A problem is not valid. Under `jit`, its pick is -1 instead.
+            InputError: A problem is not valid, or has no pick because a constraint divides by zero
+                there. Under `jit`, its pick is -1 instead.
         """
         return self._in_jax.pick(sizes)
 
@@ -292,7 +301,7 @@ class Selector(Pytree):
 
         Raises:
             InputError: A dimension is missing or unknown, a value is not allowed, or no kernel
-                accepts the size.
+                can run the problem.
         """
         problem = encode_arguments(self.space, m, n, k, batch, dimensions)
         return self.kernels[self.in_numpy.position(problem)]
@@ -309,10 +318,11 @@ class Selector(Pytree):
     ) -> dict[str, Any]:
         """Return the typed settings of the kernel that `select` names, such as `{"BLOCK_M": 64}`.
 
-        The arguments and errors are those of `select`. A kernel with only a name has no settings.
+        The arguments and errors are those of `select`. A kernel that was given none has those that
+        its name tells of its tile, such as `tile_m`.
         """
         problem = encode_arguments(self.space, m, n, k, batch, dimensions)
-        return dict(self.solutions[self.in_numpy.position(problem)].settings)
+        return self.solutions[self.in_numpy.position(problem)].known_settings
 
     def ranking(
         self,
@@ -363,7 +373,8 @@ class Selector(Pytree):
     def _choices(self) -> Choices:
         # The conditions are on (M, N, batch, K), so they mean nothing in another space.
         rules = [kernel.rule for kernel in self.solutions] if self.space.is_gemm else []
-        return choices_of(self.table, rules)
+        validity = Validity(self.constraints, self.space, self.solutions)
+        return choices_of(self.table, rules, validity if self.constraints else None)
 
     @cached_property
     def _in_jax(self) -> JaxPicker:

@@ -11,9 +11,9 @@ decides by itself, and `without_indices` drops it when the build changes.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, ItemsView, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ _FRACTION = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", re.ASCII)
 _PAIR = re.compile(r"(?<![\w:])([A-Za-z_]\w*)\s*(?:=|: )\s*(\([^()]*\)|\[[^\[\]]*\]|[^\s,;|#]+)")
 
 
+@lru_cache(maxsize=4096)
 def typed(text: str) -> Setting:
     """Return the value that the text of a setting spells.
 
@@ -44,7 +45,7 @@ def typed(text: str) -> Setting:
     return _WORDS.get(text.lower(), text)
 
 
-def _plain(value: object) -> Setting:
+def plain_setting(value: object) -> Setting:
     """Return a value that JSON and YAML can hold. Any other object becomes its text."""
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or type(value) in (bool, int, str):
@@ -61,7 +62,7 @@ class Settings(Mapping[str, Setting]):
 
     def __init__(self, values: Mapping[str, object] | None = None) -> None:
         items = sorted((values or {}).items(), key=lambda item: str(item[0]).lower())
-        self._values = {str(name): _plain(value) for name, value in items}
+        self._values = {str(name): plain_setting(value) for name, value in items}
 
     def __getitem__(self, name: str) -> Setting:
         return self._values[name]
@@ -71,6 +72,9 @@ class Settings(Mapping[str, Setting]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def items(self) -> ItemsView[str, Setting]:
+        return self._values.items()  # The inherited method takes three times as long.
 
     def __hash__(self) -> int:
         return hash(frozenset(self._values.items()))
@@ -147,6 +151,7 @@ class KernelShape(NamedTuple):
 UNKNOWN_SHAPE = KernelShape()
 
 
+@lru_cache(maxsize=1024)
 def _field_of(name: str) -> str | None:
     return _FIELD_OF.get(re.sub(r"[\W_]", "", name.lower()))
 
@@ -254,8 +259,9 @@ class Kernel:
     @cached_property
     def key(self) -> KernelKey:
         """A hashable value that is equal for the same kernel within one build."""
-        name = self.name.removesuffix(f"#{self.config}") if self.settings else self.name
-        name = "" if self.settings and name == self.config else split_name(name)[0]
+        config = self.config
+        name = self.name.removesuffix(f"#{config}") if self.settings else self.name
+        name = "" if self.settings and name == config else split_name(name)[0]
         if self.index is not None:  # The index tells namesakes apart, so no suffix has to.
             name = _without_suffixes(name)
         settings = ",".join(f"{x.lower()}={value}" for x, value in self.settings.items())
@@ -264,8 +270,16 @@ class Kernel:
     @property
     def config(self) -> str:
         """The settings other than those of `launch`, as text."""
-        at_launch = split_name(self.launch)[1]
+        if not (at_launch := split_name(self.launch)[1]):
+            return str(self.settings)
         return str(Settings({x: y for x, y in self.settings.items() if x not in at_launch}))
+
+    @property
+    def known_settings(self) -> dict[str, Any]:
+        """The settings, or for a kernel that has none, what its name tells of its shape."""
+        if self.settings:
+            return dict(self.settings.items())
+        return {name: x for name, x in self.shape._asdict().items() if x is not None}
 
     @property
     def unnamed_settings(self) -> Settings:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
+from mlp_select.problems.constraints import may_run, numbers_in
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.sizes import CLAMP, INT32_MAX
 from mlp_select.problems.space import GEMM, Space, alignment
 
@@ -26,6 +28,9 @@ _MISALIGNED_SHARE = 0.5  # Share of clamped numbers that may get another measure
 _LIMIT_OCTAVES = (-1, 2)  # Mostly past a limit, because the measured sizes teach the other side.
 _MOVED_SHARE = 0.6  # Share of numbers that `moved` changes.
 _ALIGNED_SHARE = 0.9  # Share of those that keep their alignment, as a model's weights do.
+# These bound the time and the memory of `necessary`.
+_MOST_PROBES = 5000
+_PROBED_CELLS = 5_000_000
 
 
 def _neighbours(points: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -83,6 +88,59 @@ def moved(
     scaled = np.maximum(np.round(sizes * factor / step), 1) * step
     moves = (rng.random(sizes.shape) < _MOVED_SHARE) & space.is_length & (sizes > 0)
     return np.where(moves, scaled, sizes).clip(max=INT32_MAX).astype(np.int64)
+
+
+def _probes(
+    sizes: np.ndarray,
+    constraints: Sequence[str],
+    kernels: KernelList,
+    rng: np.random.Generator,
+    space: Space,
+) -> np.ndarray:
+    """Return some of `sizes`, and problems of every sort that constraints could tell apart.
+
+    Their numbers are those that the constraints and the settings state, with their neighbours and
+    multiples, and others of any magnitude and alignment.
+    """
+    count = int(np.clip(_PROBED_CELLS // len(kernels), 1, _MOST_PROBES))
+    settings = (x for own in kernels.settings.values() for x in own.values if type(x) is int)
+    stated = np.array([min(abs(x), INT32_MAX) for x in {1, *numbers_in(constraints), *settings}])
+    shape = (count, sizes.shape[1])
+    anything = (2 ** rng.uniform(0, 31, shape) ** rng.uniform(0.5, 1, shape)).astype(np.int64)
+    one, other = rng.choice(stated, (2, *shape))
+    options = [
+        rng.choice(sizes, count),
+        anything,
+        one + rng.integers(-1, 2, shape),
+        one * other + rng.integers(-1, 2, shape),
+        one * (anything // np.maximum(one, 1) | 1),
+    ]
+    drawn = np.choose(rng.integers(len(options), size=shape), options).clip(space.lowest, INT32_MAX)
+    categories = rng.integers([x.largest + 1 for x in space.dimensions], size=shape)
+    return np.concatenate(
+        [rng.permutation(sizes)[:count], np.where(space.is_number, drawn, categories)]
+    )
+
+
+def necessary(
+    sizes: np.ndarray,
+    constraints: Sequence[str],
+    kernels: KernelList,
+    space: Space,
+    kept: Sequence[int] = (),
+) -> list[int]:
+    """Return few kernels that, with those `kept`, serve every problem that any of them serves.
+
+    Kernels go by their positions. Of two that are valid equally often, the earlier is taken. The
+    problems that are looked at are some of `sizes`, and thousands of every other sort.
+    """
+    probes = _probes(sizes, constraints, kernels, np.random.default_rng(0), space)
+    valid, added = may_run(constraints, space, kernels, probes), []
+    valid = valid[valid.any(axis=1) & ~valid[:, list(kept)].any(axis=1)]
+    while len(valid):
+        added.append(int(valid.sum(axis=0).argmax()))
+        valid = valid[~valid[:, added[-1]]]
+    return added
 
 
 def _usual_multiples(count: int, rng: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from mlp_select.errors import InputError, first_few, option, quote, raise_faults
 from mlp_select.files.yaml_files import dump_yaml
 from mlp_select.model.network import Layer
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import unchecked_by_tensile
 from mlp_select.problems.kernel import Kernel, Source, with_distinct_names
 from mlp_select.problems.predicates import can_run
 from mlp_select.problems.problem_type import Device, Problem
@@ -394,7 +395,8 @@ def export_errors(selector: Selector) -> list[str]:
             f"pass {option('solutions')} with their solutions or logic file"
         ]
     solutions = [kernel.parameters or {} for kernel in kernels]
-    target, found = build_target(selector.device, kernels), []
+    target = build_target(selector.device, kernels)
+    found = unchecked_by_tensile(selector.constraints, kernels)
     if not target.device.architecture:
         found.append(f"the solutions name no single architecture; pass {option('architecture')}")
     if not target.version:

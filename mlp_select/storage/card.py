@@ -138,6 +138,7 @@ class Card:
     library_sha256: Annotated[str, text] = ""
     weights_sha256: Annotated[str, text] = ""
     space: Annotated[Space, _space] = GEMM
+    constraints: Annotated[tuple[str, ...], items(text)] = ()
     problem: Annotated[Problem, _problem] = field(default_factory=Problem)
     device: Annotated[Device, _device] = field(default_factory=Device)
     config: Annotated[Mapping[str, object], values(anything)] = field(default_factory=dict)
@@ -167,7 +168,7 @@ check_card = record(
 )
 
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MOST_BOXES = 1024  # Every pair of boxes is checked for overlap, so their number is limited.
 
 
@@ -213,6 +214,7 @@ def encode_card(selector: Selector, sha256: str, files: list[str]) -> bytes:
     """Return a card. `sha256` is the hash of the file that holds the network."""
     provenance = selector.provenance
     optional = {
+        "constraints": selector.constraints,
         "loss": provenance.loss,
         "encoder_blocks": provenance.encoder_blocks,
         "masked": provenance.masked,
@@ -339,4 +341,5 @@ def selector_of(card: Card, network: Network) -> Selector:
         provenance,
         _decode_ranges(card.ranges, network) if card.ranges else None,
         card.space,
+        card.constraints,
     )

@@ -71,9 +71,11 @@ def _logics_below(folder: Path) -> list[Logic]:
 
 
 def selector_folders(folder: Path) -> list[Path]:
-    """Return the selector folders directly below a folder, as `train --all` writes them."""
+    """Return the selector folders in a folder that `train --all` or `tune` has written."""
     if is_selector_folder(folder):
         return []
+    if (folder / TIMINGS).exists() and (folder / SELECTORS).is_dir():
+        folder = folder / SELECTORS
     found = [card.parent for card in sorted(folder.glob(f"[!.]*/{CARD}"))]
     tuned = folder.absolute().parent
     if folder.absolute().name != SELECTORS or not (
@@ -139,8 +141,8 @@ def load_for(
     if path.name in (LIBRARY, WEIGHTS, CARD) and (path.parent / CARD).exists():
         if path.name != LIBRARY:
             return load_folder(path.parent)
-        if matches_card(path.parent):  # The size ranges are the card's, and Tensile lacks them.
-            return load_folder(path.parent).replace(ranges=None)
+        if matches_card(path.parent):  # Tensile lacks the card's size ranges and constraints.
+            return load_folder(path.parent).replace(ranges=None, constraints=())
         log.warning("%s does not match the hash in its %s, so the card is ignored", path, CARD)
     if path.name == WEIGHTS and path.exists():
         raise InputError(f"{path}: cannot be used without the {CARD} that was written beside it")

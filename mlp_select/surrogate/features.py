@@ -6,14 +6,16 @@ cost model is a sum of costs that are counted from these, each with a fitted pri
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import nnls
 
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import Column, Grid, KernelList
 from mlp_select.problems.space import Space, alignment
 from mlp_select.surrogate.history import History
 
@@ -40,22 +42,45 @@ def name_features(kernels: Sequence[Kernel]) -> np.ndarray:
     return _word_flags(tuple(f"{x.name},{x.unnamed_settings}".rstrip(",") for x in kernels))
 
 
-def setting_features(kernels: Sequence[Kernel]) -> np.ndarray:
-    """Return the standardised log2 of each numeric setting that varies, `[kernels, settings]`.
+def _logs(column: Column) -> np.ndarray:
+    """Return the log2 of each kernel's value, or NaN if that is not a number of usual size."""
+    numbers = [x if isinstance(x, int | float) and 0 <= x < 1e9 else np.nan for x in column.values]
+    return column.look_up(np.log2(np.maximum(np.array(numbers, float), 0.5)), np.nan)
 
-    A kernel without settings has the fields of its shape instead. A missing value becomes 0.
+
+def _standardised(features: Iterable[np.ndarray], kernels: int) -> np.ndarray:
+    """Return the features that vary as `[kernels, features]`. A missing value becomes 0."""
+    varying = (x for x in features if np.fmin.reduce(x) < np.fmax.reduce(x))
+    scaled = [np.nan_to_num((x - np.nanmean(x)) / np.nanstd(x)).astype("f") for x in varying]
+    return np.array(scaled, np.float32).reshape(-1, kernels).T
+
+
+def setting_features(kernels: KernelList) -> np.ndarray:
+    """Return the standardised log2 of each numeric setting that varies, `[kernels, settings]`."""
+    names = sorted(kernels.settings, key=str.lower)
+    return _standardised((_logs(kernels.settings[name]) for name in names), len(kernels))
+
+
+def search_features(kernels: KernelList) -> np.ndarray:
+    """Return what the online model compares kernels by, as `[kernels, features]`.
+
+    Beside `setting_features`, it is whether each number is a power of two, a flag for each value
+    that is no number, and the words of the names. A flag for each number as well would hide their
+    order, which cost a tenth of the speed that 50 timings found on the convolution.
     """
-    stated = [kernel.settings or kernel.shape._asdict() for kernel in kernels]
-    numbers = [
-        {name.lower(): x for name, x in own.items() if isinstance(x, int | float) and 0 <= x < 1e9}
-        for own in stated
-    ]
-    names = sorted({name for own in numbers for name in own})
-    values = np.array([[own.get(name, np.nan) for name in names] for own in numbers], float)
-    logs = np.log2(np.maximum(values, 0.5))
-    logs = logs[:, np.fmin.reduce(logs) < np.fmax.reduce(logs)]
-    standardised = (logs - np.nanmean(logs, axis=0)) / np.nanstd(logs, axis=0)
-    return np.nan_to_num(standardised).astype(np.float32)
+    logs = map(_logs, kernels.settings.values())
+    is_power = (np.where(np.isnan(x), np.nan, x % 1 == 0) for x in logs)
+    flags = (
+        column.codes == code
+        for column in kernels.settings.values()
+        for code, value in enumerate(column.values)
+        if not isinstance(value, int | float) and (column.codes != code).any()
+    )
+    parts = [setting_features(kernels), _standardised(is_power, len(kernels))]
+    parts += [flag[:, None] for flag in islice(flags, _MOST_WORDS)]
+    if not isinstance(kernels, Grid):
+        parts.append(_word_flags(tuple(kernel.key.name for kernel in kernels)))
+    return np.hstack(parts, dtype=np.float32)
 
 
 # These stand in for a shape that is not known. Any middling values serve, because the models also
@@ -81,18 +106,11 @@ class Shapes(NamedTuple):
 
 def shapes_of(kernels: Sequence[Kernel]) -> Shapes:
     """Return the shapes of `kernels`, with usual values for what is not known."""
-    rows = [
-        (
-            shape.tile_m or _USUAL_TILE,
-            shape.tile_n or _USUAL_TILE,
-            shape.depth or _USUAL_DEPTH,
-            shape.split or 1,
-            bool(shape.stream_k),
-            bool(shape.tile_m and shape.tile_n),
-        )
-        for shape in (kernel.shape for kernel in kernels)
-    ]
-    return Shapes(*np.array(rows, np.float32).T)
+    shapes = (kernels if isinstance(kernels, KernelList) else KernelList(kernels)).shapes
+    tile_m, tile_n, depth, split, stream_k, *_ = shapes.T
+    stated, usual = [tile_m, tile_n, depth, split], [_USUAL_TILE, _USUAL_TILE, _USUAL_DEPTH, 1]
+    fields = [np.where(x > 0, x, y) for x, y in zip(stated, usual, strict=True)]
+    return Shapes(*np.array([*fields, stream_k > 0, (tile_m > 0) & (tile_n > 0)], np.float32))
 
 
 class Tiling(NamedTuple):
@@ -198,10 +216,10 @@ _COMPARISONS = 256  # The cost model is fitted to this many pairs of timings.
 _MOST_WINNERS = 32  # Kernels whose predicted times stand for a problem's best time.
 
 
-def has_tiles(kernels: Sequence[Kernel], space: Space) -> bool:
+def has_tiles(kernels: KernelList, space: Space) -> bool:
     """Return whether the problems have the numbers M, N and K, and any kernel states its tile."""
     numbers = {x.name.lower() for x in space.dimensions if not x.categories}
-    return numbers >= {*"mnk"} and any(x.shape.tile_m and x.shape.tile_n for x in kernels)
+    return numbers >= {*"mnk"} and bool(shapes_of(kernels).known.any())
 
 
 class TileModel:

@@ -14,7 +14,7 @@ from scipy.linalg import LinAlgError, cho_solve, cholesky, eigvalsh, solve_trian
 from scipy.linalg.lapack import dpotri
 from scipy.optimize import minimize
 
-# Standard deviations of log time before any timing, set by judgement. The rows are any kernel,
+# Standard deviations of the target before any timing, set by judgement. The rows are any kernel,
 # similar settings, similar tiling and the same kernel. The columns are any problem, similar
 # problems and the same problem.
 _FIRST_DEVIATIONS = ((0.3, 0.1, 0.05), (0.2, 0.2, 0.03), (0.2, 0.1, 0.03), (0.15, 0.1, 0.03))
@@ -59,10 +59,15 @@ class Hyperparameters(NamedTuple):
     tilings: np.ndarray
 
 
-def first_hyperparameters(problems: int, settings: int, tilings: int) -> Hyperparameters:
-    """Return the values to start from, for these numbers of features."""
+def first_hyperparameters(
+    problems: int, settings: int, tilings: int, own_share: float = 1
+) -> Hyperparameters:
+    """Return the values to start from, for these numbers of features.
+
+    `own_share` scales the variances of what a kernel shares with no other.
+    """
     return Hyperparameters(
-        np.square(_FIRST_DEVIATIONS),
+        np.square(_FIRST_DEVIATIONS) * np.array([[1], [1], [1], [own_share]]),
         np.full(problems, _FIRST_LENGTH**-2),
         np.full(settings, 1 / max(settings, 1)),
         np.full(tilings, 1 / max(tilings, 1)),
@@ -126,6 +131,17 @@ def _factor(covariance: np.ndarray) -> np.ndarray:
         return cholesky(covariance + noise * np.eye(len(values)), lower=True, check_finite=False)
 
 
+def _whitened(
+    sample: Sample, asked: Pairs, hyper: Hyperparameters
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sample's errors and its covariance with `asked`, over its Cholesky factor."""
+    lower = _factor(_terms(sample.pairs, sample.pairs, hyper).covariance + np.diag(sample.noise))
+    residual = sample.targets - _trend(sample.pairs)
+    known = np.column_stack([residual, _terms(sample.pairs, asked, hyper).covariance])
+    solved = solve_triangular(lower, known, lower=True, check_finite=False)
+    return solved[:, 0], solved[:, 1:]
+
+
 def posterior(
     sample: Sample, asked: Pairs, hyper: Hyperparameters
 ) -> tuple[np.ndarray, np.ndarray, float]:
@@ -136,13 +152,27 @@ def posterior(
     mean, covariance = _trend(asked), _terms(asked, asked, hyper).covariance
     if not len(sample.targets):
         return mean, covariance, 1.0
-    own = _terms(sample.pairs, sample.pairs, hyper).covariance + np.diag(sample.noise)
-    lower = _factor(own)
-    residual = sample.targets - _trend(sample.pairs)
-    known = np.column_stack([residual, _terms(sample.pairs, asked, hyper).covariance])
-    solved = solve_triangular(lower, known, lower=True, check_finite=False)
-    residual, cross = solved[:, 0], solved[:, 1:]
+    residual, cross = _whitened(sample, asked, hyper)
     return mean + residual @ cross, covariance - cross.T @ cross, float(np.mean(residual**2))
+
+
+def leads(
+    sample: Sample, asked: Pairs, hyper: Hyperparameters, leader: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the variance of how far each pair `asked` lies below the one `leader`.
+
+    Unlike in `posterior`, the time grows only in proportion to their number.
+    """
+    rival = Pairs(*(x[[leader]] if len(x) > 1 else x for x in asked))
+    with_rival = _terms(rival, asked, hyper).covariance[0]
+    trends = _TREND_DEVIATION**2 * np.square(asked.trends).sum(axis=1)
+    variance = hyper.variances.sum() + trends + with_rival[leader] - 2 * with_rival
+    mean = _trend(asked)
+    if len(sample.targets):
+        residual, cross = _whitened(sample, asked, hyper)
+        mean = mean + residual @ cross
+        variance -= np.square(cross - cross[:, [leader]]).sum(axis=0)
+    return mean[leader] - mean, variance
 
 
 def negative_log_likelihood(sample: Sample, hyper: Hyperparameters) -> tuple[float, np.ndarray]:
@@ -188,9 +218,14 @@ def unflatten(vector: np.ndarray, like: Hyperparameters) -> Hyperparameters:
     return Hyperparameters(*(x.reshape(y.shape) for x, y in zip(parts, like, strict=True)))
 
 
-def fit_hyperparameters(samples: Sequence[Sample], start: Hyperparameters) -> Hyperparameters:
-    """Return the most probable hyperparameters, taking the samples to be independent."""
-    first = np.log(flatten(first_hyperparameters(*map(len, start[1:]))))
+def fit_hyperparameters(
+    samples: Sequence[Sample], start: Hyperparameters, expected: Hyperparameters
+) -> Hyperparameters:
+    """Return the most probable hyperparameters around those `expected`, searching from `start`.
+
+    The samples are taken to be independent.
+    """
+    first = np.log(flatten(expected))
 
     def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
         hyper = unflatten(np.exp(logs), start)

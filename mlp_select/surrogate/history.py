@@ -6,6 +6,7 @@ weighs that evidence against the plain rate of success nearby, since not every l
 """
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,7 @@ class History:
         self.ran = np.zeros(1, np.int64)  # How many kernels ran it.
         self._positions: list[dict[int, int]] = []  # Of each problem's timings, by column.
         self._pairs, self._seconds = np.zeros((1, 2), np.int64), np.zeros(1)
+        self._tries = Counter[int]()  # On how many problems each kernel was tried.
         self.count = 0
 
     def row(self, size: Row) -> int:
@@ -69,6 +71,7 @@ class History:
             self._seconds = _with_room(self._seconds, self.count)
             self._pairs[position], self._seconds[position] = (row, column), seconds
             self.count += 1
+            self._tries[column] += 1
             self.least[row] = min(self.least[row], seconds)
             self.ran[row] += seconds < math.inf
         elif seconds != self._seconds[position]:
@@ -80,6 +83,16 @@ class History:
         """Return the columns that were tried on a problem, and their seconds."""
         positions = list(self._positions[row].values())
         return self._pairs[positions, 1], self._seconds[positions]
+
+    def is_telling(self, columns: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+        """Return whether each of these timings says something about speed.
+
+        A failure does if the kernel was tried on no other problem. It then counts as a speed of 0,
+        which steers the search away from its likes. Otherwise the problem may be the cause.
+        """
+        return np.isfinite(seconds) | np.array(
+            [self._tries[x] == 1 for x in columns.tolist()], bool
+        )
 
     def everything(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the row, the column and the seconds of every timing."""

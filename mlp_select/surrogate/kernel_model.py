@@ -18,6 +18,7 @@ from scipy.special import expit
 
 from mlp_select.model.network import Array
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.space import Space
 from mlp_select.surrogate.features import (
     USUAL_CU_COUNT,
@@ -240,7 +241,7 @@ def _kernel_inputs(kernels: Sequence[Kernel], targets: Targets) -> np.ndarray:
     best = np.argsort(-(targets.efficiency**4).sum(axis=0), kind="stable")[:_MOST_IDENTITIES]
     words = name_features(kernels)
     # A GEMM's features hold the kernel's shape already.
-    settings = [] if targets.space.is_gemm else [setting_features(kernels)]
+    settings = [] if targets.space.is_gemm else [setting_features(KernelList(kernels))]
     identity = np.arange(len(kernels))[:, None] == best
     parts = [np.ones((len(kernels), 1)), words - words.mean(axis=0), *settings, identity]
     return np.hstack(parts, dtype=np.float32)

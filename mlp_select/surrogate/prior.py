@@ -2,14 +2,13 @@
 
 import logging
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, UNTRIED, Benchmarks
+from mlp_select.data.benchmarks import CANNOT_RUN, UNTRIED, Benchmarks, efficiency_of
 from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError, option, quote, within
-from mlp_select.problems.kernel import Kernel, match, without_indices
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.space import Space
 
 log = logging.getLogger(__name__)
@@ -36,74 +35,82 @@ def checked_prior(prior: object) -> Benchmarks:
         return comparable(prior)
 
 
-def aligned(prior: Benchmarks, kernels: Sequence[Kernel], space: Space) -> Benchmarks:
-    """Return the prior with a column for each of `kernels`, and its problems encoded for `space`.
+class Prior:
+    """A prior, lined up with the kernels and the space here.
 
-    Kernels are matched by name or settings, since an index means nothing in another build. One
-    that the prior lacks is unmeasured. Problems at which no matched kernel ran are left out, so
-    the result may have no rows. Its space is `space`, with any further categories of the prior.
+    What it says of a problem is a weighted mean over its nearest problems. Kernels are matched by
+    name or settings, since an index means nothing in another build.
+
+    Attributes:
+        table: Its kernels that are also here, and the problems at which one of those ran. There may
+            be none. The space is the one here, with any further categories of the prior.
+        columns: For each kernel here, its column in `table`, or -1.
     """
-    prior = checked_prior(prior)
-    with within("the prior"):
-        space = space | prior.space
-        sizes = space.recode(prior.sizes, prior.space)
-    theirs = without_indices(prior.solutions, prior.device.revision)
-    columns = match(without_indices(kernels, "in use"), theirs, renamed=True)
-    speed = np.where(columns >= 0, prior.speed[:, columns], np.float32(UNTRIED))
-    useful = (speed > 0).any(axis=1)
-    if not useful.any():
-        log.warning("the prior is not used: none of its timed kernels matches by name or settings")
-    return Benchmarks(sizes[useful], speed[useful], tuple(kernels), kind=prior.kind, space=space)
 
+    def __init__(self, prior: Benchmarks, kernels: KernelList, space: Space) -> None:
+        prior = checked_prior(prior)
+        with within("the prior"):
+            space = space | prior.space
+            sizes = space.recode(prior.sizes, prior.space)
+        theirs = kernels.counterparts(prior.solutions, prior.device.revision)
+        matched = theirs[theirs >= 0]
+        self.columns = np.where(theirs >= 0, np.cumsum(theirs >= 0) - 1, -1)
+        useful = (prior.speed[:, matched] > 0).any(axis=1)
+        if not useful.any():
+            log.warning(
+                "the prior is not used: none of its timed kernels matches by name or settings"
+            )
+        speed, solutions = prior.speed[useful][:, matched], [prior.solutions[i] for i in matched]
+        self.table = table = Benchmarks(
+            sizes[useful], speed, tuple(solutions), kind=prior.kind, space=space
+        )
 
-class PriorModel:
-    """What an aligned prior says of a problem: a weighted mean over its nearest problems."""
-
-    def __init__(self, prior: Benchmarks, space: Space) -> None:
-        self._points = space.aligned_points(prior.sizes)
-        self.corners = np.stack([self._points.min(axis=0), self._points.max(axis=0)])
-        self._ran, self._failed = prior.speed > 0, prior.speed == CANNOT_RUN
-        slowdown = -np.log(np.maximum(prior.efficiency, np.exp(-_WORST_SLOWDOWN)))
+        # These have a further column, for the kernels that it lacks.
+        speed = np.pad(table.speed, ((0, 0), (0, 1)), constant_values=UNTRIED)
+        self._ran, self._failed = speed > 0, speed == CANNOT_RUN
+        efficiency = efficiency_of(speed, table.best[:, None])
+        slowdown = -np.log(np.maximum(efficiency, np.exp(-_WORST_SLOWDOWN)))
         # A kernel that is new here is assumed to be good, so that it gets tried.
-        is_new = np.isnan(prior.speed).all(axis=0) & (prior.kind != "winners")
+        is_new = np.isnan(speed).all(axis=0) & (prior.kind != "winners")
         assumed = np.where(is_new, 0, _PASSED_OVER)
         self._slowdown = np.where(self._ran, slowdown, assumed).astype(np.float32)
-        self._lost = (prior.speed == 0) | (prior.kind == "winners")
+        self._lost = (speed == 0) | (prior.kind == "winners")
 
-    def neighbours(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the prior's nearest rows to a point, and their weights."""
-        distance = np.square(self._points - point).sum(axis=1)
+    def neighbours(self, points: np.ndarray, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows of `table` that are nearest to a point, and their weights.
+
+        `points` are the table's problems, in the same form as `point`.
+        """
+        distance = np.square(points - point).sum(axis=1)
         count = min(_NEIGHBOURS, len(distance))
         rows = np.argpartition(distance, count - 1)[:count]
         weights = (1 + distance[rows].astype(float) / _NEAR) ** -3
         return rows, weights / weights.sum()
 
     def slowdown(self, rows: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Return that of each of `columns`, given `neighbours` of one problem or of each."""
-        cells = rows, columns[:, None]
+        """Return that of each of the kernels here, given `neighbours` of one problem or of each."""
+        cells = rows, self.columns[columns][:, None]
         weights = weights * np.where(self._ran[cells] | self._lost[cells], 1, _PASSED_OVER_WEIGHT)
         return (weights * self._slowdown[cells]).sum(axis=1) / weights.sum(axis=1)
 
     def chance(self, rows: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return the chance that each of `columns` runs, which is a half where nothing is known."""
-        ran, failed = (weights @ x[np.ix_(rows, columns)] for x in (self._ran, self._failed))
+        cells = np.ix_(rows, self.columns[columns])
+        ran, failed = (weights @ x[cells] for x in (self._ran, self._failed))
         return (ran + 1e-3) / (ran + failed + 2e-3)
 
+    def is_borne_out(self, sizes: np.ndarray, winners: np.ndarray) -> bool:
+        """Return whether it thinks well of the kernels that won at `sizes` here.
 
-def is_borne_out(prior: Benchmarks, sizes: np.ndarray, winners: np.ndarray) -> bool:
-    """Return whether an aligned prior thinks well of the columns that won at `sizes` here.
-
-    A few problems cannot refute a prior, so with those it is given the benefit of the doubt.
-    """
-    if not len(prior.sizes) or len(sizes) < _LEAST_WINNERS:
-        return bool(len(prior.sizes))
-    model, ratings = PriorModel(prior, prior.space), []
-    step = math.ceil(len(sizes) / _MOST_WINNERS)
-    for point, winner in zip(
-        prior.space.aligned_points(sizes[::step]), winners[::step], strict=True
-    ):
-        near, column = model.neighbours(point), np.array([winner])
-        ratings.append(
-            np.exp(-model.slowdown(*near, column)) * (model.chance(*near, column) > 0.25)
-        )
-    return bool(np.mean(ratings) >= _LEAST_RATING)
+        A few problems cannot refute a prior, so with those it is given the benefit of the doubt.
+        """
+        table = self.table
+        if not len(table.sizes) or len(sizes) < _LEAST_WINNERS:
+            return bool(len(table.sizes))
+        step, ratings = math.ceil(len(sizes) / _MOST_WINNERS), []
+        own, points = map(table.space.aligned_points, (table.sizes, sizes[::step]))
+        for point, winner in zip(points, winners[::step], strict=True):
+            near, column = self.neighbours(own, point), np.array([winner])
+            slowdown, chance = self.slowdown(*near, column), self.chance(*near, column)
+            ratings.append(np.exp(-slowdown) * (chance > 0.25))
+        return bool(np.mean(ratings) >= _LEAST_RATING)

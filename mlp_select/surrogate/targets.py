@@ -6,7 +6,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, efficiency_of
 from mlp_select.data.coverage import row_weights
-from mlp_select.problems.predicates import can_run_table
+from mlp_select.problems.constraints import may_run
 from mlp_select.problems.space import Space
 
 # A kernel that was skipped as slow gets this share of the slowest timed speed. It is a guess.
@@ -19,7 +19,7 @@ class Targets(NamedTuple):
     space: Space
     sizes: np.ndarray  # [rows, dimensions]
     efficiency: np.ndarray  # It is 0 where the cell is not `known`.
-    allowed: np.ndarray  # The kernel's rule accepts the size.
+    allowed: np.ndarray  # The kernel's rule and the constraints accept the size.
     known: np.ndarray  # The kernel was timed, or skipped as slow.
     failed: np.ndarray  # The kernel is allowed, but did not run.
     weights: np.ndarray  # [rows]: how much each problem counts. They sum to 1.
@@ -44,7 +44,8 @@ class Targets(NamedTuple):
 def targets_for(benchmarks: Benchmarks, columns: np.ndarray) -> Targets:
     """Return the targets for the kernels in `columns`."""
     speed, sizes, space = benchmarks.speed[:, columns], benchmarks.sizes, benchmarks.space
-    allowed = can_run_table([benchmarks.solutions[i].rule for i in columns], sizes)
+    kernels = [benchmarks.solutions[i] for i in columns]
+    allowed = may_run(benchmarks.constraints, space, kernels, sizes)
     efficiency = efficiency_of(speed, benchmarks.best[:, None])
     known = allowed  # With winners alone, all that can be learnt is that the others did not win.
     if benchmarks.kind == "timings":

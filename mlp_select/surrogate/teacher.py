@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlp_select.problems.constraints import may_run
 from mlp_select.problems.kernel import Kernel
-from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate import forests, kernel_model
 from mlp_select.surrogate.forests import Forest, overhang, overhang_limit, with_inapplicable
 from mlp_select.surrogate.kernel_model import (
@@ -103,6 +103,7 @@ class Teacher(NamedTuple):
     # For each kernel, whether to avoid it here on the problems where the prior does.
     prior_limits: np.ndarray | None = None
     overhang_limit: float = math.inf  # No kernel ran with a tile of this many times the size.
+    constraints: Sequence[str] = ()
 
     @property
     def cu_count(self) -> int | None:
@@ -124,7 +125,8 @@ class Teacher(NamedTuple):
     def parts(self, sizes: np.ndarray, columns: np.ndarray) -> tuple[Parts, np.ndarray]:
         """Return the predictions before they are blended, and the chance of running."""
         targets = self.targets.of_kernels(columns)
-        allowed = can_run_table([self.kernels[i].rule for i in columns], sizes)
+        kernels = [self.kernels[i] for i in columns]
+        allowed = may_run(self.constraints, targets.space, kernels, sizes)
         slowdown = slowdown_of(self.prior, sizes, columns[None])
         log_time, chance = None, np.ones(1, np.float32)
         if self.model is not None:
@@ -292,6 +294,7 @@ def _choose_blend(
             model=inputs and kernel_model.fit_speed(inputs, train, steps, rng),
             speed_forest=_speed_forest(train, filled[rest], trees, rng),
             prior=teacher.prior,
+            constraints=teacher.constraints,
         )
         parts = inner.parts(test.sizes, np.arange(len(teacher.kernels)))[0]
         picks = [np.where(test.known, parts.mean(x), -1).argmax(axis=1) for x in blends]
@@ -310,6 +313,7 @@ def fit_teacher(
     trees: int,
     rng: np.random.Generator,
     prior: Slowdown | None = None,
+    constraints: Sequence[str] = (),
 ) -> Teacher:
     """Fit a teacher.
 
@@ -321,9 +325,10 @@ def fit_teacher(
         trees: The size of the forests.
         rng: The source of randomness.
         prior: What another GPU or build says about these kernels.
+        constraints: A pair that breaks one of these is labelled as unable to run.
     """
     targets = with_inapplicable(targets, rng)
-    teacher = Teacher(targets, kernels, prior=prior)
+    teacher = Teacher(targets, kernels, prior=prior, constraints=constraints)
     if prior is not None and timed:
         teacher = teacher._replace(prior_limits=_prior_limits(targets, prior))
     trees = round(trees * np.clip(_ROWS_FOR_ALL_TREES / len(targets.sizes), _LEAST_TREE_SHARE, 1))

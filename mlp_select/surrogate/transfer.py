@@ -11,6 +11,7 @@ is kept.
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,10 @@ from scipy.linalg import solve_triangular
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.problems import sampling
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.space import GEMM, Space
 from mlp_select.surrogate.kernel_model import HOPELESS, measured_time, slowdown_of
-from mlp_select.surrogate.prior import aligned, is_borne_out
+from mlp_select.surrogate.prior import Prior
 from mlp_select.surrogate.targets import Targets, targets_for
 from mlp_select.surrogate.teacher import Teacher, fit_teacher
 
@@ -157,22 +159,24 @@ def fit_prior(
 
     Return None if it says nothing, or if the winners among the measurements `here` refute it.
     """
-    table = aligned(prior, kernels, space)
-    if not len(table.sizes):
+    lined_up = Prior(prior, KernelList(kernels), space)
+    if not len((table := lined_up.table).sizes):
         return None
-    if here is not None and not is_borne_out(table, here.sizes, here.efficiency.argmax(axis=1)):
+    if here is not None and not lined_up.is_borne_out(here.sizes, here.efficiency.argmax(axis=1)):
         log.warning("the prior is not used: it expects little of the kernels that win here")
         return None
     merit = (table.efficiency**4).sum(axis=0)
     columns = np.sort(np.argsort(-merit, kind="stable")[: min(_MOST_KERNELS, (merit > 0).sum())])
+    own = np.flatnonzero(lined_up.columns >= 0)
+    table = replace(table, solutions=tuple(kernels[i] for i in own.tolist()))
     teacher = fit_teacher(
         targets_for(table, columns),
-        [kernels[i] for i in columns],
+        [table.solutions[i] for i in columns],
         timed=table.kind == "timings",
         cu_count=prior.device.cu_count,
         trees=trees,
         rng=rng,
     )
     positions = np.full(len(kernels), -1)
-    positions[columns] = np.arange(len(columns))
+    positions[own[columns]] = np.arange(len(columns))
     return PriorTeacher(teacher, positions, table.sizes[space.is_valid(table.sizes)])

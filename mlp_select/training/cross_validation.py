@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError
 from mlp_select.evaluation.evaluate import (
     baseline_outcomes,
@@ -21,9 +20,10 @@ from mlp_select.evaluation.evaluate import (
 )
 from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import Constraints
 from mlp_select.surrogate.blas import one_blas_thread
 from mlp_select.training.config import Config
-from mlp_select.training.fit import fit
+from mlp_select.training.fit import constrained, fit
 from mlp_select.training.loop import Loss
 
 
@@ -80,6 +80,7 @@ def cross_validate(
     progress: Callable[[float], None] | None = None,
     init: Selector | None = None,
     loss: Loss | None = None,
+    constraints: Constraints = (),
 ) -> Evaluation:
     """Score the recipe: every size is picked for by a selector that was trained without it.
 
@@ -90,6 +91,7 @@ def cross_validate(
         progress: A function that is called with the share of the work that is done.
         init: A selector to fine-tune. The sizes that it saw are flagged in `trained_on`.
         loss: A loss of your own, as for `fit`.
+        constraints: Expressions that a pick must meet, as for `fit`.
 
     Returns:
         The scores of the selectors and of the baselines, over all sizes.
@@ -102,7 +104,7 @@ def cross_validate(
     >>> ms.cross_validate(ms.simulate(40, 4), config, folds=2)
     Evaluation(40 sizes, 2-fold cross-validation)
     """
-    benchmarks = comparable(benchmarks)
+    benchmarks = constrained(benchmarks, constraints, init)
     if folds < 2 or len(benchmarks.sizes) < 2:
         raise InputError("cross-validation needs at least two folds and two sizes")
     rows = random_folds(benchmarks, folds, (config or Config()).seed)

@@ -8,8 +8,8 @@ import numpy as np
 from mlp_select.model.pick import implied_efficiency
 from mlp_select.model.selector import Selector
 from mlp_select.problems import sampling
+from mlp_select.problems.constraints import may_run
 from mlp_select.problems.kernel import Kernel, match
-from mlp_select.problems.predicates import can_run_table
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training.config import Config
@@ -64,7 +64,9 @@ def _samples(
     centres = np.concatenate([targets.sizes, prior_sizes])
     weights = np.append((1 - share) * targets.weights, np.full(others, share / max(others, 1)))
     sizes = sampling.near(centres, weights, count, rng, targets.space)
-    restricted = not all(teacher.kernels[i].rule.is_general for i in columns)
+    restricted = bool(teacher.constraints) or not all(
+        teacher.kernels[i].rule.is_general for i in columns
+    )
     varying = (np.ptp(centres, axis=0) > 0) | restricted
     far = int(count * _ANYWHERE_SHARE)
     if not targets.space.is_gemm:
@@ -134,7 +136,7 @@ def with_rehearsal(
         return sampling.distance(sizes, measured_sizes, space) > _REHEARSAL_OCTAVES
 
     sizes, positions = sizes[is_far(sizes)], match(kernels, old.solutions)
-    runs = can_run_table([kernel.rule for kernel in kernels], sizes) & (positions >= 0)
+    runs = may_run(old.constraints, space, kernels, sizes) & (positions >= 0)
     logits = np.asarray(old.logits(sizes))[:, positions]
     efficiency = implied_efficiency(logits, runs, config.temperature).astype(np.float32)
     weights = np.full(len(sizes), _REHEARSAL_SHARE / (1 - _REHEARSAL_SHARE) / count)

@@ -16,7 +16,8 @@ from mlp_select.data.long_table import comparable
 from mlp_select.data.packing import pack_timings, unpack_timings
 from mlp_select.data.screening import exclude, is_excluded
 from mlp_select.model.metadata import Metadata
-from mlp_select.model.selector import Provenance, Selector, pack_sizes
+from mlp_select.model.selector import Provenance, Selector, pack_sizes, require_network
+from mlp_select.problems.constraints import Constraints, applicable, as_constraints, may_run
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
@@ -29,7 +30,7 @@ from mlp_select.training import distillation, fine_tuning, kernel_subset, size_r
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import encoder_plans
-from mlp_select.training.loop import Loss, Optimisation
+from mlp_select.training.loop import INVALID, Loss, Optimisation
 from mlp_select.training.scaler import fit_scaler
 from mlp_select.training.student import (
     Student,
@@ -55,11 +56,14 @@ _MOST_STEPS_FOR_WINNERS = 1400
 _RANKING_WEIGHT = 0.1
 _FINE_TUNING_RATE = 0.3  # Share of the learning rate, so that the old weights are not lost.
 
+PRIOR_USED = "prior_used"  # This entry of the metadata says whether the timings bore a prior out.
+
 
 class _Distilled(NamedTuple):
     kernels: tuple[Kernel, ...]
     training_set: TrainingSet
     known_sizes: np.ndarray  # The problems that were measured, here or in a trusted prior.
+    uses_prior: bool
     cu_count: int | None  # It is None if counts of tiles and waves are of no use.
 
 
@@ -92,6 +96,7 @@ def _teacher(
         trees=trees,
         rng=rng,
         prior=earlier.slowdown if earlier else None,
+        constraints=benchmarks.constraints,
     )
     return teacher, earlier.sizes if earlier and teacher.trusts_prior else benchmarks.sizes[:0]
 
@@ -129,6 +134,7 @@ def _distil(
         tuple(kernels[i] for i in used),
         labelled._replace(efficiency=labelled.efficiency[:, used]),
         known_sizes,
+        bool(len(prior_sizes)),
         teacher.cu_count if teacher else None,
     )
 
@@ -147,7 +153,7 @@ def _train(
     rng: np.random.Generator,
 ) -> tuple[Student, int]:
     """Build the network and train it. Also return the number of its encoder's blocks."""
-    kernels, training_set, known_sizes, cu_count = distilled
+    kernels, training_set, known_sizes, _, cu_count = distilled
     config, space = optimisation.config, benchmarks.space
     if init is not None:
         start = inherited_network(init, kernels, config)
@@ -158,16 +164,29 @@ def _train(
     can_shift = space.is_gemm and config.ranges and len(start.network.blocks) > start.frozen
     boxes = size_ranges.choose_boxes(training_set, rng) if can_shift else ()
     training_set, withheld = size_ranges.withhold(training_set, boxes, rng)
+    if benchmarks.constraints and not space.is_gemm:  # For Tensile, the network must learn them.
+        valid = may_run(benchmarks.constraints, space, kernels, training_set.sizes)
+        training_set = training_set._replace(
+            efficiency=np.where(valid, training_set.efficiency, INVALID)
+        )
     network, ranges, curve = train_student(start, training_set, space, boxes, optimisation, rng)
     network = mask_logits(network, is_excluded(kernels, benchmarks.excluded))
     ranges = ranges and size_ranges.keep_useful(ranges, network, withheld)
     return Student(network, ranges, curve), start.frozen
 
 
+def constrained(benchmarks: Benchmarks, stated: Constraints, init: Selector | None) -> Benchmarks:
+    """Return the sizes that have a winner under their own constraints, and under the others."""
+    inherited = () if init is None else require_network(init).constraints
+    inherited = applicable(inherited, benchmarks.space, benchmarks.solutions)
+    return comparable(benchmarks, [*inherited, *as_constraints(stated)])
+
+
 def fit(
     benchmarks: Benchmarks,
     config: Config | None = None,
     *,
+    constraints: Constraints = (),
     init: Selector | None = None,
     prior: Benchmarks | None = None,
     loss: Loss | None = None,
@@ -180,6 +199,9 @@ def fit(
     Args:
         benchmarks: Timings or winners, of GEMMs or of problems with named dimensions.
         config: The size of the network and the settings of training.
+        constraints: Expressions over the dimensions and the kernels' settings, such as
+            "n % block == 0". The selector stores them, with those of `benchmarks` and of `init`,
+            and picks no kernel where one is false. It keeps the kernels that they make necessary.
         init: A selector to fine-tune. Its weights are the start, and its shape is kept.
         prior: Timings or winners of another GPU or build. Its kernels are matched by name or
             settings. It counts as far as `benchmarks` bears it out, and is not stored.
@@ -191,8 +213,8 @@ def fit(
         The selector.
 
     Raises:
-        InputError: No winner follows from the data, `init` or `prior` does not fit it, or the
-            network cannot meet the limits of `config`.
+        InputError: No winner follows from the data, `init` or `prior` does not fit it, a
+            constraint is not valid, or the network cannot meet the limits of `config`.
         TrainingError: Training diverged.
 
     >>> import mlp_select as ms
@@ -202,9 +224,10 @@ def fit(
     >>> selector.select(20, 256, 256), selector.select(3000, 256, 256)
     ('small', 'large')
     """
-    config, benchmarks = config or Config(), comparable(benchmarks)
+    config, benchmarks = config or Config(), constrained(benchmarks, constraints, init)
     if init is not None:
         benchmarks, init = fine_tuning.reconciled(benchmarks, init)
+        benchmarks = replace(benchmarks, constraints=(*benchmarks.constraints, *init.constraints))
     teacher_rng, student_rng = np.random.default_rng(config.seed).spawn(2)
     with one_blas_thread():
         distilled = _distil(benchmarks, config, init, prior, teacher_rng)
@@ -212,19 +235,22 @@ def fit(
             config.replace(learning_rate=config.learning_rate * (_FINE_TUNING_RATE if init else 1)),
             _most_steps(benchmarks, len(distilled.known_sizes)),
             loss,
-            0 if benchmarks.space.is_gemm else _RANKING_WEIGHT,
+            0 if benchmarks.space.is_gemm and not benchmarks.constraints else _RANKING_WEIGHT,
             progress or (lambda _: None),
         )
         student, encoder_blocks = _train(benchmarks, distilled, init, optimisation, student_rng)
 
     kernels = distilled.kernels
     masked = np.flatnonzero(is_excluded(kernels, benchmarks.excluded))
+    metadata = provenance_entries(benchmarks, config, init)
+    if prior is not None:
+        metadata = metadata.set(PRIOR_USED, distilled.uses_prior)
     return Selector(
         student.network,
         kernels,
         table=init.table if init and config.keep_kernels else (),
         problem=benchmarks.problem,
-        metadata=provenance_entries(benchmarks, config, init),
+        metadata=metadata,
         provenance=replace(
             measurements_of(benchmarks, init),
             config=config.model_dump(mode="json"),
@@ -235,7 +261,14 @@ def fit(
         ),
         ranges=student.ranges,
         space=benchmarks.space,
+        constraints=applicable(benchmarks.constraints, benchmarks.space, kernels),
     )
+
+
+def prior_used(selector: Selector) -> bool | None:
+    """Return whether a prior counted in a selector's fit, or None if none was given."""
+    entry = selector.metadata.get(PRIOR_USED)
+    return None if entry is None else bool(entry.value)
 
 
 _LIBRARIES = ("jax", "flax", "optax", "scikit-learn", "numpy")
@@ -252,7 +285,9 @@ def provenance_entries(benchmarks: Benchmarks, config: Config, init: Selector | 
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
     entries |= {f"sha256.{path.relative_to(root).as_posix()}": paths[path] for path in paths}
     inherited = {
-        x: entry for x, entry in (init.metadata if init else {}).items() if x not in entries
+        x: entry
+        for x, entry in (init.metadata if init else {}).items()
+        if x not in (*entries, PRIOR_USED)
     }
     return Metadata({**entries, **inherited})
 

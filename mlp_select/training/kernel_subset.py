@@ -4,9 +4,12 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.coverage import best_subset, efficiency_table, greedy
+from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, option
 from mlp_select.model.selector import Selector
 from mlp_select.problems.kernel import match
+from mlp_select.problems.kernel_list import KernelList
+from mlp_select.problems.sampling import necessary
 from mlp_select.problems.sizes import find_rows
 from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training.config import Config
@@ -24,13 +27,30 @@ _PROBES_FOR_A_SIZE = 20
 _MOST_PROBED_CELLS = 1_000_000
 
 
-def _is_timed(benchmarks: Benchmarks) -> np.ndarray:
-    return np.fmax.reduce(benchmarks.speed, axis=0) > 0
+def _is_usable(benchmarks: Benchmarks) -> np.ndarray:
+    """Return whether each kernel has a timing, or is needed where the table has no problem."""
+    usable = np.fmax.reduce(benchmarks.speed, axis=0) > 0
+    if not benchmarks.constraints:
+        return usable
+    elsewhere = ~benchmarks.allowed.any(axis=0) & ~is_excluded(
+        benchmarks.solutions, benchmarks.excluded
+    )
+    if elsewhere.any():
+        columns = np.flatnonzero(usable | elsewhere)
+        kernels, kept = (
+            KernelList(benchmarks.solutions[i] for i in columns),
+            np.flatnonzero(usable[columns]).tolist(),
+        )
+        needed = necessary(
+            benchmarks.sizes, benchmarks.constraints, kernels, benchmarks.space, kept
+        )
+        usable[columns[needed]] = True
+    return usable
 
 
 def candidates(benchmarks: Benchmarks, config: Config) -> np.ndarray:
     """Return the columns that may be kept. If any kernel has parameters, only such kernels may."""
-    timed = _is_timed(benchmarks)
+    timed = _is_usable(benchmarks)
     if benchmarks.pickable:
         timed &= np.isin(benchmarks.kernels, benchmarks.pickable)
     described = timed & np.array([x.parameters is not None for x in benchmarks.solutions])
@@ -44,12 +64,35 @@ def too_many_kernels(count: int) -> InputError:
     )
 
 
-def _fallbacks(
-    benchmarks: Benchmarks, columns: np.ndarray, efficiency: np.ndarray, weights: np.ndarray
+def _first(
+    benchmarks: Benchmarks,
+    columns: np.ndarray,
+    efficiency: np.ndarray,
+    weights: np.ndarray,
+    config: Config,
 ) -> list[int]:
-    """Return the positions in `columns` that come first. Only Tensile's runtime needs two."""
+    """Return the positions in `columns` that come first, and stay even if they are never picked.
+
+    Those are a kernel to fall back to, or two for Tensile's runtime. Then come the kernels without
+    which the constraints would leave some problem with none.
+    """
     first = fallbacks(efficiency, weights, benchmarks.general[columns])
-    return first if benchmarks.space.is_gemm else first[:1]
+    first = first[: 2 if benchmarks.space.is_gemm else 1][: _most_kernels(benchmarks, config)]
+    if not (constraints := benchmarks.constraints):
+        return first
+    ranked = np.argsort(-(weights @ efficiency), kind="stable").tolist()
+    kernels = KernelList(benchmarks.solutions[columns[i]] for i in ranked)
+    for kept in (first, []):
+        needed = necessary(
+            benchmarks.sizes, constraints, kernels, benchmarks.space, [*map(ranked.index, kept)]
+        )
+        if len(found := [*kept, *(ranked[i] for i in needed)]) <= (
+            config.max_kernels or len(found)
+        ):
+            return found
+    raise InputError(
+        f"the constraints make {len(found)} kernels necessary, above {option('max_kernels')}"
+    )
 
 
 def _with_inherited(
@@ -78,12 +121,12 @@ def teacher_columns(benchmarks: Benchmarks, config: Config, old: Selector | None
     rows, kernels = benchmarks.speed.shape
     kept = np.arange(len(old.solutions) if old is not None and config.keep_kernels else 0)
     if rows * kernels <= _MOST_TEACHER_CELLS and benchmarks.kind == "timings":
-        return np.union1d(kept, np.flatnonzero(_is_timed(benchmarks)))
+        return np.union1d(kept, np.flatnonzero(_is_usable(benchmarks)))
     columns = candidates(benchmarks, config)
     if config.keep_kernels:
         return columns if old is None else kept
     efficiency, weights = efficiency_table(benchmarks, columns)
-    first = _fallbacks(benchmarks, columns, efficiency, weights)
+    first = _first(benchmarks, columns, efficiency, weights, config)
     required = _with_inherited(first, benchmarks, columns, old)
     most = max(_most_kernels(benchmarks, config), len(required))
     if benchmarks.kind == "timings":  # With winners alone, one kernel says nothing about another.
@@ -131,12 +174,12 @@ def choose_kernels(
         efficiency, weights = efficiency_table(benchmarks, columns)
     else:
         efficiency, weights = _evidence(teacher, positions, prior_sizes, rng)
-    first = _fallbacks(benchmarks, columns, efficiency, weights)
+    first = _first(benchmarks, columns, efficiency, weights, config)
     if config.keep_kernels:
         if config.max_kernels is not None and config.max_kernels < len(positions):
             raise too_many_kernels(len(positions))
         return positions[list(dict.fromkeys([*first, *range(len(positions))]))], len(positions)
-    most, required = _most_kernels(benchmarks, config), first
+    most, required = max(_most_kernels(benchmarks, config), len(first)), first
     if config.max_kernels is None:
         required = _with_inherited(first, benchmarks, columns, old)
         most = max(most, len(required)) if old is not None else most

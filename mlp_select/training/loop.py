@@ -105,6 +105,9 @@ _DIVERGED_RATIO = 1000  # A loss of this many times the first one means that tra
 _ADAM_B2 = 0.99  # The usual 0.999 adapts too slowly for a few thousand steps.
 _MOST_GRADIENT_NORM = 1.0
 _BATCH = "batch"
+# This efficiency marks a kernel that a constraint rules out, so that its logit does not matter.
+INVALID = -1.0
+_INVALID_LOGIT = -1e4
 
 Tree = TypeVar("Tree")
 State = tuple[nnx.State, optax.OptState]
@@ -166,7 +169,10 @@ def _run_round(
     def objective(
         params: nnx.State, progress: jax.Array, inputs: jax.Array, efficiency: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        logits = nnx.merge(graph, params, fixed)(inputs)
+        logits = jnp.where(
+            efficiency == INVALID, _INVALID_LOGIT, nnx.merge(graph, params, fixed)(inputs)
+        )
+        efficiency = jnp.maximum(efficiency, 0)
         picked = jnp.where(logits == logits.max(axis=1, keepdims=True), efficiency, 0).max(axis=1)
         return row_loss(logits, efficiency, progress).mean(), (
             efficiency.max(axis=1) - picked

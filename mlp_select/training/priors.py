@@ -105,3 +105,10 @@ def read_prior(old: Data, benchmarks: Benchmarks, like: ReadOptions) -> Benchmar
             f"{option('from')} has only {types}, but the data is of {benchmarks.problem}"
         )
     return prior
+
+
+def prior_remark(is_used: bool) -> str:
+    """Return the words that tell a user whether the prior counted."""
+    if is_used:
+        return "The prior was used: the timings here bear it out"
+    return "The prior was not used: the timings here do not bear it out, or do as well without it"

@@ -249,7 +249,7 @@ def train_student(
     efficiency = np.pad(training_set.efficiency, ((0, 0), (0, all_kernels - kernels)))
     numbers = box_numbers(boxes, training_set.sizes)
     # A problem that no kernel runs teaches nothing, and its loss would count the idle logits.
-    shares = training_set.weights * (efficiency.any(axis=1) + 1e-12)
+    shares = training_set.weights * ((efficiency > 0).any(axis=1) + 1e-12)
     shares /= shares.sum()
 
     def draw(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.coverage import efficiency_table
-from mlp_select.data.long_table import comparable
 from mlp_select.data.read import read_for
 from mlp_select.data.sources import Data, ReadOptions
 from mlp_select.errors import InputError, option
@@ -18,13 +17,14 @@ from mlp_select.evaluation.report import render_report
 from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation, clamp_ceiling
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_network
+from mlp_select.problems.constraints import Constraints, as_constraints
 from mlp_select.problems.kernel import match
 from mlp_select.rocm.logic_file import Target, export_errors, export_warnings
 from mlp_select.storage.folder import LOGIC, replaceable_files, save
 from mlp_select.storage.loading import load
 from mlp_select.training.config import Config
 from mlp_select.training.cross_validation import Progress, held_out, side_by_side, without_rows
-from mlp_select.training.fit import fit, provenance_entries, with_held_out
+from mlp_select.training.fit import constrained, fit, prior_used, provenance_entries, with_held_out
 from mlp_select.training.kernel_subset import FEW_SIZES, candidates
 from mlp_select.training.loop import Loss
 from mlp_select.training.priors import read_prior
@@ -54,6 +54,11 @@ class Trained:
         """What is missing for a `logic.yaml`. The list is empty if the folder gets one."""
         return export_errors(self.selector)
 
+    @property
+    def prior_used(self) -> bool | None:
+        """Whether the timings bore the prior out, so that it counted. It is None without one."""
+        return prior_used(self.selector)
+
     def to_dict(self, folder: PathLike) -> dict[str, Any]:
         """Return the result as plain data, for a selector that is saved in `folder`."""
         return {
@@ -64,6 +69,8 @@ class Trained:
             **self.selector.provenance.scores,
             "logic": None if self.logic_needs else str(Path(folder, LOGIC)),
             "logic_needs": self.logic_needs,
+            "constraints": self.selector.constraints,
+            "prior_used": self.prior_used,
             "warnings": self.warnings,
         }
 
@@ -152,6 +159,7 @@ def train(
     benchmarks: Benchmarks,
     config: Config | None = None,
     *,
+    constraints: Constraints = (),
     init: Selector | None = None,
     loss: Loss | None = None,
     progress: Callable[[float], None] | None = None,
@@ -167,6 +175,7 @@ def train(
     Args:
         benchmarks: The timings or winners to learn from.
         config: The settings, which also say how many sizes are held out.
+        constraints: Expressions that a pick must meet, as for `fit`.
         init: A selector to fine-tune.
         loss: A loss of your own, as for `fit`.
         progress: A function that is called with the share of the work that is done.
@@ -193,7 +202,7 @@ def train(
     config = config or Config()
     target = Target(architecture, cu_count, device_names, tensile_version)
     benchmarks = replace(
-        comparable(benchmarks),
+        constrained(benchmarks, constraints, init),
         solutions=target.kernels(benchmarks.solutions),
         problem=target.problem(benchmarks.problem, benchmarks.solutions),
     )
@@ -227,7 +236,9 @@ def train(
             provenance, estimate.benchmarks.sizes, estimate.efficiency, selector.space
         )
     selector = selector.replace(
-        solutions=target.kernels(selector.solutions), metadata=entries, provenance=provenance
+        solutions=target.kernels(selector.solutions),
+        metadata=selector.metadata.update(entries),
+        provenance=provenance,
     )
     if not export_errors(selector):
         warnings += tuple(export_warnings(selector))
@@ -246,6 +257,7 @@ def train_folder(
     folder: Path,
     config: Config,
     *,
+    constraints: Constraints = (),
     init: Path | None = None,
     prior: Data | None = None,
     metadata: Mapping[str, object] | None = None,
@@ -258,6 +270,7 @@ def train_folder(
     The options are those of `train_all`. Whatever can be refused is refused before the training.
     """
     target, reading = split_options(options)
+    constraints = as_constraints(constraints)
     replaceable_files(folder, force=force)
     start = None
     if init is not None:
@@ -270,7 +283,14 @@ def train_folder(
     except TypeError as error:
         raise InputError(f"{option('meta')} {error}") from None
     trained = train(
-        benchmarks, config, init=start, prior=earlier, progress=progress, metadata=entries, **target
+        benchmarks,
+        config,
+        constraints=constraints,
+        init=start,
+        prior=earlier,
+        progress=progress,
+        metadata=entries,
+        **target,
     )
     trained.save(folder, force=force)
     return trained

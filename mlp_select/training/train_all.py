@@ -25,6 +25,7 @@ from mlp_select.files.atomic import exclusive, write_file
 from mlp_select.files.text import PathLike
 from mlp_select.model.metadata import Metadata
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import Constraints, as_constraints
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.space import Space
 from mlp_select.rocm.logic_file import Target
@@ -62,6 +63,7 @@ class Recipe:
     target: Target = field(default_factory=Target)
     metadata: Metadata = field(default_factory=Metadata)
     prior: Benchmarks | None = None
+    constraints: tuple[str, ...] = ()
 
     def digest(self, benchmarks: Benchmarks) -> str:
         """Return a digest of all that decides the selector. The files' names do not."""
@@ -75,6 +77,8 @@ class Recipe:
             digest.update(b"none" if array is None else np.ascontiguousarray(array).tobytes())
         if not benchmarks.space.is_gemm:
             digest.update(repr(benchmarks.space).encode())
+        if constraints := (*benchmarks.constraints, *self.constraints):
+            digest.update(json.dumps(constraints).encode())
         if self.prior is not None:
             digest.update(Recipe(self.config).digest(self.prior).encode())
         return digest.hexdigest()
@@ -109,6 +113,7 @@ def _fit(
             progress=progress,
             metadata=metadata,
             prior=recipe.prior,
+            constraints=recipe.constraints,
             **asdict(recipe.target),
         )
         selector, scores = trained.selector, trained.held_out or trained.measured
@@ -235,6 +240,7 @@ def train_all(
     metadata: Mapping[str, object] | None = None,
     jobs: int | None = None,
     prior: Data | None = None,
+    constraints: Constraints = (),
     **options: Any,
 ) -> TrainedAll:
     """Train a selector for each problem type in the data, as `mlp-select train --all` does.
@@ -252,6 +258,7 @@ def train_all(
         jobs: How many types are trained at once, each in a process of its own. The default is one
             for each core, if there are enough types.
         prior: The data of another GPU or build. Each type takes its prior from there.
+        constraints: Expressions that every pick must meet, as for `fit`.
         **options: The options of `read_benchmarks`; and `architecture`, `cu_count`, `device_names`
             and `tensile_version`, as for `train`.
 
@@ -272,7 +279,12 @@ def train_all(
     """
     target, of_reading = split_options(options)
     reading, folder = ReadOptions(**of_reading), Path(folder)
-    recipe = Recipe(config or Config(), Target(**target), Metadata(metadata))
+    recipe = Recipe(
+        config or Config(),
+        Target(**target),
+        Metadata(metadata),
+        constraints=as_constraints(constraints),
+    )
     if jobs is not None and jobs < 1:
         raise InputError(f"{option('jobs')} must be at least 1, found {jobs}")
     check_place(folder, force=force)

@@ -5,10 +5,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from mlp_select.errors import InputError
+from mlp_select.problems.constraints import Constraints
 
 
 def autotune(
-    configs: Sequence[Any],
+    configs: Sequence[Any] | Mapping[str, Any],
     key: Sequence[str],
     prune_configs_by: Mapping[str, Any] | None = None,
     reset_to_zero: Sequence[str] | None = None,
@@ -20,6 +21,8 @@ def autotune(
     use_cuda_graph: bool = False,
     do_bench: Callable[..., Any] | None = None,
     cache_results: bool = True,
+    *,
+    constraints: Constraints = (),
 ) -> Callable[[Any], Any]:
     """Decorate a `triton.jit` function, as `triton.autotune` does, but time far fewer configs.
 
@@ -28,7 +31,8 @@ def autotune(
     skipped, and recorded if it must fail again. The arguments mean what they mean to Triton.
 
     Args:
-        configs: The `triton.Config` objects to choose among.
+        configs: The `triton.Config` objects to choose among. A list of dicts will do too, or a
+            dict with a list of values for each setting, such as `BLOCK_M` or `num_warps`.
         key: The names of the arguments on which the choice depends, beside the tensors' types.
         prune_configs_by: `early_config_prune`, `perf_model` and `top_k`. They narrow the configs
             at each new key, before any is timed.
@@ -42,12 +46,15 @@ def autotune(
         do_bench: A function `(launch, quantiles)` that returns milliseconds, the median first.
         cache_results: Whether to keep the timings in Triton's cache folder, for later runs and
             other processes. Unlike in Triton, this is on by default.
+        constraints: Expressions over the arguments in `key` and the configs' settings, such as
+            "N % BLOCK_N == 0". A config is neither timed nor launched where one is false.
 
     Returns:
         A decorator, which returns a `triton.runtime.Autotuner`.
 
     Raises:
-        InputError: Triton is not installed.
+        InputError: Triton is not installed, or a constraint is not valid. A launch raises it if
+            no config meets the constraints.
 
     Example::
 
@@ -74,6 +81,7 @@ def autotune(
             use_cuda_graph=use_cuda_graph,
             do_bench=do_bench,
             cache_results=cache_results,
+            constraints=constraints,
         )
 
     return decorate

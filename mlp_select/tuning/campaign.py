@@ -18,13 +18,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import UNTRIED, Benchmarks
 from mlp_select.data.timings import SEARCH_STAGES, Pair, Stage, Timing
 from mlp_select.data.timings_table import Table, benchmarks_of, table_of
+from mlp_select.problems.constraints import applicable, valid_table
+from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.tuning.backends.backend import Timer
 from mlp_select.tuning.candidates import Calls, Candidates, Row, candidates_for
-from mlp_select.tuning.policy import Cell
+from mlp_select.tuning.policy import MOST_IN_A_TABLE, Cell, worth_listing
 from mlp_select.tuning.timings_file import TimingsFile
 
 # A time that is this many times longer or shorter than the workload's usual one is not believed.
@@ -52,6 +54,7 @@ class Campaign:
     vary: str | None = None  # The dimension that counts tokens, if the user has named it.
     seed: int = 0
     given: Candidates | None = None  # These replace the candidates that follow from the calls.
+    until: int | None = None  # If it is set, only this many of the first timings count.
 
     @property
     def problem(self) -> Problem:
@@ -71,7 +74,7 @@ class Campaign:
     @property
     def timings(self) -> Sequence[Timing]:
         """The timings so far, in the order in which they were taken."""
-        return self.file.of(self.problem)
+        return self.file.of(self.problem)[: self.until]
 
     @property
     def searched(self) -> set[Row]:
@@ -93,15 +96,38 @@ class Campaign:
         typical = {x: y for x, y in typical.items() if 1 / _WIDEST < y / usual < _WIDEST}
         return replace(self, calls=self.calls.with_seconds(typical))
 
-    def table(self) -> Table:
-        """Return what is known so far about each size and kernel."""
+    def table(self, *, to_search: bool = False) -> Table:
+        """Return what is known so far about each size and kernel.
+
+        Of very many kernels, it has those that were tried, and `to_search` some that may be next.
+        """
         problem = replace(self.problem, device=self.file.device or Device())
-        sizes, demand = self.candidates.sizes, self.candidates.demand
-        return table_of(self.timings, sizes, demand, self.timer.kernels, problem, self.file.space)
+        sizes, demand, space = self.candidates.sizes, self.candidates.demand, self.file.space
+        kernels: Sequence[Kernel] = self.timer.kernels
+        if len(kernels) > MOST_IN_A_TABLE and not self.timer.has_stock:
+            kernels = list(self.timer.kernels.own(x.kernel for x in self.timings).values())
+            if to_search:
+                kernels = list({x.key: x for x in (*kernels, *self._untried())}.values())
+        table = table_of(self.timings, sizes, demand, kernels, problem, space)
+        if not (constraints := self.timer.constraints):
+            return table
+        # An earlier run may have timed a pair that is no longer valid.
+        known = table.benchmarks
+        speed = np.where(
+            valid_table(constraints, space, known.solutions, sizes), known.speed, UNTRIED
+        )
+        return table._replace(benchmarks=replace(known, speed=speed, constraints=constraints))
+
+    def _untried(self) -> list[Kernel]:
+        rng, known = np.random.default_rng([self.seed, len(self.timings)]), self.table().benchmarks
+        return worth_listing(self.timer.kernels, known, self.prior, rng)
 
     def benchmarks(self) -> Benchmarks:
         """Return what a selector is fitted to: the sizes and the kernels that were tried."""
-        return benchmarks_of(self.table())
+        tried = benchmarks_of(self.table())
+        return replace(
+            tried, constraints=applicable(tried.constraints, tried.space, tried.solutions)
+        )
 
     def time(self, pairs: Sequence[Pair], stage: Stage, deadline: float = math.inf) -> list[Timing]:
         """Time and record `pairs`. Stop at the first answer after a monotonic `deadline`."""
@@ -219,7 +245,7 @@ def run_stage(
     upcoming: Future[list[Pair]] | None = None
     with ThreadPoolExecutor(1) as background:
         while done < budget.rounds and used < budget.timings and time.monotonic() <= deadline():
-            started, table = time.monotonic(), campaign.table()
+            started, table = time.monotonic(), campaign.table(to_search=stage == "search")
             pairs = (upcoming and upcoming.result()) or pairs_for(next_round(table))
             if not pairs:
                 break

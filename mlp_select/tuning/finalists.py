@@ -16,11 +16,10 @@ from functools import partial
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks
 from mlp_select.data.timings import Pair
 from mlp_select.data.timings_table import Table
 from mlp_select.problems.kernel import Kernel
-from mlp_select.problems.predicates import can_run_table
 from mlp_select.tuning.campaign import Budget, Campaign, Round, as_size, run_stage
 from mlp_select.tuning.policy import Cell, neighbours_winners
 
@@ -38,8 +37,7 @@ def _open_cells(state: Round, called: int) -> np.ndarray:
     known = state.table.benchmarks
     is_winner = (known.efficiency >= _WINNING).any(axis=0)
     is_untried = np.isnan(known.speed[:called]) & (state.asked[:called] == 0)
-    runs = can_run_table([kernel.rule for kernel in known.solutions], known.sizes[:called])
-    return is_winner & is_untried & runs & ~state.table.fatal[:called, None]
+    return is_winner & is_untried & known.allowed[:called] & ~state.table.fatal[:called, None]
 
 
 def _nearby_winners(called: int, state: Round) -> list[Cell]:
@@ -143,6 +141,8 @@ def _costs(table: Benchmarks, calls: np.ndarray) -> np.ndarray:
     It is NaN for a pair that has no timing. Sizes that no kernel ran cost nothing.
     """
     speed = table.speed[: len(calls)].astype(np.float64)
+    if table.constraints:
+        speed[~table.allowed[: len(calls)]] = CANNOT_RUN
     runs = (speed > 0).any(axis=1, keepdims=True)
     work = (calls * table.space.work(table.sizes[: len(calls)]))[:, None]
     seconds = work / np.where(speed > 0, speed, np.nan)

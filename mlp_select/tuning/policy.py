@@ -6,44 +6,63 @@ the table.
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.problems.constraints import possible, valid_table
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import ABSENT, KernelList
+from mlp_select.surrogate.belief import Belief
 from mlp_select.surrogate.history import Row
-from mlp_select.surrogate.online import Belief
 
 Cell = tuple[int, int]
 
-# A timing is asked for if it is expected to gain this share of the problem's time. These were
-# chosen on replays of five GPUs' tables.
-_LEAST_GAIN = 0.002
-_MANY_KERNELS = 200  # Past this, only a shortlist is weighed, so a smaller gain must be enough.
+# These were chosen on replays of five GPUs' tables.
+_USUAL_TOLERANCE = 0.01
+# A timing is asked for if it is expected to gain this much of the tolerance. Many kernels each have
+# a chance to be better, so what is left in all is several times what the next one promises.
+_GAIN_SHARE = 0.15
+_MANY_KERNELS = 200  # With more than this, a still smaller gain must be enough.
+# A model with few timings is sure of itself too soon: it may not have seen the best region at all.
+# So the least gain starts far lower, and is reached at this many times the root of the kernels.
+_TIMINGS_TO_TRUST = 3
+_MOST_TO_TRUST = 250
+_DISTRUST_POWER = 4
 _SURE_TO_RUN = 0.995  # With this chance, a kernel may be picked without a timing.
-# On hard tables, the least gain rises once the timings pass an allowance for each problem. The
-# allowance is a tenth of the kernels within these bounds, and the first problems get an advance
-# of so many allowances.
+# Unless a tolerance is stated, the least gain rises once the timings pass an allowance for each
+# problem. The allowance is a tenth of the kernels within these bounds, and the first problems get
+# an advance of so many allowances.
 _ALLOWED_SHARE = 0.1
 _LEAST_ALLOWED = 2
 _MOST_ALLOWED = 40
 _ADVANCE = 60
 _DOUBLING = 5  # The least gain doubles for every so many allowances of excess.
 _HIGHEST_LEAST_GAIN = 0.02
-_MOST_TIMINGS = 300  # Once a kernel has run, one problem gets no more timings than this.
+_MOST_TIMINGS = 300  # By default a problem gets no more than this, once a kernel has run.
 _GAIN_TO_REOPEN = 0.1  # A problem that an earlier run has timed must promise this much.
 
 
 class Policy:
     """Ask for a timing if its expected improvement is large enough, and bound the total."""
 
-    def __init__(self, kernels: int, earlier: Iterable[Row]) -> None:
-        """Start for this number of kernels. An earlier run has timed the problems `earlier`."""
+    def __init__(
+        self,
+        kernels: int,
+        earlier: Mapping[Row, Sized],
+        max_timings: int | None,
+        tolerance: float | None,
+    ) -> None:
+        """Start for this number of kernels. `earlier` has the timings of earlier runs."""
         self._allowance = min(max(_ALLOWED_SHARE * kernels, _LEAST_ALLOWED), _MOST_ALLOWED)
-        self._usual_gain = _LEAST_GAIN * min(_MANY_KERNELS / kernels, 1) ** 0.5
-        self._earlier = set(earlier)
+        self._max_timings, self._tolerance = max_timings, tolerance
+        share = _GAIN_SHARE * min(_MANY_KERNELS / kernels, 1) ** 0.5
+        self._usual_gain = share * (_USUAL_TOLERANCE if tolerance is None else tolerance)
+        self._timings_to_trust = min(_TIMINGS_TO_TRUST * kernels**0.5, _MOST_TO_TRUST)
+        self._earlier, self._earlier_timings = set(earlier), sum(map(len, earlier.values()))
         self._problems: set[Row] = set()
         self._timings = 0
 
@@ -63,24 +82,41 @@ class Policy:
             return unknown
         return untried if done < self._allowance else untried[:0]
 
-    def next_timing(self, size: Row, belief: Belief, tried: int, *, is_open: bool) -> int | None:
-        """Return the position in `belief` of the kernel to time next, if any is worth it.
+    def next_timings(
+        self, size: Row, belief: Belief, tried: int, count: int, *, is_open: bool, is_due: bool
+    ) -> list[int]:
+        """Return the columns of up to `count` kernels that are worth timing together.
 
         `tried` is the number of kernels that were tried on the problem. `is_open` says that any
-        earlier run's search of it was cut short, or lacked some of today's kernels.
+        earlier run's search of it was cut short, or lacked some of today's kernels. `is_due` says
+        that the kernels of `belief` must be timed.
         """
-        if belief.tried.all():
-            return None
-        self._problems.add(size)
+        columns: list[int] = []
+        room = count if self._max_timings is None else min(count, self._max_timings - tried)
+        while len(columns) < room and not belief.tried.all():
+            self._problems.add(size)
+            if not is_due and not self._is_worth_more(size, belief, tried + len(columns), is_open):
+                break
+            columns.append(int(belief.columns[position := belief.most_promising]))
+            if len(columns) < room:
+                belief = belief.awaiting(position)
+        return columns
+
+    def _is_worth_more(self, size: Row, belief: Belief, tried: int, is_open: bool) -> bool:
+        if self._tolerance == 0:
+            return True
         gains = belief.improvements()
         if belief.fastest is None:
             # A problem at which something has failed is unusual, so its pick is always tried.
             will_run = belief.runs[belief.pick] >= _SURE_TO_RUN and not tried
-            return None if will_run and gains.sum() < self._least_gain() else belief.pick
+            return not will_run or gains.sum() >= self._least_gain()
         least = _GAIN_TO_REOPEN if size in self._earlier and not is_open else self._least_gain()
-        return None if gains.max() < least or tried >= _MOST_TIMINGS else int(gains.argmax())
+        return gains.max() >= least and tried < (self._max_timings or _MOST_TIMINGS)
 
     def _least_gain(self) -> float:
+        trust = min((self._earlier_timings + self._timings + 1) / self._timings_to_trust, 1)
+        if self._tolerance is not None or trust < 1:
+            return self._usual_gain * trust**_DISTRUST_POWER
         excess = self._timings / self._allowance - len(self._problems) - _ADVANCE
         doublings = min(max(excess, 0) / _DOUBLING, 20)
         return min(self._usual_gain * 2**doublings, _HIGHEST_LEAST_GAIN)
@@ -189,3 +225,36 @@ def choose_batch(
     first = winners[: int(_NEIGHBOUR_SHARE * batch.size)]
     cells = dict.fromkeys([*sure, *first, *ranked, *winners])
     return sorted(itertools.islice(cells, batch.size), key=lambda cell: -demand[cell[0]])
+
+
+MOST_IN_A_TABLE = 5000  # A batch is chosen among more kernels than this only after `worth_listing`.
+_LISTED_AT_RANDOM = 1500
+_LISTED_WINNERS = 30  # The likes of this many winners are listed, of the table and of the prior.
+_LISTED_ALIKE = 40  # Each has this many, which differ from it in one setting.
+_UNSERVED_SIZES = 20  # This many sizes at which no listed kernel is valid get kernels of their own.
+
+
+def worth_listing(
+    kernels: KernelList, known: Benchmarks, prior: Benchmarks | None, rng: np.random.Generator
+) -> list[Kernel]:
+    """Return a few thousand of `kernels`, among which the next batch for a table can be chosen.
+
+    They are the likes of some winners, and others at random. Each round draws them anew.
+    """
+    constraints, space = known.constraints, known.space
+    is_possible = possible(constraints, space, kernels)
+
+    def some(mask: np.ndarray, count: int) -> list[int]:
+        columns = np.flatnonzero(mask & is_possible)
+        return rng.choice(columns, min(count, len(columns)), replace=False).tolist()
+
+    listed = some(is_possible, _LISTED_AT_RANDOM)
+    for table in (x for x in (known, prior) if x is not None and x.best.any()):
+        winners = rng.permutation(np.unique(table.winners[table.best > 0]))[:_LISTED_WINNERS]
+        for column in kernels.find([table.solutions[i] for i in winners]).tolist():
+            if column != ABSENT:
+                listed += [column, *some(kernels.differences(column) == 1, _LISTED_ALIKE)]
+    valid = valid_table(constraints, space, [kernels[i] for i in listed], known.sizes)
+    for size in rng.permutation(known.sizes[~valid.any(axis=1)])[:_UNSERVED_SIZES]:
+        listed += some(valid_table(constraints, space, kernels, size[None])[0], _LISTED_ALIKE)
+    return [kernels[i] for i in dict.fromkeys(listed)]

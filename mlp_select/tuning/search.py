@@ -16,6 +16,8 @@ from scipy.spatial.distance import cdist
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.timings_table import Table
 from mlp_select.errors import InputError, option
+from mlp_select.problems.kernel_list import KernelList, Kernels
+from mlp_select.problems.sampling import necessary
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
 from mlp_select.tuning.campaign import Budget, Campaign, Round, run_stage
@@ -178,9 +180,28 @@ def _among_leaders(campaign: Campaign, table: Table, used: int, total: float) ->
     return is_open[:, None] | (known.efficiency >= _LEADING).any(axis=0)
 
 
+def _necessary_cells(table: Table, wanted: np.ndarray) -> list[Cell]:
+    """Return a cell for each kernel that the constraints make necessary, and that has not run.
+
+    A selector keeps only kernels that have run.
+    """
+    known, searched = table.benchmarks, table.searched[:, None]
+    if not known.constraints or not searched.any():
+        return []
+    ran, is_open = (known.speed > 0).any(axis=0), wanted & known.allowed & np.isnan(known.speed)
+    columns = np.flatnonzero(ran | is_open.any(axis=0) & ~(known.speed < 0).any(axis=0))
+    kernels, kept = (
+        KernelList(known.solutions[i] for i in columns),
+        np.flatnonzero(np.take(ran, columns)),
+    )
+    added = columns[necessary(known.sizes, known.constraints, kernels, known.space, kept.tolist())]
+    rows = (is_open[:, added] * (1 + searched)).argmax(axis=0)
+    return list(zip(rows.tolist(), added.tolist(), strict=True))
+
+
 def _gain(before: Benchmarks, cells: Sequence[Cell], after: Benchmarks) -> float:
     """Return the share of speed that a round found, over what would have been picked without it."""
-    if after.kernels != before.kernels:  # A faulty kernel was left out, so the columns have moved.
+    if after.kernels != before.kernels:  # The table lists other kernels, so the columns have moved.
         return math.inf
     expected = np.fmax(before.best, 0 if after.baseline is None else after.baseline)
     favourite = dict(reversed(cells))
@@ -240,27 +261,29 @@ class _Search:
 
     def _choose(self, state: Round) -> list[Cell]:
         campaign, known = self._campaign, state.table.benchmarks
-        tuner = self._tuner = self._tuner or tuner_for(known, campaign.prior, campaign.seed)
+        tuner = self._tuner = self._tuner or tuner_for(
+            known, campaign.timer.kernels, campaign.prior, campaign.seed
+        )
         used, total = self._earlier + state.used, self._earlier + state.affordable
         count = self._round_size(used, total)
-        is_blind = not used and tuner.prior is None
+        is_blind = not used and not tuner.has_prior
         new, each = plan_round(
             self._order, len(known.solutions), count, total, first=is_blind, workers=self._workers
         )
         del self._order[: len(new)]
         wanted = (state.asked == 0) & ~state.table.fatal[:, None]
+        needed = _necessary_cells(state.table, wanted)
         wanted &= _in_leading_group(campaign, state.table)
-        if tuner.prior is None:
+        if not tuner.has_prior:
             wanted &= _among_leaders(campaign, state.table, used, total)
         rng = np.random.default_rng([campaign.seed, used])
-        return tuner.ask_batch(
-            known, Batch(count, new, each, wanted, campaign.candidates.called), rng
-        )
+        batch = Batch(count, new, each, wanted, campaign.candidates.called)
+        return list(dict.fromkeys([*needed, *tuner.ask_batch(known, batch, rng)]))
 
 
-def tuner_for(table: Benchmarks, prior: Benchmarks | None, seed: int) -> Tuner:
-    """Return a tuner for the kernels, the space and the GPU of a table."""
-    return Tuner(table.solutions, dims=table.space, prior=prior, device=table.device, seed=seed)
+def tuner_for(table: Benchmarks, kernels: Kernels, prior: Benchmarks | None, seed: int) -> Tuner:
+    """Return a tuner for some kernels, and the space and the GPU of a table."""
+    return Tuner(kernels, dims=table.space, prior=prior, device=table.device, seed=seed)
 
 
 def search(
@@ -268,13 +291,16 @@ def search(
     budget: Budget,
     *,
     workers: int = 1,
+    sure_rounds: int = 1,
     on_round: Callable[[], None] = lambda: None,
 ) -> None:
     """Time pairs until the budget is spent, or nothing more is gained.
 
     The search's timings from earlier runs count against the budget, and no pair is asked for twice.
-    If there are none, one round is run whatever the deadline, so that a selector can be fitted.
+    If there are none, `sure_rounds` run whatever the deadline, so that a selector can be fitted.
     """
     earlier, choose = campaign.count("search"), _Search(campaign, budget.timings, workers)
-    budget = budget._replace(timings=budget.timings - earlier, sure_rounds=0 if earlier else 1)
+    budget = budget._replace(
+        timings=budget.timings - earlier, sure_rounds=0 if earlier else sure_rounds
+    )
     run_stage(campaign, "search", choose, budget, workers=workers, on_round=on_round)

@@ -21,7 +21,9 @@ from mlp_select.errors import InputError, first_few, option
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector
 from mlp_select.problems import sampling
+from mlp_select.problems.constraints import Constraints, as_constraints, check_names
 from mlp_select.problems.kernel import Kernel, match
+from mlp_select.problems.kernel_list import KernelList, as_kernels
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import GEMM, Space
@@ -29,7 +31,7 @@ from mlp_select.storage.loading import load
 from mlp_select.tuning.backends.command import read_kernels
 from mlp_select.tuning.campaign import as_size
 from mlp_select.tuning.candidates import Candidates, by_problem, candidates_for
-from mlp_select.tuning.policy import Batch
+from mlp_select.tuning.policy import MOST_IN_A_TABLE, Batch, worth_listing
 from mlp_select.tuning.search import (
     MOST_CANDIDATES,
     covering,
@@ -165,6 +167,7 @@ def suggest_pairs(
     timed: Benchmarks | None,
     kernels: Sequence[Kernel],
     workload: Workload | tuple[np.ndarray, np.ndarray] | None,
+    constraints: Sequence[str] = (),
     space: Space = GEMM,
     seed: int = 0,
 ) -> list[Pair]:
@@ -185,14 +188,19 @@ def suggest_pairs(
         raise InputError(f"there are no sizes to start from; name a {option('workload')}")
     if timed is None and not kernels:
         raise InputError(f"pairs need kernels: give {option('kernels')} or {option('data')}")
-    table = _table_of_all(wanted, timed, kernels, space)
+    if len(kernels) > MOST_IN_A_TABLE:
+        known = replace(_table_of_all(wanted, timed, (), space), constraints=tuple(constraints))
+        drawing = np.random.default_rng([seed, int(np.isfinite(known.speed).sum())])
+        kernels = worth_listing(as_kernels(kernels), known, None, drawing)
+    table = replace(_table_of_all(wanted, timed, kernels, space), constraints=tuple(constraints))
+    check_names(table.constraints, space, KernelList(table.solutions))
     assert table.calls is not None
     tried = ~np.isnan(table.speed).all(axis=1)
     order = size_order(Candidates(table.sizes, table.calls, wanted.called), tried, space)
     total = count + int(np.isfinite(table.speed).sum())
     new, each = plan_round(order, len(table.solutions), count, total, first=not tried.any())
     batch = Batch(count, new, each, np.isnan(table.speed), wanted.called)
-    cells = tuner_for(table, None, seed).ask_batch(table, batch, rng)
+    cells = tuner_for(table, table.solutions, None, seed).ask_batch(table, batch, rng)
     return [Pair(as_size(table.sizes[row]), table.solutions[column]) for row, column in cells]
 
 
@@ -222,6 +230,7 @@ def suggest_from_files(
     *,
     workload: Path | None = None,
     kernels: Path | None = None,
+    constraints: Constraints = (),
     data: Data | None = None,
     dims: str | None = None,
     problem_type: str | None = None,
@@ -229,7 +238,7 @@ def suggest_from_files(
 ) -> Suggestions:
     """Do what `mlp-select suggest` does. `start` is a selector or, before there is one, a workload.
 
-    With `kernels` or the timings so far in `data`, it suggests pairs.
+    With `kernels` or the timings so far in `data`, it suggests pairs that meet the constraints.
     """
     selector = None
     if start is not None and not (dims and start.is_file()):
@@ -253,8 +262,15 @@ def suggest_from_files(
 
     if kernels or data:
         listed_kernels = read_kernels(kernels) if kernels else ()
+        stored = (text for x in (timed, selector) for text in getattr(x, "constraints", ()))
+        constraints = as_constraints([*stored, *as_constraints(constraints)])
         pairs = suggest_pairs(
-            count, timed=timed, kernels=listed_kernels, workload=calls or listed, space=space
+            count,
+            timed=timed,
+            kernels=listed_kernels,
+            constraints=constraints,
+            workload=calls or listed,
+            space=space,
         )
         return Suggestions(space, pairs=pairs)
     candidates, weights = listed or (None, None)

@@ -12,7 +12,7 @@ import os
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,10 +32,12 @@ from mlp_select.data.timings import (
     lines_of,
     parse_lines,
     record_line,
+    store_constraints,
 )
 from mlp_select.errors import InputError, quote, within
 from mlp_select.files.atomic import exclusive, replace_file, resolved
 from mlp_select.files.text import open_table
+from mlp_select.problems.constraints import as_constraints
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem, is_same_revision
 from mlp_select.problems.space import GEMM, Space, Value
@@ -214,7 +216,13 @@ class _Place(NamedTuple):
 class TimingsFolder:
     """The timings of one family of kernels on one GPU, from all processes and earlier runs."""
 
-    def __init__(self, folder: Path, space: Space, device: Device | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        space: Space,
+        device: Device | None = None,
+        constraints: Sequence[str] = (),
+    ) -> None:
         """Open or make `folder` for problems with the dimensions of `space`."""
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder}: a file, but timings that processes share need a folder")
@@ -222,6 +230,9 @@ class TimingsFolder:
         self.path, self._space, self._device = folder.absolute(), space, device
         self._header, self._own = header_line(space), OwnFile(self.path, "timings-{}.csv")
         self._places: dict[str, _Place] = {}
+        if constraints:  # A tuner that states none may only be reading, so it lifts none.
+            with suppress(OSError):  # A folder that may only be read still serves.
+                store_constraints(self.path, constraints)
 
     def append(self, values: Sequence[Value], kernel: Kernel, seconds: float | None) -> None:
         """Record the time of one problem and kernel. None says that the kernel cannot run it."""
@@ -275,33 +286,35 @@ class TimingsFolder:
 SEARCHES = "searches"
 
 
-def _key(problem: Mapping[str, Value]) -> frozenset[tuple[str, str]]:
+_Key = frozenset[tuple[str, str]]
+
+
+def _key(problem: Mapping[str, Value]) -> _Key:
     return frozenset((name.casefold(), str(value)) for name, value in problem.items())
+
+
+class _Ended(NamedTuple):
+    """What a search that has ended chose among."""
+
+    digest: str  # This names the list of kernels.
+    constraints: tuple[str, ...]
 
 
 class Searches:
     """The searches of earlier runs, and the record of this run's. Kernels go by their columns."""
 
-    def __init__(self, timings: Path, names: Sequence[str]) -> None:
+    def __init__(self, timings: Path, names: Sequence[str], constraints: tuple[str, ...]) -> None:
         self._folder, self._names = timings / SEARCHES, np.array(names, object)
-        self._own = OwnFile(self._folder, "{}.jsonl")
+        self._own, self._constraints = OwnFile(self._folder, "{}.jsonl"), constraints
         self._lists: dict[str, np.ndarray] = {}  # A mask of the columns, by digest.
-        self._weighed: dict[frozenset[tuple[str, str]], np.ndarray] = {}
-        self._ended: set[frozenset[tuple[str, str]]] = set()
-        searches = [entry for path in self._folder.glob("*.jsonl") for entry in self._read(path)]
+        self._ended: dict[_Key, set[_Ended]] = {}  # It is empty for a search that has only begun.
+        for path in self._folder.glob("*.jsonl"):
+            self._read(path)
         self._none = np.zeros(len(names), bool)
-        for key, digest in searches:
-            self._weighed[key] = self._weighed.get(key, self._none) | self._mask(digest)
-            self._ended.update([key] if digest else [])
         self._anywhere = np.any([self._none, *self._lists.values()], axis=0)
-        self._is_first_run = not self._ended
+        self._is_first_run = not any(self._ended.values())
 
-    def _mask(self, digest: str) -> np.ndarray:
-        return self._lists.get(digest, self._none)
-
-    def _read(self, path: Path) -> list[tuple[frozenset[tuple[str, str]], str]]:
-        """Take in a file's lists of kernels, and return its searches."""
-        searches = []
+    def _read(self, path: Path) -> None:
         *lines, _cut_short = path.read_bytes().split(b"\n")
         for number, line in enumerate(lines, start=1):
             try:
@@ -309,46 +322,55 @@ class Searches:
                     listed = set(entry["names"])
                     self._lists[entry["digest"]] = np.array([x in listed for x in self._names])
                 else:
-                    searches.append((_key(entry["problem"]), str(entry["among"])))
+                    ended = _Ended(str(entry["among"]), as_constraints(entry.get("constraints")))
+                    own = self._ended.setdefault(_key(entry["problem"]), set())
+                    own.update([ended] if ended.digest else [])
             except (ValueError, TypeError, LookupError, AttributeError):
                 log.warning("%s: line %d is damaged, so it is passed over", path, number)
-        return searches
 
-    def added(self, problem: Mapping[str, Value], allowed: np.ndarray) -> np.ndarray:
-        """Return the `allowed` columns that earlier runs did not have for this problem.
+    def weighed(
+        self, problem: Mapping[str, Value], valid_under: Callable[[Sequence[str]], np.ndarray]
+    ) -> np.ndarray:
+        """Return a mask of the kernels that earlier searches of this problem had.
 
-        If no search of the problem has ended, these are the ones that they had for none.
+        If none has ended, these are the ones that they had for any problem. `valid_under` returns
+        a mask of the kernels that meet some constraints at the problem.
         """
-        if (key := _key(problem)) in self._ended:
-            return allowed[~self._weighed[key][allowed]]
-        return allowed[:0] if self._is_first_run else allowed[~self._anywhere[allowed]]
+        if not (searches := self._ended.get(_key(problem))):
+            return self._anywhere | self._is_first_run
+        weighed = self._none
+        for digest, constraints in searches:
+            lifted = [text for text in constraints if text not in self._constraints]
+            weighed = weighed | self._lists.get(digest, self._none) & valid_under(lifted)
+        return weighed
 
     def is_unfinished(self, problem: Mapping[str, Value]) -> bool:
         """Return whether a search of the problem has begun, and none has ended."""
-        return (key := _key(problem)) in self._weighed and key not in self._ended
+        return self._ended.get(_key(problem)) == set()
 
     def begin(self, problem: Mapping[str, Value]) -> None:
         """Record that a timing of the problem is asked for."""
-        if (key := _key(problem)) not in self._weighed:
-            self._weighed[key] = self._none
+        if (key := _key(problem)) not in self._ended:
+            self._ended[key] = set()
             self._write({"problem": problem, "among": ""})
 
-    def end(self, problem: Mapping[str, Value], allowed: np.ndarray) -> None:
-        """Record that no more timings of the problem are needed, among the `allowed` columns."""
-        key, mask = _key(problem), self._none.copy()
-        mask[allowed] = True
-        weighed = self._weighed.get(key, self._none)
-        if key in self._ended and weighed[allowed].all():
-            return
-        self._weighed[key], self._anywhere = weighed | mask, self._anywhere | mask
-        self._ended.add(key)
-        digest = next((x for x, own in self._lists.items() if (own == mask).all()), "")
+    def end(self, problem: Mapping[str, Value], listed: np.ndarray) -> None:
+        """Record that no more timings of the problem are needed, among the mask `listed`."""
+        searches = self._ended.setdefault(_key(problem), set())
+        for digest, constraints in searches:
+            is_within = not (listed & ~self._lists.get(digest, self._none)).any()
+            if is_within and set(constraints) <= set(self._constraints):
+                return
+        digest = next((x for x, own in self._lists.items() if (own == listed).all()), "")
         if not digest:
-            names = self._names[allowed].tolist()
+            names = self._names[listed].tolist()
             digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
-            self._lists[digest] = mask
+            self._lists[digest] = listed
             self._write({"digest": digest, "names": names})
-        self._write({"problem": problem, "among": digest})
+        searches.add(_Ended(digest, self._constraints))
+        self._anywhere = self._anywhere | listed
+        stated = {"constraints": self._constraints} if self._constraints else {}
+        self._write({"problem": problem, "among": digest, **stated})
 
     def _write(self, entry: Mapping[str, object]) -> None:
         with suppress(OSError):  # A folder that may only be read still serves.

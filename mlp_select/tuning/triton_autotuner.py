@@ -15,22 +15,31 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from numbers import Number
 from operator import methodcaller
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import numpy as np
 import triton
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 
 from mlp_select.errors import InputError
-from mlp_select.exporters.triton_prune import DTYPES, dimension_value, dtypes_of
+from mlp_select.exporters.triton_prune import (
+    DTYPES,
+    dimension_value,
+    dtypes_of,
+    valid_configs,
+    with_settings,
+)
+from mlp_select.problems.constraints import Constraints, as_constraints, possible
 from mlp_select.problems.kernel import Kernel, KernelKey
+from mlp_select.problems.kernel_list import as_kernels, spelled
 from mlp_select.problems.problem_type import Device
+from mlp_select.problems.space import Dimension, Space
 from mlp_select.tuning.tuner import Tuner
 
 
@@ -113,15 +122,19 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FLAT_TUPLE = re.compile(r"\([\w ,.-]*\)")
 
+def as_configs(given: Any) -> list[Any]:
+    """Return Triton's configs as they are, and those that a grid or a list of dicts stands for."""
+    listed = given if isinstance(given, Mapping) else list(given or ())
+    if not isinstance(given, Mapping) and not any(isinstance(x, Mapping) for x in listed):
+        return list(listed)
+    grid, options = as_kernels(listed), inspect.signature(triton.Config).parameters
 
-def _setting(value: object) -> object:
-    """Return a config's value in a form that comes back unchanged from a kernel's name."""
-    value = getattr(value, "value", value)  # This unwraps a `tl.constexpr` or an enum.
-    if value is None or isinstance(value, Number) or _FLAT_TUPLE.fullmatch(str(value)):
-        return value
-    return quote(str(value), safe="<>/")
+    def config(settings: Mapping[str, Any]) -> Any:
+        arguments = {name: x for name, x in settings.items() if name not in options}
+        return triton.Config(arguments, **{x: y for x, y in settings.items() if x in options})
+
+    return [config(grid.config(i)) for i in range(len(grid))]
 
 
 def _hook_name(hook: Any) -> str:
@@ -139,7 +152,7 @@ def kernels_of(configs: Iterable[Any]) -> list[Kernel]:
     namesakes: dict[KernelKey, list[Any]] = defaultdict(list)
     kernels = []
     for config in configs:
-        settings = {name: _setting(x) for name, x in config.all_kwargs().items()}
+        settings = {name: spelled(x) for name, x in config.all_kwargs().items()}
         if config.pre_hook is not None:
             settings["pre_hook"] = _hook_name(config.pre_hook)
         alike = namesakes[(kernel := Kernel(settings=settings)).key]
@@ -157,7 +170,10 @@ class Learner:
     or a key has more categories than a space can hold, it warns and starts afresh in memory.
     """
 
-    def __init__(self, dims: Sequence[str], device: Device, folder: Path | None) -> None:
+    def __init__(
+        self, dims: Sequence[str], constraints: Sequence[str], device: Device, folder: Path | None
+    ) -> None:
+        self._constraints = constraints
         self._dims, self._device, self.folder = dims, device, folder
         self._kernels: dict[str, Kernel] = {}
         self._tuner: Tuner | None = None
@@ -171,7 +187,13 @@ class Learner:
     def _attempt(self, action: Callable[[Tuner], T]) -> T:
         if self._tuner is None:
             kernels = list(self._kernels.values())
-            self._tuner = Tuner(kernels, dims=self._dims, timings=self.folder, device=self._device)
+            self._tuner = Tuner(
+                kernels,
+                dims=self._dims,
+                constraints=self._constraints,
+                timings=self.folder,
+                device=self._device,
+            )
         return action(self._tuner)
 
     def call(self, action: Callable[[Tuner], T]) -> T:
@@ -316,14 +338,34 @@ class LearningAutotuner(triton.runtime.Autotuner):
         timings_folder: Where the timings of the latest new key are kept, or None.
     """
 
-    def __init__(self, fn: Any, configs: Any, *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self, fn: Any, configs: Any, *arguments: Any, constraints: Constraints = (), **options: Any
+    ) -> None:
         self._of_thread = threading.local()
         function = next(filter(inspect.isfunction, wrappers_of(fn)), _unnamed_kernel)
-        super().__init__(function, fn.arg_names, list(configs or ()), *arguments, **options)
+        super().__init__(function, fn.arg_names, as_configs(configs), *arguments, **options)
         self.fn = fn
         self.timings_folder: Path | None = None
         self._learners: dict[object, Learner] = {}
         self._lock = threading.RLock()
+        self._constraints = as_constraints(constraints)
+        if self._constraints:
+            space = Space(tuple(map(Dimension, (*self.keys, DTYPES))))
+            possible(self._constraints, space, with_settings(self.configs))
+            # Triton prunes by this first, so `perf_model` and `warmup` see only valid configs.
+            users: Any = vars(self)["early_config_prune"]
+            self.early_config_prune = partial(self._valid_configs, users)
+
+    def _problem(self, named: _Arguments) -> dict[str, Any]:
+        problem = {name: dimension_value(named.get(name)) for name in self.keys}
+        return problem | {DTYPES: dtypes_of(named)}
+
+    def _valid_configs(
+        self, prune: Any, configs: Sequence[Any], positional: _Arguments, /, **kwargs: Any
+    ) -> list[Any]:
+        """Return the configs that meet the constraints, after any `prune` of the user's."""
+        configs = list(prune(configs, positional, **kwargs) if prune else configs)
+        return valid_configs(self._constraints, self._problem({**positional, **kwargs}), configs)
 
     @property
     def nargs(self) -> _Arguments | None:
@@ -347,7 +389,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
             self._of_thread.nargs = None
 
     def _run(self, named: _Arguments, args: Sequence[Any], kwargs: _Arguments) -> Any:
-        if len(self.configs) == 1:
+        if len(self.configs) == 1 and not self._constraints:
             return self._launch(self.configs[0], args, kwargs)
         key = (
             *[named[name] for name in self.keys if name in named],
@@ -383,7 +425,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
             folder = None
             if self.cache_results:
                 folder = timings_folder(self.fn, self.base_fn.__name__, device, setting)
-            self._learners[device, setting] = Learner([*problem], device, folder)
+            self._learners[device, setting] = Learner([*problem], self._constraints, device, folder)
         return self._learners[device, setting]
 
     def _time(self, config: Any, named: _Arguments, args: Sequence[Any], kwargs: _Arguments) -> Any:
@@ -419,8 +461,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
             if len(pruned) == 1:
                 self.cache[key] = pruned[0]
             return self._launch(pruned[0], args, kwargs)
-        problem = {name: dimension_value(named.get(name)) for name in self.keys}
-        problem[DTYPES] = dtypes_of(named)
+        problem = self._problem(named)
         every = {id(config): config for config in (*self.configs, *pruned)}  # Pruning may invent.
         kernel_of = dict(zip(every, kernels_of(every.values()), strict=True))
         learner = self._learner_for(problem)

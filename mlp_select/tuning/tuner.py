@@ -4,8 +4,10 @@ import logging
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +18,24 @@ from mlp_select.data.timings import Record, Timing, space_of
 from mlp_select.data.timings_table import benchmarks_of, table_of
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
-from mlp_select.problems.kernel import Kernel, match, with_distinct_names
-from mlp_select.problems.predicates import ANY_SIZE, can_run, can_run_table, stack
+from mlp_select.problems.constraints import (
+    Constraints,
+    applicable,
+    as_constraints,
+    possible,
+    valid_table,
+)
+from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import Kernels, as_kernels
+from mlp_select.problems.predicates import can_run
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.sizes import as_int32
 from mlp_select.problems.space import GEMM, Dimension, Space, Value, values_of
+from mlp_select.surrogate.belief import Belief
 from mlp_select.surrogate.blas import one_blas_thread
 from mlp_select.surrogate.history import Row
-from mlp_select.surrogate.online import Belief, OnlineModel
-from mlp_select.surrogate.prior import aligned, checked_prior, is_borne_out
+from mlp_select.surrogate.online import OnlineModel, digest_of
+from mlp_select.surrogate.prior import Prior, checked_prior
 from mlp_select.tuning.policy import Batch, Cell, Policy, choose_batch
 from mlp_select.tuning.timings_file import Searches, TimingsFolder
 
@@ -33,16 +44,6 @@ log = logging.getLogger(__name__)
 _SKIPPED_FACTOR = 4  # A kernel that was skipped as slow counts as this many times the best time.
 
 Values = Sequence[object] | Mapping[str, object] | np.ndarray  # One problem, as a caller gives it.
-
-
-def as_kernels(kernels: Sequence[str | Kernel]) -> tuple[Kernel, ...]:
-    """Return each distinct kernel once, with names that tell them apart."""
-    given = [] if isinstance(kernels, str) or not np.iterable(kernels) else list(kernels)
-    if not given or not all(isinstance(x, Kernel) or (isinstance(x, str) and x) for x in given):
-        raise InputError(f"{option('kernels')} must be a list of names, found {quote(kernels)}")
-    limits.check(len(given), limits.KERNELS, "kernels")
-    built = (Kernel(str(x)) if isinstance(x, str) else x for x in given)
-    return with_distinct_names(list({(x.key, x.identity): x for x in built}.values()))
 
 
 def as_seconds(seconds: object) -> float:
@@ -55,6 +56,25 @@ def as_seconds(seconds: object) -> float:
             f"found {quote(seconds)}"
         )
     return float(seconds)
+
+
+def check_count(name: str, count: object) -> None:
+    """Refuse an argument that is not a whole number from 1 up."""
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        raise InputError(f"{option(name)} must be a whole number from 1 up, found {quote(count)}")
+
+
+def check_limits(max_timings: object, tolerance: object) -> None:
+    """Refuse a `Tuner`'s limits for one problem, if they are not allowed."""
+    if max_timings is not None:
+        check_count("max_timings", max_timings)
+    if tolerance is not None and not (
+        isinstance(tolerance, numbers.Real) and 0 <= float(tolerance) < 1
+    ):
+        raise InputError(
+            f"{option('tolerance')} must be a share from 0 to below 1, such as 0.01; "
+            f"found {quote(tolerance)}"
+        )
 
 
 def _padded(dimension: Dimension) -> Dimension:
@@ -123,11 +143,20 @@ class Tuner:
     learns, and for none where it is sure. It does not import JAX.
 
     Args:
-        kernels: A name or a `Kernel` for each candidate. Settings, also those that a name spells
-            out as "BLOCK_M=64,num_warps=4" does, let a timing speak for similar kernels.
+        kernels: A dict with a list of values for each setting, of which every combination is a
+            config; a list of configs, each a dict; or a list of names or `Kernel`s. Settings, also
+            those that a name spells out as "BLOCK_M=64,num_warps=4" does, let a timing speak for
+            similar kernels.
         dims: The names of a problem's dimensions, or a `Space`. By default they are those of
             `prior`, or else (M, N, batch, K). The first problem settles which dimensions are whole
             numbers. The others are categories, which may take new values at any time.
+        constraints: Expressions over the dimensions and the settings, such as "n % block == 0". A
+            kernel is neither asked for nor picked for a problem at which one is false.
+        max_timings: The most kernels to try on one problem, those that fail included. By default
+            the search ends at 300, unless none has run.
+        tolerance: The share of the best speed that it may expect to leave. With 0 it spends all of
+            `max_timings`, or else times every kernel. By default it is 0.01, and rises if many
+            problems each need many timings.
         prior: The timings or winners of another GPU or build. They are believed as far as the
             timings here bear them out, and never count as measured.
         timings: A folder to which each timing is written at once. Earlier runs and other
@@ -138,78 +167,90 @@ class Tuner:
     Raises:
         InputError: An argument is not allowed, or `timings` or `prior` has other dimensions.
 
-    >>> tuner, problem = Tuner(["small", "large"]), (4096, 64, 1, 64)
-    >>> while names := tuner.ask(problem):
+    >>> tuner = Tuner({"block": [16, 32, 64]}, dims=["n"], constraints=["n % block == 0"])
+    >>> while names := tuner.ask({"n": 96}):
     ...     for name in names:
-    ...         tuner.tell(problem, name, {"small": 4e-5, "large": 1e-5}[name])
-    >>> tuner.best(problem)
-    'large'
+    ...         tuner.tell({"n": 96}, name, 1e-3 / tuner.config(name)["block"])
+    >>> tuner.best({"n": 96}), tuner.settings({"n": 96})
+    ('block=32', {'block': 32})
     """
 
     def __init__(
         self,
-        kernels: Sequence[str | Kernel],
+        kernels: Kernels,
         *,
         dims: Sequence[str] | Space | None = None,
+        constraints: Constraints = (),
+        max_timings: int | None = None,
+        tolerance: float | None = None,
         prior: Benchmarks | None = None,
         timings: PathLike | None = None,
         device: Device | None = None,
         seed: int = 0,
     ) -> None:
-        self.kernels = as_kernels(kernels)
-        self._column_of = {kernel.name: i for i, kernel in enumerate(self.kernels)}
+        check_limits(max_timings, tolerance)
+        self.kernels, self.constraints = as_kernels(kernels), as_constraints(constraints)
         self._device, self._seed = device or Device(), seed
         prior = None if prior is None else checked_prior(prior)
         self._space = GrowingSpace(dims, prior.space if prior else None)
-        # This has a column for each of the kernels.
-        self.prior = prior and aligned(prior, self.kernels, self._space.current)
-        rules = [kernel.rule for kernel in self.kernels]
-        self._rules = (
-            stack(rules) if self._space.current.is_gemm and {*rules} != {ANY_SIZE} else None
-        )
+        space = self._space.current
+        self._possible = possible(self.constraints, space, self.kernels)
+        lined_up = None if prior is None else Prior(prior, self.kernels, space)
+        self._prior = lined_up if lined_up and len(lined_up.table.sizes) else None
         self._times: dict[Row, dict[int, list[float]]] = {}  # By problem and column.
         self._built: tuple[Space, OnlineModel] | None = None
         self._settled: dict[Row, dict[bytes, str | None]] = {}  # Picks, by the allowed kernels.
-        self._folder = None
+        self._last_valid: tuple[Row, np.ndarray] | None = None
+        self._folder = self._searches = None
         if timings is not None:
-            self._folder = TimingsFolder(Path(timings), self._space.current, device)
-        self._searches = self._folder and Searches(self._folder.path, list(self._column_of))
+            self._folder = TimingsFolder(Path(timings), space, device, self.constraints)
+            self._searches = Searches(self._folder.path, self.kernels.names(), self.constraints)
         self._read_folder()
-        self._policy = Policy(len(self.kernels), earlier=self._times)
+        self._policy = Policy(int(self._possible.sum()), self._times, max_timings, tolerance)
 
-    def ask(self, problem: Values, among: Iterable[str] | None = None) -> list[str]:
+    @property
+    def has_prior(self) -> bool:
+        """Whether a prior guides the search. One with none of these kernels does not."""
+        return self._prior is not None
+
+    def ask(
+        self, problem: Values, among: Iterable[str] | None = None, *, count: int = 1
+    ) -> list[str]:
         """Return the kernels to time next. The list is empty once the tuner has seen enough.
 
         Args:
             problem: A value for each dimension, in order or by name.
             among: The names of the kernels that may be used here. By default all may.
+            count: The most names to return. They are worth timing together, so they can be
+                compiled in parallel.
 
         Returns:
-            Names of kernels that have not been timed on this problem.
+            Names of kernels that meet the constraints, and have not been timed on this problem.
 
         Raises:
-            InputError: The problem or a name is not allowed.
+            InputError: The problem, a name or the count is not allowed, or a constraint has no
+                value here, as when it divides by zero.
         """
+        check_count("count", count)
         size = self._space.row(problem)
-        allowed = self._allowed(size, among)
+        listed = self._listed(size, among)
+        allowed = listed & self._valid(size)
         self._read_folder()
-        if allowed.tobytes() in self._settled.get(size, ()):
+        if digest_of(allowed) in self._settled.get(size, ()):
             return []
         due, is_open = self._left_by_earlier_runs(size, allowed)
-        if len(due):
-            belief = self._belief(size, due)
-            position: int | None = belief.pick
-        else:
-            belief, tried = self._belief(size, allowed), len(self._times.get(size, ()))
-            position = self._policy.next_timing(size, belief, tried, is_open=is_open)
-        if position is None:
-            self._settled.setdefault(size, {})[allowed.tobytes()] = self._pick(belief)
-            if self._searches:
-                self._searches.end(self._by_name(size), allowed)
-            return []
-        if self._searches:
+        belief = self._belief(size, due if due.any() else allowed)
+        tried = len(self._times.get(size, ()))
+        columns = self._policy.next_timings(
+            size, belief, tried, count, is_open=is_open, is_due=bool(due.any())
+        )
+        if not columns:
+            self._settled.setdefault(size, {})[digest_of(allowed)] = self._best(size, allowed)
+        if self._searches and columns:
             self._searches.begin(self._by_name(size))
-        return [self.kernels[belief.columns[position]].name]
+        elif self._searches:
+            self._searches.end(self._by_name(size), listed)
+        return [self.kernels[column].name for column in columns]
 
     def tell(self, problem: Values, kernel: str, seconds: float | None) -> None:
         """Record a timing. It need not have been asked for, and repeats count by their median.
@@ -246,15 +287,30 @@ class Tuner:
             InputError: The problem or a name is not allowed.
         """
         size = self._space.row(problem)
-        allowed = self._allowed(size, among)
+        allowed = self._listed(size, among) & self._valid(size)
         self._read_folder()
-        if allowed.tobytes() in (picks := self._settled.get(size, {})):
-            return picks[allowed.tobytes()]
-        history = self._model.history
-        columns, seconds = history.at(history.row(size))
-        if (ran := np.isfinite(seconds) & np.isin(columns, allowed)).any():
-            return self.kernels[columns[ran][seconds[ran].argmin()]].name
-        return self._pick(self._belief(size, allowed))
+        if (digest := digest_of(allowed)) in (picks := self._settled.get(size, {})):
+            return picks[digest]
+        return self._best(size, allowed)
+
+    def settings(self, problem: Values, among: Iterable[str] | None = None) -> dict[str, Any]:
+        """Return the settings of the kernel that `best` names, with the types that they were given.
+
+        Raises:
+            InputError: As for `best`, and also if it is known that no kernel can run the problem.
+        """
+        if (name := self.best(problem, among)) is None:
+            label = self._space.current.label(self._space.row(problem))
+            raise InputError(f"no kernel can run {label}: each has failed or breaks a constraint")
+        return self.config(name)
+
+    def config(self, name: str) -> dict[str, Any]:
+        """Return the settings of the kernel with this name, such as one that `ask` has given.
+
+        Raises:
+            InputError: No kernel has the name.
+        """
+        return self.kernels.config(self._column(name))
 
     def benchmarks(self) -> Benchmarks:
         """Return the timings so far as a table for `fit`. Nothing in it comes from the prior."""
@@ -262,9 +318,10 @@ class Tuner:
         timings = [timing for size in self._times for timing in self._timings(size)]
         space, problem = self._space.current, Problem(device=self._device)
         sizes = np.array([*self._times], np.int64).reshape(-1, len(space.names))
-        return benchmarks_of(
-            table_of(timings, sizes, np.ones(len(sizes)), self.kernels, problem, space)
-        )
+        tried = [self.kernels[i] for i in sorted({x for own in self._times.values() for x in own})]
+        table = table_of(timings, sizes, np.ones(len(sizes)), tried, problem, space)
+        constraints = applicable(self.constraints, space, tried)
+        return replace(benchmarks_of(table), constraints=constraints)
 
     @one_blas_thread()
     def ask_batch(self, table: Benchmarks, batch: Batch, rng: np.random.Generator) -> list[Cell]:
@@ -273,27 +330,25 @@ class Tuner:
         This is how `tune` and `suggest` ask. The table has the tuner's space and some or all of its
         kernels, and its `calls` say how much each problem matters. Its times replace earlier ones.
         """
-        column_of = {(x.key, x.identity): i for i, x in enumerate(self.kernels)}
-        columns = np.array([column_of[x.key, x.identity] for x in table.solutions], np.int64)
+        columns = self.kernels.find(table.solutions)
         in_table = np.zeros(len(self.kernels), np.int64)
         in_table[columns] = np.arange(len(columns))
         sizes = list(map(tuple, table.sizes.tolist()))
         self._learn_table(table, sizes, columns)
 
         def belief_at(row: int, usable: np.ndarray) -> Belief:
-            belief = self._belief(sizes[row], columns[usable])
+            belief = self._belief(sizes[row], self._mask(columns[usable]))
             return belief._replace(columns=in_table[belief.columns])
 
-        runs = can_run_table([x.rule for x in table.solutions], table.sizes)
-        wanted = batch.wanted & runs & np.isnan(table.speed)
+        wanted = batch.wanted & table.allowed & np.isnan(table.speed)
         return choose_batch(table, batch._replace(wanted=wanted), belief_at, rng)
 
     def _learn_table(self, table: Benchmarks, sizes: Sequence[Row], columns: np.ndarray) -> None:
         """Take in a table's times, and drop a prior that its winners refute."""
         timed = table.best > 0
         winners = columns[table.winners[timed]]
-        if self.prior is not None and not is_borne_out(self.prior, table.sizes[timed], winners):
-            self.prior = self._built = None
+        if self._prior is not None and not self._prior.is_borne_out(table.sizes[timed], winners):
+            self._prior = self._built = None
         rows, own = np.nonzero(~np.isnan(table.speed))
         speed = table.speed[rows, own].astype(float)
         speed = np.where(speed == SKIPPED, table.best[rows] / _SKIPPED_FACTOR, speed)
@@ -308,7 +363,7 @@ class Tuner:
                 history.add(history.row(sizes[row]), column, time)
 
     def _belief(self, size: Row, allowed: np.ndarray) -> Belief:
-        """Return what the model believes of an encoded problem, for the `allowed` columns."""
+        """Return what the model believes of an encoded problem, for the mask `allowed`."""
         return self._model.belief(self._model.history.row(size), allowed)
 
     @property
@@ -318,7 +373,7 @@ class Tuner:
         if self._built is None or self._built[0] is not space:
             cu_count = self._device.cu_count
             model = OnlineModel(
-                self.kernels, space, cu_count=cu_count, prior=self.prior, seed=self._seed
+                self.kernels, space, cu_count=cu_count, prior=self._prior, seed=self._seed
             )
             self._built = space, model
             for size in self._times:
@@ -330,36 +385,54 @@ class Tuner:
         return dict(zip(space.names, space.decode(size), strict=True))
 
     def _left_by_earlier_runs(self, size: Row, allowed: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Return the columns that earlier runs lacked and of which one must be timed now.
+        """Return a mask of the kernels that earlier runs lacked and of which one must be timed now.
 
         Also return whether their search of the problem is still open, as `Policy` means it.
         """
         if not self._searches:
-            return allowed[:0], False
+            return self._mask([]), False
         problem, times = self._by_name(size), self._times.get(size, {})
-        added = self._searches.added(problem, allowed)
+
+        def valid_under(constraints: Sequence[str]) -> np.ndarray:
+            space, sizes = self._space.current, np.array([size])
+            return valid_table(constraints, space, self.kernels, sizes, invented=True)[0]
+
+        added = np.flatnonzero(allowed & ~self._searches.weighed(problem, valid_under))
         failed = [column for column, own in times.items() if math.inf in own]
         is_open = not np.isin(added, failed).all() or self._searches.is_unfinished(problem)
-        if not len(added):
-            return added, is_open
-        ever_tried = self._model.history.everything()[1]
-        return self._policy.due(added, np.array([*times], np.int64), ever_tried), is_open
+        if len(added):
+            ever_tried = self._model.history.everything()[1]
+            added = self._policy.due(added, np.array([*times], np.int64), ever_tried)
+        return self._mask(added), is_open
 
     def _column(self, name: str) -> int:
         name = name.name if isinstance(name, Kernel) else name
-        if not isinstance(name, str) or name not in self._column_of:
+        if not isinstance(name, str) or (column := self.kernels.position(name)) < 0:
             raise InputError(f"{quote(name)} is not the name of one of the tuner's kernels")
-        return self._column_of[name]
+        return column
 
-    def _allowed(self, size: Row, among: Iterable[str] | None) -> np.ndarray:
-        """Return the columns of the kernels `among` whose rules accept the problem."""
+    def _mask(self, columns: Sequence[int] | np.ndarray) -> np.ndarray:
+        mask = np.zeros(len(self.kernels), bool)
+        mask[np.asarray(columns, np.int64)] = True
+        return mask
+
+    def _listed(self, size: Row, among: Iterable[str] | None) -> np.ndarray:
+        """Return a mask of the possible kernels `among` whose own rules accept the problem."""
         if isinstance(among, str):
             raise InputError(f"{option('among')} must be a list of names, found {quote(among)}")
-        allowed = np.full(len(self.kernels), among is None)
-        allowed[[] if among is None else list(map(self._column, among))] = True
-        if self._rules is not None:
-            allowed &= can_run(self._rules, tuple(as_int32(np.array([size])).T))
-        return np.flatnonzero(allowed)
+        listed = self._possible
+        if among is not None:
+            listed = listed & self._mask(list(map(self._column, among)))
+        if self._space.current.is_gemm and (rules := self.kernels.rules) is not None:
+            listed = listed & can_run(rules, tuple(as_int32(np.array([size])).T))
+        return listed
+
+    def _valid(self, size: Row) -> np.ndarray:
+        """Return a mask of the kernels that meet the constraints at a problem."""
+        if self._last_valid is None or self._last_valid[0] != size:
+            space, sizes = self._space.current, np.array([size])
+            self._last_valid = size, valid_table(self.constraints, space, self.kernels, sizes)[0]
+        return self._last_valid[1]
 
     def _timings(self, size: Row) -> list[Timing]:
         return [
@@ -387,7 +460,7 @@ class Tuner:
         if self._folder is None or not (records := self._folder.read_new()):
             return
         named = list({record.kernel for record in records if record.kernel})
-        column_of = dict(zip(named, match(named, self.kernels).tolist(), strict=True))
+        column_of = dict(zip(named, self.kernels.find(named).tolist(), strict=True))
         changed = []
         self._space.settle(records)
         for record in records:
@@ -404,7 +477,10 @@ class Tuner:
             self._learn(size)
             self._settled.pop(size, None)
 
-    def _pick(self, belief: Belief) -> str | None:
-        if belief.fastest is None and belief.tried.all():
-            return None
-        return self.kernels[belief.columns[belief.pick]].name
+    def _best(self, size: Row, allowed: np.ndarray) -> str | None:
+        history = self._model.history
+        columns, seconds = history.at(history.row(size))
+        if (ran := np.isfinite(seconds) & allowed[columns]).any():
+            return self.kernels[columns[ran][seconds[ran].argmin()]].name
+        belief = self._belief(size, allowed)
+        return None if belief.tried.all() else self.kernels[belief.columns[belief.pick]].name

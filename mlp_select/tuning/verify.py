@@ -86,8 +86,7 @@ def verify(campaign: Campaign, kernels: Iterable[Kernel], deadline: float = math
     Where none passes, the library's own pick is checked as a control. If that fails too, the check
     may be at fault, and no kernel is blamed for it.
     """
-    own = {kernel.key: kernel for kernel in campaign.timer.kernels}
-    kernels = [own[key] for key in dict.fromkeys(x.key for x in kernels) if key in own]
+    kernels = list(campaign.timer.kernels.own(kernels).values())
     asked: set[Pair] = set()
     while time.monotonic() <= deadline and (pairs := [*_next_pairs(campaign, kernels, asked)]):
         asked.update(pairs)

@@ -40,7 +40,7 @@ def test_train_prints_the_scores_and_writes_the_folder(cli, tuning, tiny, tmp_pa
     assert sorted(files) == ["card.yaml", "library.yaml", "logic.yaml", "report.html"]
     card = yaml.safe_load(files["card.yaml"])
     assert (card["format_version"], card["config"]["steps"], card["library_sha256"]) == (
-        3,
+        4,
         100,
         sha256(out / "library.yaml"),
     )

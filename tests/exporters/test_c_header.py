@@ -150,7 +150,7 @@ def test_the_encoder_is_written_without_its_zeros(tuned):
 
 
 def test_the_struct_has_the_fields_of_a_rule_in_their_order():
-    struct = encode_c(random_selector()).decode().split("typedef struct")[1].split("}")[0]
+    struct = encode_c(random_selector()).decode().split("typedef struct")[2].split("}")[0]
     places = [struct.index(f" {field}") for field in Rule._fields]
     assert places == sorted(places)
 

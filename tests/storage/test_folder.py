@@ -158,7 +158,7 @@ def test_other_line_ends_are_no_change(tuned, folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 4}, "from a later release"),
+        ({"format_version": 5}, "from a later release"),
         ({"kernels": ["one"]}, "kernels has 1 entries"),
         ({"kernels": [False]}, "kernels[0]"),
         ({"metadata": {"seed": {"type": "s64", "value": "x"}}}, "metadata.seed"),

@@ -104,7 +104,8 @@ def launch_all(kernel, gpu, sizes=SIZES):
 
 def test_it_has_tritons_arguments():
     assert [*inspect.signature(autotune).parameters] == [
-        *inspect.signature(triton.autotune).parameters
+        *inspect.signature(triton.autotune).parameters,
+        "constraints",
     ]
 
 
@@ -351,3 +352,25 @@ def test_a_program_that_replaces_tritons_choice_reaches_our_kernels(gpu, monkeyp
     monkeypatch.setattr(triton.runtime.Autotuner, "run", first_config)
     launch_all(decorated(), gpu, SIZES[:1])
     assert [x["BLOCK_M"] for x in gpu.launches] == [16]
+
+
+@pytest.mark.parametrize("top_k", [None, 1])
+def test_a_config_that_breaks_a_constraint_is_never_launched(gpu, top_k):
+    grid = {"BLOCK_M": TILES, "BLOCK_N": TILES, "num_warps": [4, 8]}
+    pruning = top_k and {"perf_model": lambda BLOCK_M, **_: -BLOCK_M, "top_k": top_k}
+    kernel = decorated(configs=grid, constraints=["M % BLOCK_M == 0"], prune_configs_by=pruning)
+    for m in (4096, 48, 96):
+        kernel[(1,)](Tensor(), m, 512, K=512)
+    assert {x["M"] % x["BLOCK_M"] for x in gpu.launches} == {0}
+    assert kernel.best_config.num_warps in (4, 8) and "num_warps" not in kernel.best_config.kwargs
+    with pytest.raises(ms.InputError, match="no config meets the constraints 'M % BLOCK_M == 0'"):
+        kernel[(1,)](Tensor(), 7, 512, K=512)
+    if not top_k:
+        assert ms.read_benchmarks(kernel.timings_folder).constraints == ("M % BLOCK_M == 0",)
+
+
+def test_a_sole_config_is_held_to_the_constraints_and_their_names_are_checked_at_once(gpu):
+    with pytest.raises(ms.InputError, match="no config meets"):
+        decorated(configs=CONFIGS[:1], constraints="M >= BLOCK_M")[(1,)](Tensor(), 7, 8, 8)
+    with pytest.raises(ms.InputError, match="names BLOCK, which is unknown"):
+        decorated(constraints="M >= BLOCK")

@@ -163,7 +163,7 @@ def test_a_prior_that_the_winners_refute_is_dropped(caplog):
     def is_kept(prior, table):
         tuner = ms.Tuner(TRUTH.solutions, prior=prior)
         tuner.ask_batch(table, Batch(1, [], 1, np.isnan(table.speed)), np.random.default_rng(0))
-        return tuner.prior is not None
+        return tuner.has_prior
 
     assert is_kept(TRUTH, TRUTH) and is_kept(shuffled, TRUTH.take(slice(3)))
     assert not is_kept(shuffled, TRUTH)

@@ -46,7 +46,7 @@ class Measure:
 
 @pytest.fixture
 def no_fit(monkeypatch):
-    monkeypatch.setattr(tune_kernels, "fit", lambda *_, **__: None)
+    monkeypatch.setattr(tune_kernels, "fit", samples.untrained)
 
 
 def test_tune_gives_a_selector_and_its_timings():

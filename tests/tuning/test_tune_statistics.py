@@ -140,7 +140,7 @@ def test_a_result_check_that_fails_for_all_bans_no_kernel_but_passes_none(size):
             status = ("wrong",) if stage == "verify" else ("ok", kernel.index * 1e-5)
             yield Timing(own, kernel, stage, *status)
 
-    campaign = campaign_of([size], kernels, run, called=1, rivals=(None,))
+    campaign = campaign_of([size], kernels, run, called=1, has_stock=True)
     search(campaign, Budget(timings=8))
     assert not len(verify_winners(campaign).sizes)
     assert "verify" in {x.stage for x in campaign.timings}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlp_select.errors import InputError, first_few, option, within
+from mlp_select.errors import InputError, first_few, option, raise_faults, within
 from mlp_select.exporters.deploy.patch import (
     Plan,
     patched_shards,
@@ -18,6 +18,7 @@ from mlp_select.exporters.deploy.placement import Placement, callers_workspace, 
 from mlp_select.exporters.deploy.planning import Gain, expected_gain, plan_all, rival_of
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_gemm
+from mlp_select.problems.constraints import unchecked_by_tensile
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.workspace import LEAST_WORKSPACE, PYTORCH_WORKSPACE, as_bytes
 from mlp_select.rocm.mlp_classification import LIBRARY_TYPE
@@ -123,6 +124,7 @@ def _place(
     selector: Selector, install: StockLibrary, gpu: Problem, workspace: int, for_network: int
 ) -> Placement:
     require_gemm(selector, "deploying")
+    raise_faults(unchecked_by_tensile(selector.constraints, selector.solutions))
     if not gpu.agrees_with(selector.problem):
         raise InputError(f"it is for the GPU '{selector.problem.gpu_label}'")
     problem = completed(selector.problem | gpu, install)

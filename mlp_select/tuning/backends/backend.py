@@ -22,7 +22,9 @@ from mlp_select.data.timings import Pair, Runner, Stage, Timing
 from mlp_select.errors import InputError, option, quote
 from mlp_select.exporters.deploy.job import Deployment
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import Constraints, as_constraints, possible, valid_table
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import KernelList, Kernels, as_kernels
 from mlp_select.problems.problem_type import Device, Problem, listing
 from mlp_select.problems.space import Space
 
@@ -75,19 +77,14 @@ class Timer(NamedTuple):
     """A backend's means of timing one problem type."""
 
     problem: Problem  # It is complete, but has no device.
-    kernels: tuple[Kernel, ...]
+    kernels: KernelList
     run: Runner
-    # The tuning must beat the best of these. None stands for the stock pick, so a runner takes
-    # `Pair(size, None)` only if None is here.
-    rivals: tuple[Kernel | None, ...]
+    has_stock: bool  # Whether a library has a pick of its own, which `Pair(size, None)` asks for.
     crashes: Crashes  # `run` adds those here that are not its answers.
     verifies: bool = False  # Whether the stage "verify" checks a kernel's result.
     # The shard of each kernel, by name. A network picks within one shard.
     shards: Mapping[str, str] = MappingProxyType({})
-
-    @property
-    def has_stock(self) -> bool:
-        return None in self.rivals
+    constraints: tuple[str, ...] = ()  # `run` passes over a pair that breaks one.
 
 
 class Deployed(NamedTuple):
@@ -121,7 +118,7 @@ class Backend(Protocol):
     def problems(self, found: Sequence[Problem]) -> list[Problem]:
         """Return a workload's problem types as this backend names them, or refuse the mix."""
 
-    def kernels(self, problem: Problem) -> tuple[Problem, tuple[Kernel, ...]]:
+    def kernels(self, problem: Problem) -> tuple[Problem, Sequence[Kernel]]:
         """Return the problem type in full and its kernels, or raise `Unsupported`.
 
         This starts nothing, so a dry run can call it. If `setup` misses the library, there are no
@@ -185,8 +182,10 @@ class OwnKernels(ABC):
 
     rival = "the best single kernel"
 
-    def __init__(self, kernels: Sequence[Kernel], space: Space) -> None:
-        self._kernels, self._space = tuple(kernels), space
+    def __init__(self, kernels: Kernels, space: Space, constraints: Constraints = ()) -> None:
+        self._kernels, self._space = as_kernels(kernels), space
+        self._constraints = as_constraints(constraints)
+        possible(self._constraints, space, self._kernels)
 
     @abstractmethod
     def _runner(self, earlier: Sequence[Timing], crashes: Crashes) -> Runner:
@@ -200,21 +199,37 @@ class OwnKernels(ABC):
             )
         return list(found)
 
-    def kernels(self, problem: Problem) -> tuple[Problem, tuple[Kernel, ...]]:
+    def kernels(self, problem: Problem) -> tuple[Problem, Sequence[Kernel]]:
         return problem, self._kernels
 
     def check_output(self, folder: Path) -> None:  # noqa: B027 (there is no library to write)
         pass
 
     def timer(self, problem: Problem, logged: Logged, earlier: Sequence[Timing] = ()) -> Timer:
-        own = {kernel.key: kernel for kernel in self._kernels}
+        own = self._kernels.own(x.kernel for x in earlier)
         known = [
             x._replace(kernel=own[x.kernel.key])
             for x in earlier
             if x.kernel and x.kernel.key in own
         ]
         crashes = Crashes()
-        return Timer(problem, self._kernels, self._runner(known, crashes), self._kernels, crashes)
+        run = self._runner([x for x in known if self._is_valid(x)], crashes)
+
+        def run_valid(pairs: Sequence[Pair], stage: Stage) -> Generator[Timing, None, None]:
+            if valid := list(filter(self._is_valid, pairs)):
+                yield from run(valid, stage)
+
+        return Timer(
+            problem, self._kernels, run_valid, False, crashes, constraints=self._constraints
+        )
+
+    def _is_valid(self, pair: Pair | Timing) -> bool:
+        if not self._constraints or pair.kernel is None:
+            return True
+        sizes = np.array([pair.size])
+        return valid_table(
+            self._constraints, self._space, [pair.kernel], sizes, invented=True
+        ).item()
 
     def describe(self, benchmarks: Benchmarks) -> Benchmarks:
         return benchmarks
@@ -226,6 +241,7 @@ class OwnKernels(ABC):
 
         def picks(problem: Problem, sizes: Sequence[tuple[int, ...]]) -> list[Pair]:
             columns = np.asarray(selector.pick(np.array(sizes))) if sizes else ()
+            # Where no kernel is valid, -1 gives the last one, and the timer passes over that pair.
             return [Pair(x, selector.solutions[i]) for x, i in zip(sizes, columns, strict=True)]
 
         return Deployed(picks)

@@ -18,8 +18,10 @@ from typing import Any
 from mlp_select import limits
 from mlp_select.data.timings import Pair, Runner, Timing
 from mlp_select.errors import InputError, option, quote, within
-from mlp_select.files.text import read_lines
+from mlp_select.files.text import ending, read_lines
+from mlp_select.files.yaml_files import read_yaml
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import KernelList, as_kernels
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import GEMM, Space
 from mlp_select.rocm.stock.conditions import parse_problem
@@ -31,6 +33,7 @@ from mlp_select.tuning.backends.process import Controls, Isolating, Process, Tim
 TIMEOUT = 60.0  # The seconds for one answer, which include the time to compile the kernel.
 
 _IDENTITY = re.compile(r"(gpu|build):\s*(\w.*)", re.IGNORECASE)
+_GRID_LINE = re.compile(r"\w+: \[.*\]")
 _PLAIN_WORD = re.compile(r"""[^\s'"\\]+""")
 
 
@@ -58,17 +61,34 @@ def split_command(command: str) -> list[str]:
     return words
 
 
-def read_kernels(path: Path) -> tuple[Kernel, ...]:
-    """Read a kernel's name from each line that is not empty and does not start with #."""
-    names: dict[str, None] = {}
+def _read_configs(path: Path) -> KernelList:
+    stated = read_yaml(path)
+    if not stated or not isinstance(stated, dict | list):
+        raise InputError(
+            "expected a list of values for each setting, as in `block: [16, 64]`, or a list of "
+            f"configs or names; found {quote(stated)}"
+        )
+    return as_kernels(stated)
+
+
+def read_kernels(path: Path) -> KernelList:
+    """Read a grid or a list from YAML or JSON, or from any other file a name on each line.
+
+    Empty lines are passed over, as are those that start with #.
+    """
     with within(path):
+        if ending(path) in (".yaml", ".yml", ".json"):
+            return _read_configs(path)
+        names: dict[str, None] = {}
         for line in read_lines(path):
             if (name := " ".join(line.split())) and not name.startswith("#"):
                 names[name] = None
                 limits.check(len(names), limits.KERNELS, "kernels")
         if not names:
             raise InputError("no kernels found; expected one name on each line")
-    return tuple(map(Kernel, names))
+        if all(map(_GRID_LINE.fullmatch, names)):
+            raise InputError("this is a grid of settings, so the file's name must end in .yaml")
+    return KernelList(map(Kernel, names))
 
 
 class CommandBackend(OwnKernels):
@@ -77,7 +97,7 @@ class CommandBackend(OwnKernels):
     def __init__(self, options: BackendOptions) -> None:
         assert options.command is not None
         assert options.kernels is not None
-        super().__init__(read_kernels(options.kernels), options.space)
+        super().__init__(read_kernels(options.kernels), options.space, options.constraints)
         self._command, self._timeout = options.command, options.timeout or TIMEOUT
         self._stated = parse_problem(None, options.gpu).device
         self._gpus = Gpus(options.devices)

@@ -8,7 +8,8 @@ from typing import Any
 
 from mlp_select.data.timings import Pair, Runner, Stage, Timing
 from mlp_select.errors import InputError, option, quote
-from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.constraints import Constraints
+from mlp_select.problems.kernel_list import Kernels
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import GEMM, Space
 from mlp_select.tuning.backends.backend import Crashes, OwnKernels, Setup, timing_of
@@ -30,9 +31,10 @@ class FunctionBackend(OwnKernels):
     def __init__(
         self,
         measure: Measure,
-        kernels: Sequence[Kernel],
+        kernels: Kernels,
         *,
         space: Space = GEMM,
+        constraints: Constraints = (),
         device: Device | None = None,
         executor: Executor | None = None,
     ) -> None:
@@ -43,7 +45,7 @@ class FunctionBackend(OwnKernels):
                 f"{option('executor')} must be a concurrent.futures.Executor, such as Dask's "
                 f"client.get_executor(); found {quote(executor)}"
             )
-        super().__init__(kernels, space)
+        super().__init__(kernels, space, constraints)
         self._measure, self._device, self._executor = measure, device or Device(), executor
         self.workers = 1 if executor is None else _ASSUMED_WORKERS
 

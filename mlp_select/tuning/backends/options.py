@@ -26,6 +26,7 @@ class BackendOptions:
     callers_workspace: int | None = None  # The least that logs state. It is not a flag.
     command: str | None = None
     kernels: Path | None = None
+    constraints: tuple[str, ...] = ()
     space: Space = GEMM
     problem_type: str | None = None
     gpu: str | None = None
@@ -54,6 +55,11 @@ class BackendOptions:
         if self.command is None and not self.space.is_gemm:
             raise InputError(
                 f"hipBLASLt times only GEMMs, so {option('dims')} needs {option('command')}"
+            )
+        if self.command is None and self.constraints:
+            raise InputError(
+                "hipBLASLt's kernels have their own conditions, and its runtime can check no "
+                f"others, so {option('constraint')} needs {option('command')}"
             )
         if self.devices not in (None, ()):
             object.__setattr__(self, "devices", parse_devices(self.devices))

@@ -480,7 +480,7 @@ def refuted(timer: Timer, timings: Sequence[Timing]) -> list[Timing]:
     `timings` are those of one problem type, in the order in which they were taken.
     """
     streaks = _streaks([x for x in timings if x.stage != "retried"])
-    kernels = {kernel.key: kernel for kernel in timer.kernels}
+    kernels = timer.kernels.own(x.kernel for streak in streaks for x in streak)
     named = [
         [
             Pair(x.size, kernels[x.kernel.key])

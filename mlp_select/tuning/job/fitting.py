@@ -21,6 +21,7 @@ from mlp_select.data.packing import pack_timings, unpack_timings
 from mlp_select.errors import InputError, TrainingError
 from mlp_select.model.network import Layer
 from mlp_select.model.selector import Selector
+from mlp_select.problems.constraints import applicable
 from mlp_select.problems.kernel import Kernel, KernelKey
 from mlp_select.problems.workspace import WORKSPACE_ENTRY
 from mlp_select.training.config import Config
@@ -216,7 +217,8 @@ _AS_FAST = 0.99  # A kernel with this share of the stock pick's speed may take i
 def sound_kernels(campaign: Campaign) -> set[KernelKey]:
     """Return the kernels that a campaign's selector may pick, by all timings so far."""
     file, timer = campaign.file, campaign.timer
-    passed = verified(campaign.timings) if timer.verifies else {x.key for x in timer.kernels}
+    tried = timer.kernels.own(x.kernel for x in campaign.timings)
+    passed = verified(campaign.timings) if timer.verifies else set(tried)
     return passed - unsound([x for problem in file.problems for x in file.of(problem)]).keys()
 
 
@@ -240,7 +242,13 @@ def restricted(fitted: FittedType, kept: Collection[KernelKey]) -> FittedType:
     dense = Layer(*(np.asarray(x)[..., columns] for x in network.dense))
     kernels = tuple(selector.solutions[i] for i in columns)
     network = network._replace(dense=dense)
+    constraints = applicable(selector.constraints, selector.space, kernels)
     selector = replace(
-        selector, network=network, solutions=kernels, table=(), provenance=provenance
+        selector,
+        network=network,
+        solutions=kernels,
+        table=(),
+        provenance=provenance,
+        constraints=constraints,
     )
     return fitted._replace(selector=selector, keep_stock=losers)

@@ -19,7 +19,7 @@ from mlp_select.data.timings import (
     set_aside,
     was_restarted,
 )
-from mlp_select.errors import InputError, option
+from mlp_select.errors import InputError, names_flags, option
 from mlp_select.files.atomic import check_folder, exclusive, write_file
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.space import Space
@@ -66,7 +66,7 @@ class BudgetLog:
     def key(calls: Calls, timer: Timer) -> str:
         """Return the name of a search. One with other sizes or kernels has a budget of its own."""
         sizes = sorted(map(list, calls.counted))
-        digest = hashlib.sha256(repr((sizes, [x.name for x in timer.kernels])).encode())
+        digest = hashlib.sha256(repr((sizes, timer.kernels.names(), *timer.constraints)).encode())
         return f"{calls.problem.key}_{digest.hexdigest()[:8]}"
 
     def on_library(self, digest: str | None, timings: TimingsFile) -> None:
@@ -128,8 +128,9 @@ def opened(folder: Path, space: Space, *, restart: bool) -> Iterator[tuple[Timin
                 yield timings, BudgetLog(folder / PROGRESS)
     except Changed as error:
         raise InputError(
-            f"{folder}: {error}. Name another folder, or pass {option('restart', True)} to set "
-            "those timings aside and start again"
+            f"{folder}: {error}. Name another folder, and start from these timings with "
+            f"{option('from' if names_flags() else 'prior', str(folder))}; or pass "
+            f"{option('restart', True)} to set them aside and start again"
         ) from None
 
 

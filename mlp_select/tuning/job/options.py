@@ -13,6 +13,7 @@ from typing import Any
 from mlp_select.data.formats.calls import read_named_calls
 from mlp_select.data.notes import warn_about
 from mlp_select.errors import InputError, option, quote, within
+from mlp_select.problems.constraints import as_constraints
 from mlp_select.problems.problem_type import Problem, choose
 from mlp_select.problems.sizes import DIMENSIONS
 from mlp_select.problems.space import Space
@@ -25,6 +26,7 @@ from mlp_select.tuning.backends.hipblaslt.backend import HipblasltBackend
 from mlp_select.tuning.backends.options import BackendOptions
 from mlp_select.tuning.candidates import CalledSize, Calls, by_problem
 from mlp_select.tuning.job.budget import operands
+from mlp_select.tuning.tuner import check_count
 from mlp_select.workloads.workload import Sources, read_workload, workload_name
 
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
@@ -46,13 +48,6 @@ def as_seconds(name: str, duration: str | float) -> float:
             f"{option(name)} must be a time such as 90s or 30m, found {quote(duration)}"
         )
     return seconds
-
-
-def check_max_timings(count: object) -> None:
-    if not isinstance(count, numbers.Integral) or count < 1:
-        raise InputError(
-            f"{option('max_timings')} must be a whole number from 1 up, found {quote(count)}"
-        )
 
 
 def _dimension(name: str) -> str:
@@ -81,10 +76,11 @@ class TuneOptions(BackendOptions):
             "timeout": lambda x: as_seconds("timeout", x),
             "workspace": as_bytes,
             "vary": _dimension,
+            "constraints": as_constraints,
             "config": lambda x: x if isinstance(x, Config) else load_config(x),
             **dict.fromkeys(("bench", "library", "kernels"), Path),
         }
-        check_max_timings(values.get("max_timings", 1))
+        check_count("max_timings", values.get("max_timings", 1))
         return cls(**{x: parsers[x](y) if x in parsers else y for x, y in values.items()})
 
 

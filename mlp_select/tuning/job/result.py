@@ -42,6 +42,7 @@ class TunedType:
     unverified: Sequence[Kernel] = ()  # These would be picked, but have no check of their result.
     rows: Sequence[Compared] = ()
     handed_back: Mapping[Row, Compared] = field(default_factory=dict)
+    prior_used: bool | None = None  # Whether the timings bore a prior out. It is None without one.
 
     @cached_property
     def timed(self) -> list[Compared]:
@@ -196,6 +197,7 @@ def _problem(result: TunedType, space: Space) -> dict[str, Any]:
         "network": result.network,
         "varies": result.dimension,
         "timings": result.timings,
+        "prior_used": result.prior_used,
         "left_out": [_fault(x, space) for x in result.left_out],
         "crashes": [_fault(x, space) for x in result.crashes],
         "unverified": list(map(_kernel, result.unverified)),

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings import SELECTORS, set_aside
-from mlp_select.errors import first_few, option
+from mlp_select.data.timings import SELECTORS, set_aside, store_constraints, stored_constraints
+from mlp_select.errors import first_few, option, quote
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.workspace import PYTORCH_WORKSPACE
 from mlp_select.storage.folder import save
-from mlp_select.training.priors import prior_for, read_priors
+from mlp_select.training.fit import prior_used
+from mlp_select.training.priors import prior_for, prior_remark, read_priors
 from mlp_select.tuning.backends.backend import Backend
 from mlp_select.tuning.backends.process import refuted
 from mlp_select.tuning.campaign import Campaign
@@ -117,11 +118,14 @@ def tune_workload(
 
     types = named_by(backend, types)
     backend.check_output(folder / LIBRARY)
+    if lifted := [x for x in stored_constraints(folder) if x not in asked.constraints]:
+        log.warning("the last run's constraints no longer hold: %s", first_few(map(quote, lifted)))
     with opened(folder, asked.space, restart=asked.restart) as (file, budget_log):
         if len(file):
             say(f"going on from {len(file):,} timings")
         budget_log.on_library(backend.start(file.on_device), file)
         notes = budget_log.on_settings(backend.settings)
+        store_constraints(folder, asked.constraints)
         types = [*types, *earlier_calls(folder, file)]
         every_campaign, skipped = start_campaigns(types, backend, file, asked, pace)
         # Without a library, the problem types of other workloads have nothing to do with this one.
@@ -212,12 +216,17 @@ def _result_of(fitted: FittedType, checked: Checked, folder: Path) -> TunedType:
         unverified=without_verdict(wanted.values(), timings),
         rows=[row for row in checked.rows if row.problem == problem],
         handed_back=handed_back,
+        prior_used=prior_used(fitted.selector) if fitted.selector else None,
     )
 
 
 def _notes_on(fitted: Sequence[FittedType], checked: Checked) -> Iterator[str]:
     """Yield which times were not believed, and what deploying has to say."""
-    for campaign, *_ in fitted:
+    for campaign, selector, *_ in fitted:
+        if selector and (is_used := prior_used(selector)) is not None:
+            yield f"{campaign.problem.type_label}: {prior_remark(is_used)}".removeprefix(
+                "unknown: "
+            )
         table = campaign.table()
         if names := dict.fromkeys(table.benchmarks.kernels[i] for i in table.rejected.nonzero()[1]):
             yield f"{table.rejected.sum():,} impossible times were ignored, of {first_few(names)}"

@@ -75,7 +75,7 @@ def test_an_executor_of_another_kind_is_refused():
 
 
 def test_a_dask_worker_that_is_killed_loses_and_repeats_no_timing(tmp_path, monkeypatch):
-    monkeypatch.setattr("mlp_select.tuning.tune.fit", lambda *_, **__: None)
+    monkeypatch.setattr("mlp_select.tuning.tune.fit", samples.untrained)
     calls, killed = tmp_path / "calls", tmp_path / "killed"
 
     def measure(size, name):

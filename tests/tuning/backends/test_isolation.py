@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from mlp_select import Kernel, Problem
 from mlp_select.data.timings import Pair, Timing
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.tuning.backends.backend import Crashes, Timer
 from mlp_select.tuning.backends.process import Fault, Isolating, ProgramFails, refuted
 
@@ -100,7 +101,7 @@ def test_no_outage_leaves_a_false_fact(start, length, how):
 
 def test_refusals_of_an_earlier_run_are_forgotten_only_if_they_are_false():
     def timer(behaviour):
-        return Timer(Problem(), KERNELS, runner(behaviour), KERNELS, Crashes())
+        return Timer(Problem(), KernelList(KERNELS), runner(behaviour), False, Crashes())
 
     good = [Timing(*x, "search", "ok", 1.0) for x in PAIRS[:2]]
     refusals = [Timing(*x, "search", "cannot_run") for x in PAIRS[2:]]

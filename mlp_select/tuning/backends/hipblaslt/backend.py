@@ -22,6 +22,7 @@ from mlp_select.exporters.deploy.patch import replaceable_files
 from mlp_select.limits import MIB
 from mlp_select.model.selector import Selector
 from mlp_select.problems.kernel import Kernel
+from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.problem_type import Device, Problem
 from mlp_select.problems.sizes import label
 from mlp_select.problems.workspace import BENCH_WORKSPACE, LEAST_WORKSPACE, PYTORCH_WORKSPACE
@@ -420,9 +421,9 @@ class HipblasltBackend:
         runners = {gpu: BenchRunner(subject, gpu) for gpu in self._gpus.in_use}
         return Timer(
             replace(problem, device=Device()),
-            tuple(kernel for name in lookup.open_shards for kernel in lookup.shards[name]),
+            KernelList(kernel for name in lookup.open_shards for kernel in lookup.shards[name]),
             Spreading(self._gpus, runners, subject.crashes),
-            rivals=(None,),
+            has_stock=True,
             crashes=subject.crashes,
             verifies=True,
             shards=shards,
