@@ -135,6 +135,10 @@ def kernel_tuner_search(table: pd.DataFrame, timings: int, seed: int, strategy: 
         costs = dict.fromkeys(("compile_time", "verification_time", "benchmark_time"), 0)
         entry = dict(zip(values, config, strict=True)) | costs | {"time": result}
         cache[",".join(map(str, config))] = entry
+
+    def is_listed(config: dict[str, int]) -> bool:
+        return tuple(config[name] for name in values) in row_of
+
     header = {"device_name": "replay", "kernel_name": "kernel", "problem_size": [1]}
     header |= {"tune_params_keys": list(values), "objective": "time"}
     random.seed(seed)
@@ -149,7 +153,7 @@ def kernel_tuner_search(table: pd.DataFrame, timings: int, seed: int, strategy: 
                 1,
                 [],
                 values,
-                restrictions=lambda config: tuple(config[x] for x in values) in row_of,
+                restrictions=is_listed,
                 strategy=strategy,
                 strategy_options={"max_fevals": timings},
                 cache=str(path),
