@@ -15,8 +15,8 @@ import numpy as np
 _SLOW_NOISE = 0.15  # The error in a kernel's loss, as a share of it.
 _FAILURE_NOISE = 0.5  # The further error in the loss of 1 that stands for a failure.
 # Errors are taken to be logistic, whose tails are heavier than a normal's. A scale of 0.55 standard
-# deviations would keep the variance, and a little more allows for a model that is too sure.
-_LOGISTIC_SCALE = 0.65
+# deviations would keep the variance, and more allows for a model that is too sure.
+_LOGISTIC_SCALE = 0.8
 # If a problem's own timings are further off than expected, the variances grow, as in a Student's t
 # distribution. What was expected counts as this many timings.
 _TRUSTED_TIMINGS = 4

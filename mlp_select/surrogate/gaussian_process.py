@@ -19,7 +19,7 @@ from scipy.optimize import minimize
 # problems and the same problem.
 _FIRST_DEVIATIONS = ((0.3, 0.1, 0.05), (0.2, 0.2, 0.03), (0.2, 0.1, 0.03), (0.15, 0.1, 0.03))
 _FIRST_LENGTH = 5.0  # Octaves of a problem's dimension over which speeds stay correlated.
-_LOG_SPREAD = 1.5  # How far the log of a hyperparameter is expected to move from its first value.
+_LOG_SPREAD = 1.0  # How far the log of a hyperparameter is expected to move from its first value.
 _LOG_LIMIT = 7.0  # How far it may move, which keeps the covariance well conditioned.
 _TREND_DEVIATION = 0.4  # Of each trend's coefficient.
 _TREND_MEAN = 0.7  # The expected sum of the coefficients: trends are believed, but not in full.

@@ -25,7 +25,7 @@ Cell = tuple[int, int]
 _USUAL_TOLERANCE = 0.01
 # A timing is asked for if it is expected to gain this much of the tolerance. Many kernels each have
 # a chance to be better, so what is left in all is several times what the next one promises.
-_GAIN_SHARE = 0.15
+_GAIN_SHARE = 0.3
 _MANY_KERNELS = 200  # With more than this, a still smaller gain must be enough.
 # A model with few timings is sure of itself too soon: it may not have seen the best region at all.
 # So the least gain starts far lower, and is reached at this many times the root of the kernels.
