@@ -37,7 +37,7 @@ from .training.train import Trained as Trained
 from .training.train import train as train
 from .training.train_all import TrainedAll as TrainedAll
 from .training.train_all import train_all as train_all
-from .tuning.autotune import autotune as autotune
+from .tuning.autotuning.decorator import autotune as autotune
 from .tuning.gain import Gain as Gain
 from .tuning.job.check import check_tuned as check_tuned
 from .tuning.job.result import TunedWorkload as TunedWorkload

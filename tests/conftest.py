@@ -1,9 +1,12 @@
+import atexit
 import json
 import logging
 import os
 import runpy
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +17,8 @@ from hypothesis import settings
 # compiling, so every process shares one cache; and the workers already fill the cores.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".cache/jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="mlp-select-tests-")  # For `autotune`.
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LOKY_MAX_CPU_COUNT"):
     os.environ.setdefault(name, "1")

@@ -85,7 +85,8 @@ SIGNATURES = {
     "Tuner.best": "self problem among=",
     "Tuner.tell": "self problem kernel seconds",
     "autotune": "configs key prune_configs_by= reset_to_zero= restore_value= pre_hook= post_hook= "
-    "warmup= rep= use_cuda_graph= do_bench= cache_results= * constraints=",
+    "warmup= rep= use_cuda_graph= do_bench= cache_results= * constraints= selector= "
+    "max_timings= tolerance= inputs= reference= rtol= timer=",
     "check_tuned": "folder workload= * progress=",
     "compare": "selector old benchmarks",
     "cross_validate": "benchmarks config= * folds= progress= init= loss=",

@@ -76,3 +76,12 @@ def test_scripts_use_the_public_api_alone(root):
         source = script.read_text()
         assert re.findall(r".*mlp_select.*", source) == ["import mlp_select as ms"]
         assert set(re.findall(r"\bms\.(\w+)", source)) <= set(ms.__all__)
+
+
+def test_autotune_attention(script, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    few = "--shapes", 1, "--unseen", 1, "--config", tiny
+    assert (
+        "times as fast" in script("train/autotune_attention.py", *few, "-o", tmp_path / "out").out
+    )
+    assert ms.load(tmp_path / "out").space.names == ("q_len", "kv_len")

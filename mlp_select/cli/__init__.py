@@ -8,8 +8,6 @@ import gc
 import logging
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,6 +27,7 @@ from mlp_select.cli import (
     workload,
 )
 from mlp_select.errors import InputError, TrainingError, naming_flags
+from mlp_select.files.cache import cache_folder
 
 app = typer.Typer(
     help="Train a small network that picks the fastest GPU kernel, hipBLASLt's or your own.",
@@ -105,9 +104,6 @@ def keep_compiled_code() -> None:
     """
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    with suppress(OSError, RuntimeError):  # Without a home to write to, each run compiles.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlp-select")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its contents get executed.
-        if os.access(folder, os.W_OK):
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if (folder := cache_folder()) and os.access(folder, os.W_OK):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

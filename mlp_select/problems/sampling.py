@@ -28,6 +28,7 @@ _MISALIGNED_SHARE = 0.5  # Share of clamped numbers that may get another measure
 _LIMIT_OCTAVES = (-1, 2)  # Mostly past a limit, because the measured sizes teach the other side.
 _MOVED_SHARE = 0.6  # Share of numbers that `moved` changes.
 _ALIGNED_SHARE = 0.9  # Share of those that keep their alignment, as a model's weights do.
+_MOST_HALVINGS = 10  # `less_aligned` halves an alignment up to this many times.
 # These bound the time and the memory of `necessary`.
 _MOST_PROBES = 5000
 _PROBED_CELLS = 5_000_000
@@ -88,6 +89,14 @@ def moved(
     scaled = np.maximum(np.round(sizes * factor / step), 1) * step
     moves = (rng.random(sizes.shape) < _MOVED_SHARE) & space.is_length & (sizes > 0)
     return np.where(moves, scaled, sizes).clip(max=INT32_MAX).astype(np.int64)
+
+
+def less_aligned(sizes: np.ndarray, rng: np.random.Generator, space: Space) -> np.ndarray:
+    """Return each problem with one of its numbers a little larger, and so divisible by less."""
+    steps = alignment(np.maximum(sizes, 1)) >> rng.integers(1, _MOST_HALVINGS + 1, sizes.shape)
+    chosen = (rng.random(sizes.shape) * space.is_number).argmax(axis=1, keepdims=True)
+    moves = (np.arange(sizes.shape[1])[None] == chosen) & space.is_number
+    return (sizes + moves * steps).clip(max=INT32_MAX)
 
 
 def _probes(

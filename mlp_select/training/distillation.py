@@ -24,6 +24,7 @@ _NOISE_DISCOUNT = 0.95  # A measured problem counts this much less if the table 
 # These were set by judgement.
 _FAR_OCTAVES = 3  # In a space without a clamp, the far samples move by up to this much.
 _WORKSPACE_SHARE = 0.1  # Share of samples around a workspace limit, which the runtime ignores.
+_LESS_ALIGNED_SHARE = 0.2  # Share of samples that teach what to pick if the best is not valid.
 _PRIOR_SHARE = 0.5  # The most samples that lie around the problems of a trusted prior.
 _REHEARSAL_SHARE = 0.3  # Share of the draws in fine-tuning that the old network labels.
 _REHEARSAL_OCTAVES = 1.5  # The old network labels problems this far from all new measurements.
@@ -72,6 +73,9 @@ def _samples(
     if not targets.space.is_gemm:
         moved = sampling.moved(sizes[:far], _FAR_OCTAVES, rng, targets.space)
         sizes[:far] = np.where(varying, moved, sizes[:far])
+        if teacher.constraints:
+            odd = slice(far, far + int(count * _LESS_ALIGNED_SHARE))
+            sizes[odd] = sampling.less_aligned(sizes[odd], rng, targets.space)
         return sizes
     sizes[:far] = sampling.anywhere(sizes[:far], varying, rng)
     odd = slice(far, far + int(count * _REALIGNED_SHARE))

@@ -234,11 +234,13 @@ class TimingsFolder:
             with suppress(OSError):  # A folder that may only be read still serves.
                 store_constraints(self.path, constraints)
 
-    def append(self, values: Sequence[Value], kernel: Kernel, seconds: float | None) -> None:
-        """Record the time of one problem and kernel. None says that the kernel cannot run it."""
+    def append(
+        self, values: Sequence[Value], kernel: Kernel, status: Status, seconds: float
+    ) -> None:
+        """Record how a kernel did on a problem. The seconds count only if the status is "ok"."""
         problem = Problem(device=self._device or Device())
-        status: Status = "cannot_run" if seconds is None else "ok"
-        line = record_line(Record(problem, tuple(values), kernel, "search", status, seconds))
+        time = seconds if status == "ok" else None
+        line = record_line(Record(problem, tuple(values), kernel, "search", status, time))
         path, length = self._own.append(line, self._header)
         lines = self._places.get(path.name, _Place()).lines + 1
         self._places[path.name] = _Place(length, lines, self._header.decode())

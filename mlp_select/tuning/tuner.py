@@ -14,7 +14,7 @@ import numpy as np
 from mlp_select import limits
 from mlp_select.data.benchmarks import SKIPPED, Benchmarks
 from mlp_select.data.screening import impossible
-from mlp_select.data.timings import Record, Timing, space_of
+from mlp_select.data.timings import Record, Status, Timing, space_of
 from mlp_select.data.timings_table import benchmarks_of, table_of
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
@@ -214,7 +214,12 @@ class Tuner:
         return self._prior is not None
 
     def ask(
-        self, problem: Values, among: Iterable[str] | None = None, *, count: int = 1
+        self,
+        problem: Values,
+        among: Iterable[str] | None = None,
+        *,
+        count: int = 1,
+        without: Iterable[str] = (),
     ) -> list[str]:
         """Return the kernels to time next. The list is empty once the tuner has seen enough.
 
@@ -223,6 +228,7 @@ class Tuner:
             among: The names of the kernels that may be used here. By default all may.
             count: The most names to return. They are worth timing together, so they can be
                 compiled in parallel.
+            without: The names of kernels to pass over, though they have no failure on record.
 
         Returns:
             Names of kernels that meet the constraints, and have not been timed on this problem.
@@ -233,7 +239,7 @@ class Tuner:
         """
         check_count("count", count)
         size = self._space.row(problem)
-        listed = self._listed(size, among)
+        listed = self._listed(size, among, without)
         allowed = listed & self._valid(size)
         self._read_folder()
         if digest_of(allowed) in self._settled.get(size, ()):
@@ -252,33 +258,41 @@ class Tuner:
             self._searches.end(self._by_name(size), listed)
         return [self.kernels[column].name for column in columns]
 
-    def tell(self, problem: Values, kernel: str, seconds: float | None) -> None:
+    def tell(
+        self, problem: Values, kernel: str, seconds: float | None, *, wrong: bool = False
+    ) -> None:
         """Record a timing. It need not have been asked for, and repeats count by their median.
 
         Args:
             problem: A value for each dimension, in order or by name.
             kernel: The kernel's name.
             seconds: The time of one call, or None if the kernel cannot run the problem.
+            wrong: Whether its result was wrong. It then counts as unable to run this problem, and
+                a selector that is trained on the folder of `timings` never picks it.
 
         Raises:
             InputError: The problem, the name or the time is not allowed.
         """
-        column, time = self._column(kernel), as_seconds(seconds)
+        column, time = self._column(kernel), math.inf if wrong else as_seconds(seconds)
         size = self._space.row(problem)
         if self._folder is not None:
             values = self._space.current.decode(size)
-            self._folder.append(values, self.kernels[column], time if time < math.inf else None)
+            status: Status = "wrong" if wrong else "ok" if time < math.inf else "cannot_run"
+            self._folder.append(values, self.kernels[column], status, time)
         self._times.setdefault(size, {}).setdefault(column, []).append(time)
         self._learn(size)
         self._settled.pop(size, None)
         self._policy.count_timing(size)
 
-    def best(self, problem: Values, among: Iterable[str] | None = None) -> str | None:
+    def best(
+        self, problem: Values, among: Iterable[str] | None = None, *, without: Iterable[str] = ()
+    ) -> str | None:
         """Return the fastest kernel that ran the problem, or else the one expected to be fastest.
 
         Args:
             problem: A value for each dimension, in order or by name.
             among: The names of the kernels that may be used here. By default all may.
+            without: The names of kernels to pass over.
 
         Returns:
             A kernel's name, or None if it is known that none can run the problem.
@@ -287,7 +301,7 @@ class Tuner:
             InputError: The problem or a name is not allowed.
         """
         size = self._space.row(problem)
-        allowed = self._listed(size, among) & self._valid(size)
+        allowed = self._listed(size, among, without) & self._valid(size)
         self._read_folder()
         if (digest := digest_of(allowed)) in (picks := self._settled.get(size, {})):
             return picks[digest]
@@ -416,11 +430,11 @@ class Tuner:
         mask[np.asarray(columns, np.int64)] = True
         return mask
 
-    def _listed(self, size: Row, among: Iterable[str] | None) -> np.ndarray:
+    def _listed(self, size: Row, among: Iterable[str] | None, without: Iterable[str]) -> np.ndarray:
         """Return a mask of the possible kernels `among` whose own rules accept the problem."""
         if isinstance(among, str):
             raise InputError(f"{option('among')} must be a list of names, found {quote(among)}")
-        listed = self._possible
+        listed = self._possible & ~self._mask(list(map(self._column, without)))
         if among is not None:
             listed = listed & self._mask(list(map(self._column, among)))
         if self._space.current.is_gemm and (rules := self.kernels.rules) is not None:

@@ -103,10 +103,9 @@ def launch_all(kernel, gpu, sizes=SIZES):
 
 
 def test_it_has_tritons_arguments():
-    assert [*inspect.signature(autotune).parameters] == [
-        *inspect.signature(triton.autotune).parameters,
-        "constraints",
-    ]
+    own = inspect.signature(autotune).parameters.values()
+    by_position = [x.name for x in own if x.kind is not x.KEYWORD_ONLY]
+    assert by_position == [*inspect.signature(triton.autotune).parameters]
 
 
 def test_it_picks_well_from_few_timings_and_a_selector_can_learn_from_them(gpu):
@@ -284,12 +283,6 @@ def test_a_plain_stand_in_with_no_gpu_and_no_jax_shares_among_processes(tmp_path
     assert (first, second) == (b"timed\ntimed\n64 False\n", b"64 False\n")
 
 
-def test_a_missing_triton_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ms.InputError, match=r"pip install triton$"):
-        autotune(CONFIGS, ["M"])
-
-
 @pytest.mark.parametrize(
     "error", [RuntimeError("HIP out of memory"), MemoryError(), OSError(28, "")]
 )
@@ -374,3 +367,13 @@ def test_a_sole_config_is_held_to_the_constraints_and_their_names_are_checked_at
         decorated(configs=CONFIGS[:1], constraints="M >= BLOCK_M")[(1,)](Tensor(), 7, 8, 8)
     with pytest.raises(ms.InputError, match="names BLOCK, which is unknown"):
         decorated(constraints="M >= BLOCK")
+
+
+def test_a_selector_that_is_trained_on_the_timings_picks_without_timing(gpu, cli, tiny, tmp_path):
+    launch_all(kernel := decorated(), gpu, SIZES[:45])
+    assert cli("train", kernel.timings_folder, "-o", tmp_path / "trained", "-c", tiny).code == 0
+    gpu.timed.clear()
+    assert np.mean(launch_all(decorated(selector=tmp_path / "trained"), gpu, SIZES[45:])) > 0.8
+    narrow = decorated(selector=tmp_path / "trained", constraints="BLOCK_M <= 64")
+    narrow[(1,)](Tensor(), 8192, 8192, K=512)
+    assert not gpu.timed and gpu.launches[-1]["BLOCK_M"] <= 64

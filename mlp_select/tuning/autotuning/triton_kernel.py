@@ -1,14 +1,7 @@
-"""Triton's autotuner, with a `Tuner` in place of its exhaustive search.
+"""Triton's autotuner, with our search in place of its exhaustive one."""
 
-Timings hold for one source of the kernel, one GPU and one compiler. Trouble with the stored timings
-never stops the program that is being tuned.
-"""
-
-import hashlib
 import inspect
-import logging
 import math
-import re
 import threading
 import time
 import zlib
@@ -18,16 +11,14 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from numbers import Number
-from operator import methodcaller
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import triton
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 
-from mlp_select.errors import InputError
 from mlp_select.exporters.triton_prune import (
     DTYPES,
     dimension_value,
@@ -35,12 +26,12 @@ from mlp_select.exporters.triton_prune import (
     valid_configs,
     with_settings,
 )
-from mlp_select.problems.constraints import Constraints, as_constraints, possible
+from mlp_select.problems.constraints import possible
 from mlp_select.problems.kernel import Kernel, KernelKey
-from mlp_select.problems.kernel_list import as_kernels, spelled
+from mlp_select.problems.kernel_list import KernelList, as_kernels, spelled
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import Dimension, Space
-from mlp_select.tuning.tuner import Tuner
+from mlp_select.tuning.autotuning.core import Key, KeySearch, Learner, Options, folder_name
 
 
 def wrappers_of(kernel: Any) -> Iterator[Any]:
@@ -113,14 +104,7 @@ def _build() -> Iterator[str]:
 def timings_folder(kernel: Any, name: str, device: Device, setting: object) -> Path:
     """Return the folder in Triton's cache for this kernel on this GPU, in some further setting."""
     facts = [*_sources(kernel, set()), *_build(), device.label, setting]
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-    words = re.sub(r"\W+", "-", f"{name[:100]} {device.architecture}", flags=re.ASCII).strip("-")
-    return Path(triton.knobs.cache.dir, "mlp-select", f"{words}-{digest}")
-
-
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
+    return Path(triton.knobs.cache.dir, "mlp-select", folder_name(name, device, facts))
 
 
 def as_configs(given: Any) -> list[Any]:
@@ -163,91 +147,39 @@ def kernels_of(configs: Iterable[Any]) -> list[Kernel]:
     return kernels
 
 
-class Learner:
-    """The tuner of one Triton kernel on one GPU.
-
-    It takes in configs that a pruning function makes up. If its folder cannot be read or written,
-    or a key has more categories than a space can hold, it warns and starts afresh in memory.
-    """
-
-    def __init__(
-        self, dims: Sequence[str], constraints: Sequence[str], device: Device, folder: Path | None
-    ) -> None:
-        self._constraints = constraints
-        self._dims, self._device, self.folder = dims, device, folder
-        self._kernels: dict[str, Kernel] = {}
-        self._tuner: Tuner | None = None
-
-    def add(self, kernels: Iterable[Kernel]) -> None:
-        """Make these kernels known, if they are not yet."""
-        if new := {x.name: x for x in kernels if x.name not in self._kernels}:
-            self._kernels |= new
-            self._tuner = None
-
-    def _attempt(self, action: Callable[[Tuner], T]) -> T:
-        if self._tuner is None:
-            kernels = list(self._kernels.values())
-            self._tuner = Tuner(
-                kernels,
-                dims=self._dims,
-                constraints=self._constraints,
-                timings=self.folder,
-                device=self._device,
-            )
-        return action(self._tuner)
-
-    def call(self, action: Callable[[Tuner], T]) -> T:
-        """Return what `action` returns for the tuner."""
-        try:
-            return self._attempt(action)
-        except (OSError, InputError) as error:
-            log.warning("autotune goes on without its earlier timings, and keeps none: %s", error)
-            self.folder = self._tuner = None
-            return self._attempt(action)
-
-
-_LEAST_SECONDS = 1e-9  # A coarse timer can give 0, which the tuner would refuse.
 _FAILED = [math.inf] * 3  # Triton lists this for a config that failed.
 # The compiler, the driver and PyTorch's allocator raise these. Any other is a mistake in the call.
 _OF_A_CONFIG = (triton.TritonError, RuntimeError, MemoryError, OSError)
 _UNLIKE_CONFIGS = 3  # If this many get one complaint about the source, the kernel is at fault.
 
 
-def _must_recur(error: Exception | None) -> bool:
+def _must_recur(error: Exception) -> bool:
     """Return whether an error is the compiler's. One such as a lack of memory may pass."""
     return isinstance(error, triton.TritonError) or "PassManager::run failed" in str(error)
 
 
-class KeySearch:
-    """The loop of `ask` and `tell` for one problem, over the configs that pruning has left.
-
-    Failures are held back until some config has really launched. A wrong argument or a broken GPU
-    makes every config fail, and must not be recorded against them for good.
+class _Search(KeySearch):
+    """The search at one key, over the configs that pruning has left.
 
     Attributes:
         timings: What `do_bench` returned for each config that was tried.
         seconds: How long the search has taken.
     """
 
-    def __init__(
-        self, learner: Learner, problem: Mapping[str, object], configs: Mapping[str, Any]
-    ) -> None:
-        self._learner, self._problem, self._configs = learner, problem, configs
-        self._errors: dict[str, Exception | None] = {}
+    def __init__(self, learner: Learner, key: Key, configs: Mapping[str, Any]) -> None:
+        super().__init__(learner, key, configs.__contains__, list(configs))
+        self._configs = configs
         self.timings: dict[Any, Any] = {}
         self.seconds = 0.0
 
-    def _call(self, method: str, *arguments: object) -> Any:
-        return self._learner.call(methodcaller(method, self._problem, *arguments))
-
     @property
     def _remaining(self) -> list[str]:
-        return [name for name in self._configs if name not in self._errors]
+        return [name for name in self._configs if name not in self.errors]
 
     @property
     def _complaint(self) -> Exception | None:
         """The error in the kernel's source that all configs so far have met, if there is one."""
-        errors = list(self._errors.values())
+        errors = list(self.errors.values())
         if len(errors) < len(self.timings) or len(set(map(str, errors))) != 1:
             return None
         is_assertion = isinstance(errors[0], CompileTimeAssertionFailure)
@@ -255,7 +187,7 @@ class KeySearch:
 
     def _least_like_the_failed(self) -> str:
         """Return the config that has the most settings with a value that none has failed with."""
-        failed = [self._configs[name].all_kwargs() for name in self._errors]
+        failed = [self._configs[name].all_kwargs() for name in self.errors]
 
         def novelty(name: str) -> int:
             settings = self._configs[name].all_kwargs().items()
@@ -267,8 +199,8 @@ class KeySearch:
         if not self._remaining:
             return []
         if (complaint := self._complaint) is None:
-            return self._call("ask", self._remaining)
-        if len(self._errors) >= _UNLIKE_CONFIGS:
+            return self.next()
+        if len(self.errors) >= _UNLIKE_CONFIGS:
             raise complaint
         return [self._least_like_the_failed()]
 
@@ -279,9 +211,9 @@ class KeySearch:
             return
         self.timings[self._configs[name]] = measured
         if math.isfinite(milliseconds := float(np.ravel(measured)[0])):
-            self._call("tell", name, max(milliseconds / 1e3, _LEAST_SECONDS))
+            self.tell(name, milliseconds / 1e3)
         else:
-            self._errors[name] = None
+            super().fail(name, None)
 
     def choose(self, measure: Callable[[Any], Any]) -> str:
         """Time the configs that are worth it with `measure`, and name the one to launch.
@@ -293,28 +225,20 @@ class KeySearch:
         while names := self._next():
             for name in names:
                 self._take(name, measure(self._configs[name]))
-        best = self._call("best", self._remaining) if self._remaining else None
+        best = self.best() if self._remaining else None
         self.seconds += time.perf_counter() - start
         # What is left may have failed only in an earlier run or in the timer, so it gets a launch.
-        best = best or next((name for name in self._configs if not self._errors.get(name)), None)
+        best = best or next((name for name in self._configs if not self.errors.get(name)), None)
         if best is None:
-            raise next(filter(None, self._errors.values()))
+            raise next(filter(None, self.errors.values()))
         return best
 
-    def fail(self, name: str, error: Exception) -> None:
+    def fail(self, name: str, error: Exception | None) -> None:
         """Note that a config did not launch. An error that is no config's fault is raised."""
-        if not isinstance(error, _OF_A_CONFIG):
+        if error is not None and not isinstance(error, _OF_A_CONFIG):
             raise error
-        self._errors[name], self.timings[self._configs[name]] = error, _FAILED
-
-    def record_failures(self) -> None:
-        """Tell the tuner which configs will always fail, now that another has launched.
-
-        The others were not among those that the search ended with, so the next run tries them.
-        """
-        for name, error in self._errors.items():
-            if _must_recur(error):
-                self._call("tell", name, None)
+        super().fail(name, error)
+        self.timings[self._configs[name]] = _FAILED
 
 
 _QUANTILES = (0.5, 0.2, 0.8)  # Triton asks `do_bench` for these, and goes by the first.
@@ -339,7 +263,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
     """
 
     def __init__(
-        self, fn: Any, configs: Any, *arguments: Any, constraints: Constraints = (), **options: Any
+        self, fn: Any, configs: Any, ours: Options, *arguments: Any, **options: Any
     ) -> None:
         self._of_thread = threading.local()
         function = next(filter(inspect.isfunction, wrappers_of(fn)), _unnamed_kernel)
@@ -348,7 +272,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
         self.timings_folder: Path | None = None
         self._learners: dict[object, Learner] = {}
         self._lock = threading.RLock()
-        self._constraints = as_constraints(constraints)
+        self._options, self._constraints = ours, ours.constraints
         if self._constraints:
             space = Space(tuple(map(Dimension, (*self.keys, DTYPES))))
             possible(self._constraints, space, with_settings(self.configs))
@@ -416,7 +340,7 @@ class LearningAutotuner(triton.runtime.Autotuner):
             )
         return configs
 
-    def _learner_for(self, problem: Mapping[str, object]) -> Learner:
+    def _learner_for(self, problem: Key, kernels: KernelList) -> Learner:
         """Return the learner for this GPU and compiler, and keys with numbers in these places."""
         device = current_device()
         dimensions = tuple((name, type(value) is int) for name, value in problem.items())
@@ -425,7 +349,11 @@ class LearningAutotuner(triton.runtime.Autotuner):
             folder = None
             if self.cache_results:
                 folder = timings_folder(self.fn, self.base_fn.__name__, device, setting)
-            self._learners[device, setting] = Learner([*problem], self._constraints, device, folder)
+            own = Learner(
+                self.base_fn.__name__, KernelList(()), [*problem], device, folder, self._options
+            )
+            self._learners[device, setting] = own
+        self._learners[device, setting].extend(kernels)
         return self._learners[device, setting]
 
     def _time(self, config: Any, named: _Arguments, args: Sequence[Any], kwargs: _Arguments) -> Any:
@@ -464,10 +392,9 @@ class LearningAutotuner(triton.runtime.Autotuner):
         problem = self._problem(named)
         every = {id(config): config for config in (*self.configs, *pruned)}  # Pruning may invent.
         kernel_of = dict(zip(every, kernels_of(every.values()), strict=True))
-        learner = self._learner_for(problem)
-        learner.add(kernel_of.values())
+        learner = self._learner_for(problem, KernelList(kernel_of.values()))
         configs = {kernel_of[id(config)].name: config for config in pruned}
-        search = KeySearch(learner, problem, configs)
+        search = _Search(learner, problem, configs)
 
         while True:
             name = search.choose(lambda config: self._time(config, named, args, kwargs))
@@ -478,12 +405,12 @@ class LearningAutotuner(triton.runtime.Autotuner):
                 break
             except Exception as error:  # The pick may never have been compiled or timed.
                 search.fail(name, error)
-        search.record_failures()
+        search.record_failures(_must_recur)
         self.cache[key], self.timings_folder = config, learner.folder
         self._report(key, search)
         return result
 
-    def _report(self, key: tuple[Any, ...], search: KeySearch) -> None:
+    def _report(self, key: tuple[Any, ...], search: _Search) -> None:
         """Tell those who watch Triton's autotuner what was timed."""
         self.configs_timings, self.bench_time = search.timings, search.seconds
         knobs = triton.knobs.autotuning
