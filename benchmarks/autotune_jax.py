@@ -182,10 +182,17 @@ def picks_of(
     return picks, seconds
 
 
-def by_tune_jax(case: Case, shape: Config) -> tuple[Config, float]:
-    """Return tune-jax's pick and its seconds. It is given only the values that divide the shape."""
-    from tune_jax import tune
+def by_tune_jax(case: Case, shape: Config, *, profiles: bool) -> tuple[Config, float]:
+    """Return tune-jax's pick and its seconds. It is given only the values that divide the shape.
 
+    On a CPU, reading the profiler's events takes it far longer than the kernels do. With no
+    samples from the profiler it times with Python's clock, which is its best there.
+    """
+    from tune_jax import CONFIG, logger, tune
+
+    if not profiles:
+        CONFIG.profiling_samples = 0
+        logger.setLevel("ERROR")
     pairs = zip(case.grid.items(), shape, strict=False)
     grid = {name: [x for x in values if n % x == 0] for (name, values), n in pairs}
     function = tune(jax.jit(case.function, static_argnames=list(grid)), hyperparams=grid)
@@ -206,7 +213,8 @@ def compare(name: str, case: Case, args: argparse.Namespace) -> None:
     picks, seconds = picks_of(tuned := case.decorated(), case, seen)
     timings = ms.read_benchmarks(tuned.timings_folder)
     picks += picks_of(case.decorated(selector=ms.fit(timings)), case, unseen)[0]
-    theirs = {shape: by_tune_jax(case, shape) for shape in seen[:: args.peer_step]}
+    profiles = args.profiler or jax.default_backend() != "cpu"
+    theirs = {x: by_tune_jax(case, x, profiles=profiles) for x in seen[:: args.peer_step]}
 
     searched = {shape: exhaustive(case, shape) for shape in shapes}
     everywhere = set.intersection(*(set(times) for _, times in searched.values()))
@@ -270,6 +278,7 @@ def main() -> None:
     parser.add_argument("--kernels", nargs="*", default=list(CASES)[:2], choices=CASES)
     parser.add_argument("--shapes", type=int, default=40)
     parser.add_argument("--peer-step", type=int, default=5, help="tune-jax gets every nth shape")
+    parser.add_argument("--profiler", action="store_true", help="let tune-jax profile on a CPU too")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     print(f"On {jax.devices()[0].device_kind}, with JAX {jax.__version__}.")
