@@ -76,6 +76,6 @@ if args.time:
         config=config,
         device=ms.Device(args.device_name) if args.device_name else known.device,
     )
-    written = ms.export(tuned.selector, args.output, to="vllm")
+    written = ms.export(tuned.selector, args.output, to="vllm", shapes=[shape])
     print(f"measured: {', '.join(written.files or ())}")
 print(f"export VLLM_TUNED_CONFIG_FOLDER={written.file.absolute()}")

@@ -60,7 +60,7 @@ _OPTIONS: flags.Group = {
     ],
     "shapes": Annotated[
         list[str] | None,
-        Option(help="For vllm: experts x intermediate sizes to predict, such as 8x3584,64x1280."),
+        Option(help="For vllm: experts x intermediate sizes to write, such as 8x3584,64x1280."),
     ],
     "tp": Annotated[
         int | None, Option(help="For vllm: the ranks that the workload's model is split over.")

@@ -60,6 +60,10 @@ READING: Group = {
         str | None,
         Option(help="For a table whose header has none: s, ms, us, ns, mflops, gflops or tflops."),
     ],
+    "time_column": Annotated[
+        list[str] | None,
+        Option(help="A table's column of times or rates. If several are named, each is a kernel."),
+    ],
     "problem_type": ProblemType,
     "gpu": Gpu,
     "exclude": Annotated[
@@ -83,7 +87,7 @@ READING: Group = {
         list[str] | None,
         Option(
             help="Columns whose rows count as repeats, even if they change the winner. `precision` "
-            "lets kernels of different precisions compete."
+            "lets kernels of different precisions compete, and `files` pools files that disagree."
         ),
     ],
 }

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def _print_deployment(deployment: dict[str, Any]) -> None:
     print(
-        f"\nDeployed from {deployment['library']}, with {len(deployment['patched'])} files changed."
+        f"Deployed from {deployment['library']}, with {len(deployment['patched'])} files changed."
     )
     for entry in deployment.get("entries", ()):
         state = "deployed" if entry.get("deployed") else f"skipped: {entry.get('reason')}"
@@ -34,7 +34,10 @@ def _print_deployment(deployment: dict[str, Any]) -> None:
 
 
 def _print_library(summary: dict[str, Any]) -> None:
-    """Print what `summarise_library` returned."""
+    """Print what `summarise_library` returned. Whether it may be used comes first."""
+    if summary["deployment"]:
+        _print_deployment(summary["deployment"])
+        print()
     print(
         f"A hipBLASLt library with {summary['kernels']:,} kernels in {len(summary['shards'])} "
         f"shards, for {', '.join(summary['devices']) or 'no such GPU or problem type'}."
@@ -56,8 +59,6 @@ def _print_library(summary: dict[str, Any]) -> None:
             print(f"  {solution['index']}  {solution['name']}")
     elif rows:
         print("With --gpu and --problem-type, it lists that type's kernels.")
-    if summary["deployment"]:
-        _print_deployment(summary["deployment"])
 
 
 _MEANINGS = {
@@ -98,29 +99,61 @@ def _print_selector(summary: Summary) -> None:
         print(f"  {name}: {entry['type']} = {entry['value']!r}")
 
 
+_MOST_FILES = 20  # With more files than this, a row stands for all those of one format.
+_MOST_TABLES = 5  # With more problem types than this, each gets only a row.
+_MOST_NOTES = 3  # No more notes of one kind than this are printed.
+
+
+def _print_files(files: Sequence[Summary]) -> None:
+    def figures(file: Summary) -> list[int]:
+        return [file["sizes"], file["kernels"], *list(file["cells"].values())[:3]]
+
+    rows = [(x["path"], x["format"], *figures(x)) for x in files]
+    footer = ""
+    if len(rows) > _MOST_FILES:
+        rows, footer = [], "--json lists every file"
+        for name in dict.fromkeys(x["format"] for x in files):
+            own = [figures(x) for x in files if x["format"] == name]
+            sizes, _, *cells = map(sum, zip(*own, strict=True))
+            rows.append((f"{len(own):,} files", name, sizes, "", *cells))
+    header = ("file", "format", "sizes", "kernels", "valid", "skipped", "cannot run")
+    output.print_table(Table(header, rows, left=(0, 1), footer=footer))
+
+
+def _print_table(table: Summary) -> None:
+    counts = table["cells"].items()
+    cells = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts)
+    problems = f"sizes, {table['past_clamp']:.0%} of them past Tensile's clamp"
+    if table["dimensions"]:
+        problems = f"problems with the dimensions {_dimensions(table)}"
+    print(
+        f"\nProblem type '{table['problem_type']}' on GPU '{table['gpu']}': "
+        f"{'simulated ' * table['simulated']}{_MEANINGS[table['data']]}\n"
+        f"  {table['sizes']:,} {problems}\n"
+        f"  {table['kernels']:,} kernels: {table['measured_kernels']:,} measured, "
+        f"{table['kernels_with_parameters']:,} with parameters, "
+        f"{table['general_kernels']:,} general\n"
+        f"  cells: {cells}"
+    )
+
+
 def _print_benchmarks(summary: Summary) -> None:
-    rows = [
-        (x["path"], x["format"], x["sizes"], x["kernels"], *list(x["cells"].values())[:3])
-        for x in summary["files"]
-    ]
-    if rows:
-        header = ("file", "format", "sizes", "kernels", "valid", "skipped", "cannot run")
-        output.print_table(Table(header, rows, left=(0, 1)))
-    for x in summary["tables"]:
-        cells = ", ".join(
-            f"{count:,} {name.replace('_', ' ')}" for name, count in x["cells"].items()
-        )
-        problems = f"sizes, {x['past_clamp']:.0%} of them past Tensile's clamp"
-        if x["dimensions"]:
-            problems = f"problems with the dimensions {_dimensions(x)}"
-        print(
-            f"\nProblem type '{x['problem_type']}' on GPU '{x['gpu']}': "
-            f"{'simulated ' * x['simulated']}{_MEANINGS[x['data']]}\n"
-            f"  {x['sizes']:,} {problems}\n"
-            f"  {x['kernels']:,} kernels: {x['measured_kernels']:,} measured, "
-            f"{x['kernels_with_parameters']:,} with parameters, {x['general_kernels']:,} general\n"
-            f"  cells: {cells}"
-        )
+    from mlp_select.data.benchmarks import Roles
+
+    if summary["files"]:
+        _print_files(summary["files"])
+    roles = (str(Roles(x["columns"], x["unit"] or "")) for x in summary["files"] if x["columns"])
+    for line in list(dict.fromkeys(roles))[:_MOST_FILES]:
+        print(f"Columns: {line}.")
+    if len(tables := summary["tables"]) <= _MOST_TABLES:
+        for table in tables:
+            _print_table(table)
+        return
+    rows = [(x["problem_type"], x["gpu"], x["data"], x["sizes"], x["kernels"]) for x in tables]
+    header = ("problem type", "GPU", "data", "sizes", "kernels")
+    print()
+    output.print_table(Table(header, rows, left=(0, 1, 2)))
+    print("With --problem-type and --gpu, it says more about one.")
 
 
 def _print_workload(summary: Summary) -> None:
@@ -157,8 +190,13 @@ def _print_summary(summary: Summary) -> None:
         "workload": _print_workload,
     }
     printers[summary["kind"]](summary)
-    if notes := summary.get("notes"):
-        print("\nDropped or doubtful:", *(f"  {Note(**note)}" for note in notes), sep="\n")
+    if notes := [Note(**note) for note in summary.get("notes", ())]:
+        print("\nDropped or doubtful:")
+    for kind in dict.fromkeys(note.kind for note in notes):
+        own = [note for note in notes if note.kind == kind]
+        print(*(f"  {note}" for note in own[:_MOST_NOTES]), sep="\n")
+        if more := len(own[_MOST_NOTES:]):
+            print(f"  and likewise in {more:,} more, which --json lists")
 
 
 @flags.with_groups(reading=flags.READING)

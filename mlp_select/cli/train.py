@@ -86,9 +86,11 @@ def _how_to_deploy(folder: Path, library: Path | None) -> str:
 
 
 def _print(trained: Trained, folder: Path, library: Path | None) -> None:
-    from mlp_select.evaluation.tables import score_tables, verdict
+    from mlp_select.evaluation.tables import is_no_better, score_tables, verdict
     from mlp_select.training.priors import prior_remark
 
+    if roles := str(trained.measured.benchmarks.roles):
+        print(f"Columns: {roles}.\n")
     if trained.held_out is None:
         print("No sizes were held out, so there is no figure for unseen sizes.\n")
     else:
@@ -114,7 +116,9 @@ def _print(trained: Trained, folder: Path, library: Path | None) -> None:
         f"Wrote {folder}: {len(selector.kernels)} of {len(measured.benchmarks.kernels):,} kernels, "
         f"{selector.network.macs:,} multiply-adds{ranges}."
     )
-    if not selector.space.is_gemm:
+    if trained.held_out is not None and is_no_better(trained.held_out):
+        print("Its report.html shows where the picks lose.")
+    elif not selector.space.is_gemm:
         print(f"To pick with it: {shlex.join(['mlp-select', 'select', str(folder)])} PROBLEMS.csv")
     elif trained.logic_needs and any(kernel.index is not None for kernel in selector.solutions):
         print(_how_to_deploy(folder, library))
@@ -127,6 +131,8 @@ def _print(trained: Trained, folder: Path, library: Path | None) -> None:
 def _print_all(trained: TrainedAll, library: Path | None) -> None:
     from mlp_select.storage.folder import INDEX
 
+    if roles := str(trained.roles):
+        print(f"Columns: {roles}.\n")
     print_results(trained.results)
     index = trained.folder / INDEX
     print(f"Wrote {index}, with a verdict on each selector and a link to its report.")

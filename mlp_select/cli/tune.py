@@ -62,6 +62,8 @@ def _resumable(timings: Path) -> Iterator[None]:
 def _print_plan(plan: Mapping[str, Any]) -> None:
     from mlp_select.tuning.job import report
 
+    if caveat := report.caveat(plan):
+        print(f"{caveat}\n")
     print(f"Program: {plan['program'] or 'not found'}")
     if plan["library"]:
         print(f"Library: {plan['library']}")
@@ -85,6 +87,8 @@ def print_result(result: Mapping[str, Any]) -> None:
     """Print the figures, the remarks and the verdict of `tune` or `check`."""
     from mlp_select.tuning.job import report
 
+    if caveat := report.caveat(result):
+        print(f"{caveat}\n")
     if (table := report.summary_table(result)).rows:
         output.print_table(table)
         print()

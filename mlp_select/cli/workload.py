@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import sys
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,25 +13,38 @@ from typer import Option
 from mlp_select.cli import flags, output
 from mlp_select.files.table import Table
 
-log = logging.getLogger(__name__)
+_MOST_PRINTED = 40  # The table has no more rows than this.
+_FEW_COUNTS = 4  # A shape with more token counts than this has one row for all of them.
 
-_MOST_PRINTED = 500  # Rows of the table. A model's default workload has about 300.
+
+def _by_shape(rows: Sequence[Mapping[str, Any]]) -> list[list[Mapping[str, Any]]]:
+    """Group the sizes that differ only in N, if they are many. The heaviest group comes first."""
+    shapes = defaultdict(list)
+    for x in rows:
+        shapes[x["problem_type"], x["m"], x["batch"], x["k"], x["layer"]].append(x)
+    split = ([own] if len(own) > _FEW_COUNTS else [[x] for x in own] for own in shapes.values())
+    groups = [group for own in split for group in own]
+    return sorted(groups, key=lambda group: -sum(x["share"] for x in group))
+
+
+def _cells(group: Sequence[Mapping[str, Any]]) -> list[object]:
+    first, counts = group[0], sorted(x["n"] for x in group)
+    n = counts[0] if len(counts) == 1 else f"{len(counts)} from {counts[0]} to {counts[-1]}"
+    share, calls = (sum(x[name] for x in group) for name in ("share", "calls"))
+    size = (first["m"], n, first["batch"], first["k"])
+    return [f"{share:.1%}", first["problem_type"], *size, calls, first["layer"] or ""]
 
 
 def _print_table(summary: Mapping[str, Any]) -> None:
-    rows = summary["rows"][:_MOST_PRINTED]
+    groups = _by_shape(summary["rows"])
     header = ["share", "problem type", "M", "N", "batch", "K", "calls"]
-    cells = [
-        [f"{x['share']:.1%}", x["problem_type"], x["m"], x["n"], x["batch"], x["k"], x["calls"]]
-        for x in rows
-    ]
-    if any(row["layer"] for row in rows):
-        header.append("layer")
-        cells = [[*own, row["layer"] or ""] for own, row in zip(cells, rows, strict=True)]
+    header += ["layer"] * any(row["layer"] for row in summary["rows"])
+    cells = [_cells(group)[: len(header)] for group in groups[:_MOST_PRINTED]]
     output.print_table(Table(header, cells, left=(1, 7)))
-    if rest := summary["rows"][_MOST_PRINTED:]:
-        share = sum(row["share"] for row in rest)
-        print(f"{len(rest):,} more sizes have {share:.1%} of the work; --csv lists them all.")
+    if rest := [row for group in groups[_MOST_PRINTED:] for row in group]:
+        print(f"{len(rest):,} more sizes have {sum(x['share'] for x in rest):.1%} of the work.")
+    if len(cells) < summary["sizes"]:
+        print("--csv lists every size.")
 
 
 @flags.with_groups(model=flags.MODEL)
@@ -54,18 +67,21 @@ def workload(
     """List the GEMMs of logs, traces or a model's config, by their share of the work."""
     from mlp_select.data.notes import warn_about
     from mlp_select.errors import InputError
-    from mlp_select.workloads.tokens import MOST_DECODE_TOKENS, decode_advice
-    from mlp_select.workloads.workload import heaviest_first, read_workload, summary_of
+    from mlp_select.workloads.tokens import MOST_DECODE_TOKENS
+    from mlp_select.workloads.workload import (
+        heaviest_first,
+        read_workload,
+        summary_of,
+        with_decode_advice,
+    )
     from mlp_select.workloads.workload_file import plain_csv, write_workload
 
     if csv and (json or path):
         raise InputError("--csv prints the workload, so it goes with neither --json nor -o")
     read = read_workload(sources, problem_type=problem_type, **model)
+    read = read if "decode_weight" in model else with_decode_advice(read)
     warn_about(read.notes)
     summary = summary_of(heaviest_first(read))
-    is_advised = "decode_weight" in model or any(x.kind == "decode_understated" for x in read.notes)
-    if summary["decode_share"] and any(read.arguments) and not is_advised:
-        log.warning("%s", decode_advice())
     if path is not None:
         write_workload(read, path, force=force)
     if csv:
@@ -81,3 +97,5 @@ def workload(
             f"GEMM time; sizes of up to {MOST_DECODE_TOKENS} tokens (N) have "
             f"{summary['decode_share']:.0%}."
         )
+        if any(note.kind == "mostly_elsewhere" for note in read.notes):
+            print("They leave out most of the model's work, which hipBLASLt does not run.")

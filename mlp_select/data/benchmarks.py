@@ -1,7 +1,7 @@
 """`Benchmarks`: the measured speed of each kernel at each size, for one problem type."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from mlp_select import limits
 from mlp_select.data.notes import Note, note
-from mlp_select.errors import InputError, quote
+from mlp_select.errors import InputError, first_few, quote
 from mlp_select.problems.constraints import as_constraints, may_run
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Device, Problem
@@ -37,10 +37,66 @@ class StridedWinner(NamedTuple):
     kernel: str
 
 
-def check_extent(sizes: int, kernels: int) -> None:
-    """Refuse a table that is past the limits, before its memory is taken."""
+_ROLES = ("dimension", "kernel", "time", "problem type", "device", "run", "outcome", "unused")
+_LISTED_COLUMNS = 20  # A line names no more columns of one role than this.
+
+
+class Roles(NamedTuple):
+    """What each column of a table was taken for.
+
+    >>> print(Roles({"m": "dimension", "us": "time", "tag": "unused"}, "us"))
+    dimension m; time us (in us); unused tag
+    """
+
+    columns: Mapping[str, str] = {}
+    unit: str = ""  # This is the unit of the times. There are several if tables differ in it.
+    guessed: frozenset[str] = frozenset()  # These are settings only for want of another role.
+
+    @classmethod
+    def of(cls, tables: Iterable["Roles"]) -> "Roles":
+        """Return the roles in several tables. A column that any of them uses counts as used."""
+        columns: dict[str, str] = {}
+        units: dict[str, None] = {}
+        for own in tables:
+            columns |= {
+                x: y for x, y in own.columns.items() if columns.get(x, "unused") == "unused"
+            }
+            units |= dict.fromkeys(own.unit.split(", ") if own.unit else ())
+        return cls(columns, ", ".join(units))
+
+    def named(self, role: str) -> list[str]:
+        """Return the columns that have a role."""
+        return [name for name, own in self.columns.items() if own == role]
+
+    def to_dict(self) -> dict[str, object]:
+        """Return the keys that `--json` has for the roles."""
+        return {"columns": dict(self.columns), "unit": self.unit or None}
+
+    def __str__(self) -> str:
+        units = {"time": f" (in {self.unit})"}
+        return "; ".join(
+            f"{role} {first_few(names, _LISTED_COLUMNS)}{units.get(role, '')}"
+            for role in _ROLES
+            if (names := [x if x.isprintable() and x else quote(x) for x in self.named(role)])
+        )
+
+
+def check_extent(sizes: int, kernels: int, entries: int | None = None) -> None:
+    """Refuse a table that is past the limits, before its memory is taken.
+
+    Every cell takes memory, so a large table that is made of few `entries` is refused too.
+    """
     limits.check(kernels, limits.KERNELS, "kernels")
-    limits.check(sizes * kernels, limits.CELLS, "cells of sizes by kernels")
+    limits.check(cells := sizes * kernels, limits.CELLS, "cells of sizes by kernels")
+    if entries is not None and cells > max(
+        limits.SPARSE_CELLS, limits.CELLS_FOR_A_TIMING * entries
+    ):
+        raise InputError(
+            f"{sizes:,} sizes by {kernels:,} kernels have only {entries:,} timings. Past "
+            f"{limits.SPARSE_CELLS:,} cells, the limit is {limits.CELLS_FOR_A_TIMING} for each "
+            "timing. Nothing can be learned of kernels that so seldom recur: does a kernel's name "
+            "hold the problem, or a number of the row?"
+        )
 
 
 def _kernel(given: object) -> Kernel:
@@ -123,6 +179,8 @@ class Benchmarks:
         workspace: The least bytes of workspace that the workload's calls give, if that is known.
         constraints: Expressions over the dimensions and the kernels' settings. A selector that is
             fitted to the table keeps them, and picks no kernel where one is false.
+        roles: What each column was taken for, if the data was read from tables.
+        is_rate: Whether, in another space, the speeds are a table's own rates in GFLOP/s.
 
     Raises:
         InputError: The arrays do not fit together, or hold a value that is not allowed.
@@ -152,6 +210,8 @@ class Benchmarks:
     strided_winners: tuple[StridedWinner, ...] = ()
     workspace: int | None = None
     constraints: tuple[str, ...] = ()
+    roles: Roles = field(default_factory=Roles)
+    is_rate: bool = False
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -267,7 +327,7 @@ class Benchmarks:
         Its columns are m, n, batch, k, kernel and gflops, where -1 and 0 mean what they do in
         `speed`. Data of winners has the one column winner for those last two. What is known of the
         solution indices, the problem type and the device follows. In another space, the columns
-        are its dimensions, kernel and time_us.
+        are its dimensions, kernel and time_us, or gflops if it was read from rates.
 
         >>> Benchmarks([[64, 32, 1, 16]], [[50, -1]], ["a", "b"]).to_frame()
             m   n  batch   k kernel  gflops

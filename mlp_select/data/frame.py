@@ -34,7 +34,7 @@ def _rows(cells: Benchmarks) -> pd.DataFrame:
     speed, place = cells.speed[rows, columns], frame.columns.get_loc("kernel") + 1
     if is_winners:
         return frame.rename(columns={"kernel": "winner"})
-    if space.is_gemm:
+    if space.is_gemm or cells.is_rate:
         frame.insert(place, "gflops", speed)
     else:
         frame.insert(place, "time_us", np.divide(1e6, speed, out=speed.copy(), where=speed > 0))

@@ -9,6 +9,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from mlp_select.data.benchmarks import (
     UNTRIED,
     Benchmarks,
     Kind,
+    Roles,
     StridedWinner,
     check_extent,
     with_note,
@@ -174,6 +176,8 @@ class LongTable:
     strided_winners: tuple[StridedWinner, ...] = ()
     unknown: Any = field(default=None, repr=False)  # An Arrow table of the columns with no role.
     size_columns: tuple[str, ...] = ()  # These are the names that the dimensions have in the file.
+    roles: Roles = field(default_factory=Roles)  # A format with fixed columns has none.
+    path: Path | None = None
 
     @classmethod
     def dense(
@@ -191,7 +195,7 @@ class LongTable:
     @classmethod
     def of(cls, table: Benchmarks, **fields: Any) -> "LongTable":
         """Return the cells of `Benchmarks` as entries."""
-        fields = {"kind": table.kind, "space": table.space} | fields
+        fields = {"kind": table.kind, "space": table.space, "is_rate": table.is_rate} | fields
         return cls.dense(table.problem, table.sizes, table.solutions, table.speed, **fields)
 
     def entries(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -258,7 +262,7 @@ class Entries(NamedTuple):
         tables = []
         for problem, part in zip(problems, parts, strict=True):
             (rows, sizes), (columns, kernels) = part.sizes, part.kernels
-            check_extent(len(sizes), len(kernels))
+            check_extent(len(sizes), len(kernels), len(rows))
             entries = (rows, columns, part.speed)
             own = fields | {"unknown": part.unknown}
             tables.append(LongTable(problem, sizes, tuple(kernels), *entries, **own))
@@ -328,7 +332,7 @@ def pivot(
         np.array([row_of.setdefault(tuple(x), len(row_of)) for x in table.sizes.tolist()], np.int32)
         for table in tables
     ]
-    check_extent(len(row_of), len(kernels))
+    check_extent(len(row_of), len(kernels), sum(table.speed.size for table in tables))
     placed = list(zip(tables, rows_of, (x.astype(np.int32) for x in columns_of), strict=True))
 
     speed = np.full((len(row_of), len(kernels)), UNTRIED, np.float32)
@@ -355,7 +359,10 @@ def pivot(
     sizes = np.array(list(row_of), np.int64).reshape(-1, len(space.dimensions))
     speed.flags.writeable = False  # Then `Benchmarks` need not copy it.
     problem = problem.on(revision=revision)
-    pivoted = Benchmarks(sizes, speed, kernels, problem=problem, kind=kind, space=space)
+    is_rate = not space.is_gemm and kind != "winners" and any(table.is_rate for table in tables)
+    pivoted = Benchmarks(
+        sizes, speed, kernels, problem=problem, kind=kind, space=space, is_rate=is_rate
+    )
     pivoted = with_note(with_note(pivoted, "repeats", repeats), "conflict", conflicts)
     return with_note(pivoted, "several_builds", builds if builds > 1 else 0, revision)
 
@@ -379,6 +386,8 @@ def join(tables: Sequence[Benchmarks]) -> Benchmarks:
             raise InputError(f"{problem} cannot be joined with {table.problem}")
         if table.kind != kind:
             raise InputError(f"data of the kind {kind} cannot be joined with {table.kind}")
+        if table.is_rate != tables[0].is_rate:
+            raise InputError("with named dimensions, a table of times cannot join a table of rates")
         problem |= table.problem
         space |= table.space
     tables = [table.in_space(space) for table in tables]
@@ -402,6 +411,7 @@ def join(tables: Sequence[Benchmarks]) -> Benchmarks:
         strided_winners=tuple(x for table in tables for x in table.strided_winners),
         workspace=min((x.workspace for x in tables if x.workspace is not None), default=None),
         constraints=tuple(x for table in tables for x in table.constraints),
+        roles=Roles.of(table.roles for table in tables),
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )

@@ -2,14 +2,10 @@
 
 Files hold three kinds of evidence: timings of rival kernels, only the winner of each size, or a
 baseline, which is the timing of the library's own pick. The strongest kind is used.
-
-Kernels that compute at a lower precision than their rivals are kept apart. One that rounds fp32
-inputs to fp16 is the fastest at every size, and gives another result.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,70 +13,10 @@ import numpy as np
 from mlp_select.data.benchmarks import CANNOT_RUN, Benchmarks, Kind, with_note
 from mlp_select.data.long_table import UNNAMED, LongTable, pivot
 from mlp_select.errors import InputError
-from mlp_select.files.text import key
-from mlp_select.problems import epilogue
-from mlp_select.problems.elements import element_type, labels_in
 from mlp_select.problems.kernel import Kernel, match
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import find_rows
 from mlp_select.problems.space import Dimension, Space
-
-_SWITCHES = {"allowtf32": "tf32", "usetf32": "tf32", "tf32": "tf32"}
-_SWITCHES |= {"fastaccum": "fast-accum", "usefastaccum": "fast-accum"}
-_MODE_KEYS = ("inputprecision", "float32precision")
-_ACCUMULATOR_KEYS = ("acctype", "accdtype", "accumdtype")
-PRECISION_KEYS = (*_SWITCHES, *_MODE_KEYS)  # These are the settings that choose a precision.
-
-# CUTLASS writes the type that it rounds to before `gemm`, as in s1688f16gemm.
-_ROUNDING_IN_NAME = re.compile(r"(?<=\d)(b?f16|tf32)(?=gemm)|(?<![a-z])[tx]f32(?!x\d)")
-_ACCUMULATOR_IN_NAME = {"fast-accum": re.compile("fast_?accum"), "fp16": re.compile(r"_h\d+gemm")}
-
-
-def reduced_precision(kernel: Kernel, types: str, exempt: Collection[str] = ()) -> str:
-    """Return a word for how a kernel lowers the precision of these data types, or "".
-
-    `exempt` has the keys of settings by which the user wants kernels to compete.
-    """
-    if kernel.name.startswith("Cij"):  # Tensile's problem type states the precision.
-        return ""
-    rounding, accumulator, name = set(), set(), kernel.key.name.lower()
-    if found := _ROUNDING_IN_NAME.search(name):
-        rounding.add(element_type(found[0]).label.replace("xf32", "tf32"))
-    accumulator |= {word for word, pattern in _ACCUMULATOR_IN_NAME.items() if pattern.search(name)}
-    for setting, value in kernel.settings.items():
-        own, text = key(setting), str(value).strip("'\"").lower()
-        if own in exempt:
-            continue
-        if own in _SWITCHES and text in epilogue.ON:
-            (rounding if _SWITCHES[own] == "tf32" else accumulator).add(_SWITCHES[own])
-        elif own in _MODE_KEYS and text not in ("ieee", "none"):
-            rounding.add(key(text))
-        elif own in _ACCUMULATOR_KEYS and element_type(text).bytes == 2:
-            accumulator.add(element_type(text).label)
-    is_fp32 = labels_in(types)[0] in ("", "fp32", "complex64")  # Narrower inputs are not rounded.
-    words = [f"math={x}" for x in sorted(rounding) if is_fp32]
-    return "+".join(words + [f"accumulate={x}" for x in sorted(accumulator)])
-
-
-def split_by_precision(
-    problem: Problem, tables: Sequence[LongTable], exempt: Collection[str]
-) -> dict[Problem, list[LongTable]]:
-    """Return the tables of one problem type by precision, with the full precision first."""
-    words = [
-        np.array([reduced_precision(x, problem.types, exempt) for x in raw.kernels], object)
-        for raw in tables
-    ]
-    distinct = sorted({word for own in words for word in own})
-    if len(distinct) < 2 or any(raw.are_rivals for raw in tables):
-        return {problem: list(tables)}
-    groups = {}
-    for word in distinct:
-        label = epilogue.label([*problem.epilogue.split("+"), *word.split("+")])
-        parts = (
-            raw.where((own == word)[raw.columns]) for raw, own in zip(tables, words, strict=True)
-        )
-        groups[replace(problem, epilogue=label)] = [part for part in parts if len(part.sizes)]
-    return {own: parts for own, parts in groups.items() if parts}
 
 
 @dataclass
@@ -217,14 +153,20 @@ def _named(raw: LongTable) -> LongTable:
     return raw.where(is_named[raw.columns])
 
 
-def _as_winners(raw: LongTable) -> LongTable:
-    if not raw.timed:
-        return raw
-    best = np.zeros(len(raw.sizes), np.float32)
-    np.fmax.at(best, raw.rows, raw.speed)
-    speed = np.where(raw.speed == CANNOT_RUN, CANNOT_RUN, np.nan).astype(np.float32)
-    speed[(raw.speed == best[raw.rows]) & (raw.speed > 0)] = 1
-    return replace(raw, speed=speed)
+def _as_winners(tables: Sequence[LongTable]) -> list[LongTable]:
+    """Keep only the fastest of the timed rows at each size, whichever tables they are in."""
+    best: dict[tuple[int, ...], float] = defaultdict(float)
+    for raw in (raw for raw in tables if raw.timed):
+        for size, speed in zip(raw.sizes[raw.rows].tolist(), raw.speed.tolist(), strict=True):
+            best[tuple(size)] = max(best[tuple(size)], speed)
+
+    def winners(raw: LongTable) -> LongTable:
+        fastest = np.array([best[tuple(size)] for size in raw.sizes.tolist()])
+        speed = np.where(raw.speed == CANNOT_RUN, CANNOT_RUN, np.nan).astype(np.float32)
+        speed[(raw.speed == fastest[raw.rows]) & (raw.speed > 0)] = 1
+        return replace(raw, speed=speed)
+
+    return [winners(raw) if raw.timed else raw for raw in tables]
 
 
 def _with_baseline(table: Benchmarks, baselines: Sequence[LongTable]) -> Benchmarks:
@@ -268,12 +210,12 @@ def _promoted_winners(
 ) -> tuple[list[LongTable], list[LongTable]]:
     """Return the timed rows that have rivals in other tables, and the rest.
 
-    Tables that disagree on only a few sizes are two tuners' results, and no rivals.
+    Where there are no timings and few rivals, the tables stay winners, which keeps most sizes.
     """
     if not (timed := [raw for raw in winners if raw.timed]):
         return [], list(winners)
     sizes, contested, rivalled = _sizes(timed), _contested(timed), _sizes(timings)
-    if 2 * len(contested) > len(sizes):
+    if timings or 2 * len(contested) > len(sizes):
         rivalled |= contested
     untimed = [raw for raw in winners if not raw.timed]
     return _at(timed, rivalled), untimed + _at(timed, sizes - rivalled)
@@ -295,7 +237,7 @@ def merge(tables: Sequence[LongTable], problem: Problem, known: Sequence[Kernel]
         table = with_note(table, "winners_unused", _rows(winners))
         table = _with_baseline(table, baselines) if baselines else table
     elif winners:
-        table = _table(list(map(_as_winners, winners)), problem, "winners", known)
+        table = _table(_as_winners(winners), problem, "winners", known)
         strided = tuple(dict.fromkeys(x for raw in winners for x in raw.strided_winners))
         table = replace(table, strided_winners=strided)
         table = with_note(table, "only_winners", len(_sizes(x for x in winners if x.timed)))

@@ -40,6 +40,16 @@ NOTES = {
         "kernels compute at a lower precision than the others, so they are a problem type of their "
         "own: {}"
     ),
+    "other_type": (
+        "types of operands are stated by the names of files or kernels, so each is a problem type "
+        "of its own: {}"
+    ),
+    "files_disagree": (
+        "folders or files disagree about the same problems, as two versions or GPUs do, so each is "
+        "a problem type of its own: {}"
+    ),
+    "statistics": "columns are statistics of another, so they are not kernels: {}",
+    "other_unit": "rows are in a unit that is no time or rate, so dropped: {}",
     "pooled_argument": "arguments vary between timings that are pooled: {}",
     "bad_dimension": "rows have a zero or negative dimension, so dropped",
     "too_large": "rows have M*N*K*batch past 2^63, so dropped",
@@ -101,6 +111,9 @@ NOTES = {
     "decode_understated": "{}",
     "type_assumed": "{}",
     "quantized": "{}",
+    "mostly_elsewhere": "{}",
+    "own_kernels": "{}",
+    "replayed_graphs": "{}",
 }
 # These notes are about a whole file, so they are shown without a count.
 _WHOLE_FILE_NOTES = ("empty_file", "skipped_file", *(x for x in NOTES if NOTES[x] == "{}"))

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,20 @@ from typing import Any
 import numpy as np
 
 from mlp_select.data import screening
-from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.benchmarks import Benchmarks, Roles, with_note
 from mlp_select.data.formats.detect import read_files, read_frames, read_solutions
 from mlp_select.data.formats.reader import Contents
 from mlp_select.data.library import with_library
 from mlp_select.data.long_table import LongTable
-from mlp_select.data.merge import group, in_one_space, merge, split_by_precision
+from mlp_select.data.merge import group, in_one_space, merge
 from mlp_select.data.notes import Note, note, warn_about
+from mlp_select.data.rivals import (
+    Parts,
+    split_by_file,
+    split_by_precision,
+    split_by_type,
+    without_file_labels,
+)
 from mlp_select.data.simulation import simulated_table
 from mlp_select.data.sources import (
     Data,
@@ -26,6 +33,7 @@ from mlp_select.data.sources import (
     names_in,
     names_option,
     paths_and_frames,
+    readings_error,
     source_name,
 )
 from mlp_select.data.timings import stored_constraints
@@ -81,29 +89,58 @@ class Dataset:
             self.files = read_files(paths, options) + read_frames(frames, options)
         tables = (raw for file in self.files for raw in file.tables)
         self._groups: dict[Problem, list[LongTable]] = {}
-        self._lower_precision: list[str] = []
         self._deciding: dict[Problem, list[str]] = {}
-        exempt = list(map(key, names_in(options.kernel_columns)))
+        self._doubts: dict[str, list[str]] = defaultdict(list)  # These are by the kind of note.
         for problem, own in group([raw for raw in tables if len(raw.sizes)]).items():
-            parts = {problem: own}
-            if not options.pools("precision"):
-                parts = split_by_precision(problem, own, exempt)
-            for part, raws in parts.items():
-                self._groups[part] = in_one_space([*self._groups.get(part, ()), *raws])
-            lower = (x for raws in list(parts.values())[1:] for raw in raws for x in raw.kernels)
-            self._lower_precision += dict.fromkeys(kernel.name for kernel in lower)
+            for part, raws in self._rivals(problem, in_one_space(own)).items():
+                raws, labels = without_file_labels(
+                    in_one_space([*self._groups.get(part, ()), *raws])
+                )
+                self._groups[part] = raws
+                self._doubts["unused_column"] += map(quote, labels)
+        # A file's roles are final only now that it has been compared with the others.
+        final = {(raw.path, raw.problem): raw.roles for own in self._groups.values() for raw in own}
+        for i, file in enumerate(self.files):
+            own = [replace(x, roles=final.get((x.path, x.problem), x.roles)) for x in file.tables]
+            self.files[i] = file._replace(tables=own)
         self._further = read_solutions(options.solutions) if options.solutions else ()
+
+    def _rivals(self, problem: Problem, tables: list[LongTable]) -> Parts:
+        """Split the tables of one problem type into those whose kernels compete."""
+
+        def split(parts: Parts, how: Callable[[Problem, list[LongTable]], Parts]) -> Parts:
+            return {x: y for part, raws in parts.items() for x, y in how(part, raws).items()}
+
+        parts, options = {problem: tables}, self.options
+        if not options.pools("precision"):
+            exempt = list(map(key, names_in(options.kernel_columns)))
+            precisions = split_by_precision(problem, tables, exempt)
+            lower = (x for raws in [*precisions.values()][1:] for raw in raws for x in raw.kernels)
+            self._doubts["other_precision"] += dict.fromkeys(kernel.name for kernel in lower)
+            parts = split(precisions, split_by_type)
+            self._doubts["other_type"] += (x.type_label for x in parts if x not in precisions)
+        if options.pools("files"):
+            return parts
+        by_file = split(parts, split_by_file)
+        self._doubts["files_disagree"] += (x.build for x in by_file if x not in parts)
+        return by_file
 
     @property
     def is_simulated(self) -> bool:
         return self._simulated is not None
 
     @property
+    def roles(self) -> Roles:
+        """What each column of the tables was taken for."""
+        return Roles.of(raw.roles for own in self._groups.values() for raw in own)
+
+    @property
     def notes(self) -> tuple[Note, ...]:
         """The notes on the files. Each table has its own besides."""
         notes = [x for file in self.files for x in file.notes]
-        if lower := self._lower_precision:
-            notes.append(note("other_precision", len(lower), detail=first_few(lower)))
+        for kind, found in self._doubts.items():
+            if names := list(dict.fromkeys(found)):
+                notes.append(note(kind, len(names), detail=first_few(names)))
         return tuple(notes)
 
     @cached_property
@@ -144,8 +181,8 @@ class Dataset:
 
     def files_of(self, problem: Problem) -> list[Contents]:
         """Return the files that have measurements of a problem type."""
-        members = {raw.problem for raw in self._groups.get(problem, ())}
-        return [x for x in self.files if any(y.problem in members for y in x.tables)]
+        paths = {raw.path for raw in self._groups.get(problem, ())}
+        return [file for file in self.files if file.tables and file.path in paths]
 
     def _deciding_columns(self, problem: Problem) -> list[str]:
         """Return the columns that are pooled although they change the winner."""
@@ -162,15 +199,18 @@ class Dataset:
             return
         size = next(x.size_columns for x in self._groups[problem] if x.size_columns)
         options = self.options
-        ways = {
-            "If it describes the problem": ("dims", options.dimensions or size),
-            "If it tells kernels apart": ("kernel_columns", names_in(options.kernel_columns)),
-            "To pool its rows on purpose": ("pool", names_in(options.pool)),
+        # A wide table stays one only if its times are stated beside the columns of its kernels.
+        times = Roles.of(x.roles for x in self._groups[problem]).named("time")
+        kernels = {"kernel_columns": [*names_in(options.kernel_columns), *columns]}
+        readings = {
+            "If it describes the problem": {"dims": [*(options.dimensions or size), *columns]},
+            "If it tells kernels apart": kernels | {"time_column": times * (len(times) > 1)},
+            "To pool its rows on purpose": {"pool": [*names_in(options.pool), *columns]},
         }
-        raise InputError(
+        raise readings_error(
             f"{self.name}: the column {' and '.join(map(quote, columns))} varies for one size and "
-            "kernel, and changes the winner by more than the noise, so its rows are not repeats."
-            + "".join(f"\n  {x}: {names_option(y, [*z, *columns])}" for x, (y, z) in ways.items())
+            "kernel, and changes the winner by more than the noise, so its rows are not repeats",
+            readings,
         )
 
     def table(self, problem: Problem) -> Benchmarks:
@@ -182,6 +222,7 @@ class Dataset:
         table = merge(tables, problem, list(itertools.chain.from_iterable(fitting)))
         columns = self._deciding_columns(problem)
         table = with_note(table, "changes_winner", len(columns), first_few(map(quote, columns)))
+        table = replace(table, roles=Roles.of(raw.roles for raw in tables))
         table = _screened(_with_pooling_notes(table, tables), self._patterns)
         if self.library is None or not len(table.sizes):
             return table
@@ -209,8 +250,12 @@ class Dataset:
 def _too_many(dataset: Dataset, problems: Sequence[Problem]) -> InputError:
     largest = sorted(problems, key=dataset.rows, reverse=True)[:MOST_LISTED]
     lines = (f"{listing([x])}  # {dataset.rows(x):,} sizes" for x in largest)
-    hint = f"To let them compete, pass {names_option('pool', ['precision'])}"
-    hints = [f"{x}. {hint}" for x in dataset.notes if x.kind == "other_precision"]
+    pooled = {"other_precision": "precision", "other_type": "precision", "files_disagree": "files"}
+    hints = [
+        f"{x}. To let them compete, pass {names_option('pool', [pooled[x.kind]])}"
+        for x in dataset.notes
+        if x.kind in pooled
+    ]
     if dataset.options.dimensions:
         hints.append(f"For one selector, add the column that tells them apart to {option('dims')}")
     which = "one" if len(largest) == len(problems) else f"one; the {len(largest)} largest are"
@@ -241,14 +286,18 @@ def read_benchmarks(paths: Data, **options: Any) -> Benchmarks:
         dims: For other kernels than GEMMs, the columns that describe a problem, or a selector's
             `space`. Each holds whole numbers or categories. The other columns identify the kernel.
         pool: Columns whose rows are to be taken as repeats, even if they change the winner.
-            "precision" lets kernels compete that compute at different precisions.
+            "precision" lets kernels compete that compute at different precisions, and "files"
+            pools files that disagree.
+        time_column: The column that holds the time or the rate. If several are named, each is
+            that of another kernel.
 
     Returns:
-        The measurements of one problem type on one device.
+        The measurements of one problem type on one device. Their `roles` say what each column of
+        a table was taken for.
 
     Raises:
         InputError: A file is faulty, nothing was measured, the data mixes problem types or GPUs, or
-            a column that is not understood changes the winner.
+            a table can be read in two ways.
 
     >>> import pandas as pd
     >>> timings = pd.DataFrame({"length": 512, "dtype": "bf16", "unroll": [2, 4], "us": [8, 5]})

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -63,7 +63,7 @@ def paths_and_frames(data: Data) -> tuple[list[PathLike], list[Frame]]:
 
 
 def _is_data(path: Path) -> bool:
-    is_tuned = path.name.startswith("E=") and ending(path) == ".json"  # vLLM names its files so.
+    is_tuned = path.name.startswith(("E=", "N=")) and ending(path) == ".json"  # These are vLLM's.
     is_cache = plain_path(path).name.lower().endswith(TRITON_ENDING)
     return ending(path) in _DATA_ENDINGS or is_cache or is_tuned
 
@@ -116,6 +116,16 @@ def names_option(name: str, names: Sequence[str]) -> str:
     return f"{option(name)} {shlex.quote(','.join(names))}" if is_flag else option(name, [*names])
 
 
+def readings_error(cause: str, readings: Mapping[str, Mapping[str, Sequence[str]]]) -> InputError:
+    """Return the error for data that can be read in several ways, with the options for each."""
+    separator = " " if names_flags() else ", "
+    lines = (
+        f"\n  {meaning}: {separator.join(names_option(x, y) for x, y in options.items() if y)}"
+        for meaning, options in readings.items()
+    )
+    return InputError(f"{cause}.{''.join(lines)}")
+
+
 @dataclass(frozen=True, eq=False)
 class ReadOptions:
     """The options of `read_benchmarks`, which explains each. They are also the commands' flags."""
@@ -131,6 +141,7 @@ class ReadOptions:
     triton_key: Names = ()
     dims: Names | Space | None = None
     pool: Names = ()
+    time_column: Names | None = None
 
     def __post_init__(self) -> None:
         unit = self.unit and self.unit.lower()
@@ -149,6 +160,11 @@ class ReadOptions:
         if isinstance(self.dims, str):
             return tuple(names_in(self.dims))
         return tuple(str(name).strip() for name in (() if self.dims is None else self.dims))
+
+    def time_columns(self, header: Sequence[str]) -> list[str]:
+        """Return the names in `time_column`. One that a header has may hold a comma."""
+        given = [self.time_column] if isinstance(self.time_column, str) else self.time_column or ()
+        return [name for x in given for name in ([x] if x in header else names_in(x))]
 
     def pools(self, column: str) -> bool:
         """Return whether the user asked to pool the rows that differ only in this column."""

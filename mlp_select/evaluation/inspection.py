@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, Roles
 from mlp_select.data.formats.detect import NETWORK_YAML, RUNTIME_FILE
 from mlp_select.data.formats.reader import (
     Contents,
@@ -178,6 +178,7 @@ def _summarise_table(table: Benchmarks) -> Summary:
         "kernels_with_parameters": sum(x.parameters is not None for x in table.solutions),
         "general_kernels": int((named & table.general).sum()) if rows else 0,
         "cells": _cells([LongTable.of(table)]),
+        **table.roles.to_dict(),
         "past_clamp": share_past_clamp(table.sizes) if rows and table.space.is_gemm else 0.0,
     }
 
@@ -191,6 +192,7 @@ def _summarise_file(file: Contents) -> Summary:
         "sizes": len({(raw.problem, *size) for raw in tables for size in raw.sizes.tolist()}),
         "kernels": len(kernels or file.solutions),
         "cells": _cells(tables),
+        **Roles.of(raw.roles for raw in tables).to_dict(),
     }
 
 
@@ -204,6 +206,7 @@ def summarise_tables(
         "kind": "benchmarks",
         "sizes": sum(len(table.sizes) for table in tables),
         "kernels": len(names) if tables else sum(len(file.solutions) for file in files),
+        **Roles.of(table.roles for table in tables).to_dict(),
         "tables": list(map(_summarise_table, tables)),
         "files": list(map(_summarise_file, files)),
         "notes": [note._asdict() for note in notes],
@@ -262,8 +265,6 @@ def summarise(paths: Sequence[str], **reading: Any) -> Summary:
         return _as_workload(paths, options, refusal)
     if not (tables := list(map(dataset.table, dataset.problems()))) and not dataset.files:
         raise InputError(f"{', '.join(paths)}: holds no CSV, YAML or log file")
-    # Tensile leaves files of zero bytes in any run, so those alone are described and not refused.
-    are_empty = all(file.format == "empty file" for file in dataset.files)
-    if not (tables or are_empty or any(file.solutions for file in dataset.files)):
+    if not (tables or any(file.solutions for file in dataset.files)):
         raise dataset.no_measurements()
     return summarise_tables(tables, dataset.files, dataset.notes)

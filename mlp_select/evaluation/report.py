@@ -34,7 +34,7 @@ from mlp_select.problems.sizes import CLAMP, DIMENSIONS
 from mlp_select.problems.space import Dimension
 from mlp_select.storage.library import Library
 
-COLOURS = ("#0b62c4", "#d9822b", "#2a9d6f", "#8a63c9", "#c94f7c", "#6d9dc5", "#8c6d31", "#b8b400")
+COLOURS = ("#0b62c4", "#d9822b", "#2a9d6f", "#8a63c9", "#1c2530", "#d62728", "#8c6d31", "#b8b400")
 GREY = "#9aa1a9"
 
 

@@ -138,6 +138,7 @@ def changes_table(comparison: Comparison, benchmarks: Benchmarks) -> Table:
     return Table(header, slower, left=(0, 3, 4))
 
 
+_NO = "Do not deploy"
 _CLEAR = 2  # A lead of this many standard errors is taken to be real.
 _LEAST_SIZES = 5  # With fewer sizes, a standard error means nothing.
 _LOADABLE = ("best_single", "gridbased")  # A library could hold these in place of a network.
@@ -159,7 +160,7 @@ def _advice(evaluation: Evaluation, rival: str | None, rows: np.ndarray) -> str:
         return "No verdict without baselines"
     lead, error = evaluation.lead_over(rival, rows)
     if lead <= 0:
-        return "Do not deploy"
+        return _NO
     if lead <= _CLEAR * error:
         return "Measure more sizes before you deploy, as the gain may be chance"
     if (evaluation.outcomes[SELECTOR].status[rows] == "cannot_run").any():
@@ -185,6 +186,12 @@ def _figures(
     if failures := (own.status[rows] == "cannot_run").sum():
         text += f"; {failures:,} of them cannot run"
     return text
+
+
+def is_no_better(evaluation: Evaluation) -> bool:
+    """Return whether the verdict is not to deploy."""
+    unseen = ~evaluation.trained_on
+    return unseen.sum() >= _LEAST_SIZES and _advice(evaluation, *_rival(evaluation, unseen)) == _NO
 
 
 def verdict(selector: Selector | Library, evaluation: Evaluation) -> str:

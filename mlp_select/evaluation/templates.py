@@ -1,5 +1,7 @@
 """Filling the reports' HTML templates, and the page that lists the selectors of `train --all`."""
 
+import html
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -7,6 +9,11 @@ import jinja2
 
 from mlp_select.files.table import Table
 from mlp_select.storage.folder import TypeResult
+
+
+def _with_code(text: str) -> str:
+    """Return a message as HTML, with what it has between backticks as code."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text))
 
 
 def render(template: str, **values: object) -> str:
@@ -17,6 +24,7 @@ def render(template: str, **values: object) -> str:
         trim_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
+    environment.filters["with_code"] = _with_code
     return environment.get_template(template).render(**values)
 
 

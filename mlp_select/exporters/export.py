@@ -183,9 +183,10 @@ def export(
         prefix: For "c", what the names start with.
         solutions: For "logic", as in `export_logic`. So are `architecture`, `cu_count` and
             `tensile_version`.
-        device_names: For "logic", as in `export_logic`. For "vllm", the GPUs' names as PyTorch
+        device_names: For "logic", as in `export_logic`. For "vllm", the GPUs' names as vLLM
             reports them, if they are not the selector's.
-        shapes: For "vllm", further (experts, intermediate size) pairs to predict files for.
+        shapes: For "vllm", the (experts, intermediate size) pairs to write files for. Without
+            these or a `workload`, there is a file for each measured shape.
         tp: For "vllm", the tensor-parallel ranks that the model in `workload` is split over.
 
     Returns:

@@ -37,9 +37,10 @@ from mlp_select.exporters.choices import (
 from mlp_select.files.text import PathLike
 from mlp_select.problems import epilogue
 from mlp_select.problems.elements import bench_spelling, element_type
-from mlp_select.problems.problem_type import plain_architecture, revisions_agree
+from mlp_select.problems.problem_type import Device, plain_architecture, revisions_agree
 from mlp_select.problems.workspace import BENCH_WORKSPACE
 from mlp_select.rocm.call import Call, operand_arguments
+from mlp_select.workloads.serving import as_served
 from mlp_select.workloads.workload import Sources, Workload
 
 log = logging.getLogger(__name__)
@@ -241,7 +242,8 @@ def _keyed(
     for row in rows:
         keyed[row.operator, row.signature].append((row.call, serving(row.call, offered)))
     copied = {row.call.problem.family for row in rows}
-    for call, own in served_calls(workload, offered):
+    for stated, own in served_calls(workload, offered):
+        call = as_served(stated, Device(plain_architecture(validators.get("GCN_ARCH_NAME", ""))))
         if call.problem.family not in copied and (key := key_of(call, validators)):
             keyed[key].append((call, own))
     return keyed

@@ -5,6 +5,7 @@ What the folder already holds is kept.
 
 import itertools
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from mlp_select.data.formats import vllm
 from mlp_select.data.formats.vllm import (
     DIMENSIONS,
+    DOWN,
     FAMILY,
     PREDICTIONS,
     UNQUANTIZED,
@@ -34,7 +36,8 @@ from mlp_select.problems.constraints import valid_table
 from mlp_select.problems.elements import element_type
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
-from mlp_select.workloads.model_config import expert_shape
+from mlp_select.workloads.model_config import Experts, routed_experts
+from mlp_select.workloads.quantization import Scheme
 
 # The token counts at which vLLM's own tuner, benchmark_moe.py, tunes.
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
@@ -73,6 +76,48 @@ class TunedEntry(NamedTuple):
     is_measured: bool  # They won a timing of this shape and count on this device.
 
 
+class Wanted(NamedTuple):
+    """The files that are asked for: those of one shape and, for a model, of its type."""
+
+    shape: Shape
+    dtype: str | None = None
+    details: tuple[str, ...] = ()
+
+    def has_type_of(self, file: FileName) -> bool:
+        details = tuple(x for x in file.details if x != DOWN)
+        return self.dtype is None or (self.dtype, self.details) == (file.dtype, details)
+
+    def takes(self, file: FileName) -> bool:
+        return self.shape == (file.experts, file.intermediate) and self.has_type_of(file)
+
+
+_LEAST_BLOCK = 32  # vLLM splits a block of scales no finer than this.
+
+
+def _file_of_model(experts: Experts, scheme: Scheme) -> Wanted:
+    """Return the file that vLLM looks for, when its Triton kernel runs these experts."""
+    shape = (experts.number, experts.intermediate)
+    if not scheme.weights:
+        return Wanted(shape, UNQUANTIZED)
+    if scheme.weights in ("int4", "int8") and not scheme.activations:
+        return Wanted(shape, f"{scheme.weights}_w{scheme.weights[-1]}a16")
+    if not scheme.is_fp8 or (scheme.weight_scale == "block" and not scheme.block):
+        raise InputError(
+            f"its experts have {scheme}, for which vLLM reads no tuned file of this kind"
+        )
+    if not scheme.block:
+        return Wanted(shape, "fp8_w8a8")
+    # Where a rank's part ends within a block, vLLM takes smaller blocks.
+    rows, columns = scheme.block
+    if experts.intermediate % rows or (experts.is_split and experts.intermediate % columns):
+        rows = columns = math.gcd(rows, columns, experts.intermediate, experts.hidden)
+        if rows < _LEAST_BLOCK:
+            raise InputError(
+                f"vLLM cannot split its blocks of scales over these ranks; lower {option('tp')}"
+            )
+    return Wanted(shape, "fp8_w8a8", (f"block_shape=[{rows},{columns}]",))
+
+
 def _dimension_of(selector: Selector) -> dict[str, str]:
     """Return the name of the selector's dimension for each role that it has."""
     roles = {_ROLE_OF.get(key(name), ""): name for name in reversed(selector.space.names)}
@@ -97,28 +142,35 @@ def _settings(kernel: Kernel, problem: Problem) -> Entry:
     return {name: named[name] for name in _SPELLING.values() if name in named} | named
 
 
+# vLLM names these GPUs from a table of its own. The keys are PyTorch's names, as `key` spells them.
+_AMD_NAMES = {
+    "instinctmi300xvf": "AMD_Instinct_MI300X",
+    "instinctmi300xhfvf": "AMD_Instinct_MI300X_HF",
+    "instinctmi325xvf": "AMD_Instinct_MI325X",
+    "radeonrx7900xtx": "AMD_Radeon_RX7900XTX",
+    "radeonrx9070xt": "AMD_Radeon_RX9070XT",
+    "radeonaipror9700": "AMD_Radeon_R9700",
+    "radeon890mgraphics": "AMD_Radeon_890M",
+    "radeon8060sgraphics": "AMD_Radeon_8060S",
+}
+_ASK_VLLM = "what vllm.platforms.current_platform.get_device_name() gives"
+
+
 def _device_name(name: str) -> str:
     """Return a GPU's name as vLLM puts it into a file's name. All H200s share their files."""
     name = re.sub(r"[\s/]+", "_", name.strip())
-    if not re.fullmatch(r"[\w().+-]{1,120}", name):
-        raise InputError(f"{quote(name)} is no device name as PyTorch reports one")
+    if not re.fullmatch(r"[\w().+-]{1,120}", name) or name.startswith("gfx"):
+        raise InputError(f"{quote(name)} is no device name; pass {_ASK_VLLM}")
+    name = f"AMD_Instinct_{name}" if re.fullmatch(r"MI\d+[A-Z]?(_[HV]F)*", name) else name
+    name = _AMD_NAMES.get(key(name).removeprefix("amd"), name)
     return "NVIDIA_H200" if "H200" in name.split("_") else name
 
 
 def _timed_device(problem: Problem, stated: object) -> str:
     """Return the name of the GPU that was timed, or "" if only its architecture is known."""
-    if problem.family == FAMILY and not stated:
-        return problem.device.architecture
-    name = str(
-        stated
-        or (
-            problem.device.model
-            if problem.device.architecture.startswith("gfx")
-            else problem.device.architecture
-        )
-    )
-    if re.fullmatch(r"MI\d+[A-Z]?", name := name or problem.device.model):
-        name = f"AMD Instinct {name}"
+    device = problem.device
+    is_named = device.architecture and not device.architecture.startswith("gfx")
+    name = str(stated or (device.architecture if is_named else device.model))
     return _device_name(name) if name and not name.startswith("gfx") else ""
 
 
@@ -142,8 +194,8 @@ def _named_for(file: FileName, device_name: str | None) -> tuple[FileName, bool]
     """Return the name for the device that the user asks for, and whether that one was timed."""
     if device_name is None and not file.device:
         raise InputError(
-            f"the selector does not know its GPU's name; pass {option('device_names')} with what "
-            "torch.cuda.get_device_name() gives"
+            f"the selector does not know its GPU's name; pass {option('device_names')} with "
+            + _ASK_VLLM
         )
     device = file.device if device_name is None else _device_name(device_name)
     is_timed = set(file.device.lower().split("_")) - {""} <= set(device.lower().split("_"))
@@ -174,9 +226,9 @@ def _predicted(selector: Selector, problem: Mapping[str, object], near: Sequence
 
 
 def vllm_entries(
-    selector: Selector, shapes: Sequence[Shape], device_name: str | None
+    selector: Selector, wanted: Sequence[Wanted], device_name: str | None
 ) -> Iterator[TunedEntry]:
-    """Yield the measured winners, and predictions for those of `shapes` that were not measured."""
+    """Yield the entries of the wanted files, or of every measured one if none is wanted."""
     dimension_of, space = _dimension_of(selector), selector.space
     if (packed := unpack_timings(selector.provenance.packed_timings, space)) is None:
         raise InputError(f"its kernels lack vLLM's settings, such as {', '.join(_REQUIRED)}")
@@ -206,12 +258,14 @@ def vllm_entries(
             ran[kind].append((_position(file, tokens), kernels))
             measured.add(file)
             settings = _settings(kernels[0], selector.problem)
-            yield TunedEntry(file, tokens, settings, is_timed)
-    for (kind, known), shape, tokens in itertools.product(ran.items(), shapes, TOKEN_COUNTS):
-        if (file := kind._replace(experts=shape[0], intermediate=shape[1])) not in measured:
+            if not wanted or any(own.takes(file) for own in wanted):
+                yield TunedEntry(file, tokens, settings, is_timed)
+    for (kind, known), own, tokens in itertools.product(ran.items(), wanted, TOKEN_COUNTS):
+        file = kind._replace(experts=own.shape[0], intermediate=own.shape[1])
+        if own.takes(file) and file not in measured:
             distances = np.abs([place for place, _ in known] - _position(file, tokens)).sum(axis=1)
             nearest = np.argsort(distances, kind="stable")[:_NEIGHBOURS]
-            asked = zip(DIMENSIONS, (*shape, tokens), strict=True)
+            asked = zip(DIMENSIONS, (*own.shape, tokens), strict=True)
             problem = context_of[kind] | {dimension_of[role]: value for role, value in asked}
             kernel = _predicted(selector, problem, [x for i in nearest for x in known[i][1]])
             yield TunedEntry(file, tokens, _settings(kernel, selector.problem), False)
@@ -243,7 +297,7 @@ def _shapes(shapes: Shapes) -> list[Shape]:
     return [(int(experts), int(size)) for experts, size in _SHAPE.findall(text)]
 
 
-def _model_shape(workload: PathLike | None, tp: int | None) -> list[Shape]:
+def _files_of_model(workload: PathLike | None, tp: int | None) -> list[Wanted]:
     if workload is None:
         if tp is not None:
             raise InputError(f"{option('tp')} needs a model's config.json as {option('workload')}")
@@ -252,7 +306,28 @@ def _model_shape(workload: PathLike | None, tp: int | None) -> list[Shape]:
         raise InputError(f"for vLLM, {option('workload')} is the path of a model's config.json")
     path = Path(workload, "config.json") if Path(workload).is_dir() else Path(workload)
     with within(path):
-        return [expert_shape(path, 1 if tp is None else tp)]
+        experts = routed_experts(path, 1 if tp is None else tp)
+        return list(dict.fromkeys(_file_of_model(experts, scheme) for scheme in experts.schemes))
+
+
+def _check_entries(by_file: Mapping[str, Sequence[TunedEntry]], of_model: Sequence[Wanted]) -> None:
+    """Refuse to leave out a file that the model needs, or to choose between rival winners."""
+    files = [entries[0].file for entries in by_file.values()]
+    for own in (own for own in of_model if not any(map(own.takes, files))):
+        file = FileName(*own.shape, "...", own.dtype or UNQUANTIZED, own.details)
+        kind = " ".join((file.dtype, *file.details))
+        raise InputError(
+            f"the model's experts are of the type '{kind}', so vLLM looks for {file}. No selector "
+            f"here is of that type; train one with {option('problem_type', kind)}"
+        )
+    for name, entries in by_file.items():
+        winners: dict[int, Entry] = {}
+        for x in (x for x in entries if x.is_measured):
+            if winners.setdefault(x.tokens, x.settings) != x.settings:
+                raise InputError(
+                    f"the selectors have different winners for {name}, as those of two versions "
+                    "of Triton do; export one of them"
+                )
 
 
 def _read(path: Path) -> tuple[TunedFile, set[int]]:
@@ -324,10 +399,15 @@ def export_vllm(
     tp: int | None = None,
     device_names: Sequence[str] | None = None,
 ) -> Written:
-    """Write a file for each measured shape, and for `shapes` and the model in `workload`."""
+    """Write the files of `shapes` and of the model in `workload`, or else each measured one."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: exists and is not a folder")
-    wanted = [*(_shapes(shapes) if shapes is not None else ()), *_model_shape(workload, tp)]
+    of_model = _files_of_model(workload, tp)
+    # Beside a model, a further shape is of the model's type too.
+    listed = itertools.product(
+        of_model or [Wanted((0, 0))], _shapes(shapes) if shapes is not None else ()
+    )
+    wanted = [*(own._replace(shape=shape) for own, shape in listed), *of_model]
     named = [device_names] if isinstance(device_names, str) else device_names or ()
     devices: list[str | None] = [*named] or [None]
     by_file: dict[str, list[TunedEntry]] = defaultdict(list)
@@ -338,4 +418,5 @@ def export_vllm(
                     by_file[str(entry.file)].append(entry)
     for name, entries in by_file.items():  # Another GPU's selector must not dilute measurements.
         by_file[name] = [entry for entry in entries if entry.is_measured] or entries
+    _check_entries(by_file, of_model)
     return _write(folder, by_file, force)

@@ -88,6 +88,7 @@ def read_priors(
         kernel_columns=like.kernel_columns,
         triton_key=like.triton_key,
         pool=like.pool,
+        time_column=like.time_column,
         dims=() if space.is_gemm else space.names,
     )
     tables = [old] if isinstance(old, Benchmarks) else _read(old, options)

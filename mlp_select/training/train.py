@@ -63,6 +63,7 @@ class Trained:
         """Return the result as plain data, for a selector that is saved in `folder`."""
         return {
             "folder": str(folder),
+            **self.measured.benchmarks.roles.to_dict(),
             "kernels": len(self.selector.kernels),
             "macs": self.selector.network.macs,
             "ranges": len(self.selector.ranges.boxes) if self.selector.ranges else 0,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlp_select import __version__
-from mlp_select.data.benchmarks import Benchmarks, with_note
+from mlp_select.data.benchmarks import Benchmarks, Roles, with_note
 from mlp_select.data.notes import Note
 from mlp_select.data.read import Dataset
 from mlp_select.data.sources import Data, ReadOptions
@@ -145,12 +145,14 @@ class TrainedAll:
         results: The status and the scores of each problem type, the largest first.
         notes: What was dropped from the data, or is doubtful.
         simulated: Whether the data was simulated.
+        roles: What each column of the tables was taken for.
     """
 
     folder: Path
     results: tuple[TypeResult, ...]
     notes: tuple[Note, ...]
     simulated: bool = False
+    roles: Roles = field(default_factory=Roles)
 
     @property
     def folders(self) -> list[Path]:
@@ -162,6 +164,7 @@ class TrainedAll:
         return {
             "kind": KIND,
             "simulated": self.simulated,
+            **self.roles.to_dict(),
             "results": list(map(asdict, self.results)),
             "notes": [note._asdict() for note in self.notes],
         }
@@ -354,7 +357,7 @@ def train_all(
         finally:  # After Ctrl-C too, the summary tells what the folder holds.
             ordered = [results[x] for x in problems if x in results]
             listed = (*ordered, *_earlier(folder, ordered))
-            outcome = TrainedAll(folder, listed, tuple(notes), dataset.is_simulated)
+            outcome = TrainedAll(folder, listed, tuple(notes), dataset.is_simulated, dataset.roles)
             if listed:
                 _write_summary(outcome)
     return outcome

@@ -21,7 +21,7 @@ from mlp_select.files.text import PathLike, ending, open_stream, read_lines
 from mlp_select.rocm.bench_output import TUNING_FILE
 from mlp_select.rocm.call import LAYOUT, WORKSPACE, Call
 from mlp_select.rocm.call_log import logged_calls
-from mlp_select.workloads.model_config import model_calls
+from mlp_select.workloads.model_config import model_calls, model_name
 from mlp_select.workloads.torch_trace import trace_calls
 from mlp_select.workloads.workload_file import find_workload_header, written_calls
 
@@ -45,7 +45,7 @@ def _row(calls: Sequence[Call]) -> tuple[Call, tuple[Call, ...]]:
     per_step = {call.layer: call.per_step for call in calls if call.layer}
     variants = tallied(call._replace(layer="") for call in calls)
     # A logged call says more than one that was worked out, however often that is made.
-    usual = max(variants, key=lambda call: (bool(call.arguments), call.number))
+    usual = max(variants, key=lambda x: ("transa" in x.arguments, bool(x.arguments), x.number))
     total = sum(call.number for call in calls)
     merged = usual._replace(number=total, layer="+".join(per_step), per_step=sum(per_step.values()))
     return merged, tuple(variants) if len(variants) > 1 else ()
@@ -115,6 +115,14 @@ def _files(source: PathLike) -> dict[Path, bool]:
     return find_files(path if path.exists() else os.fspath(source).replace(_PROCESS_ID, "*"))
 
 
+def described(source: PathLike) -> str:
+    """Return what a report calls a source: its model if it is a config, or else its name."""
+    path = Path(source).expanduser()
+    config = path / _CONFIG if path.is_dir() else path
+    is_model = is_model_or_trace(config) and _json_kind(_json_start(config)) == "model"
+    return model_name(config) if is_model else os.fspath(source)
+
+
 def text_files(source: PathLike) -> list[Path]:
     """Return a source's files of text, other than traces and configs."""
     files = (x for x in _files(source) if ending(x) not in PARQUET_ENDINGS)
@@ -153,7 +161,7 @@ def _calls(
     if _json_kind(start) == "trace":
         return "trace", trace_calls(source, log)
     if _json_kind(start) or source.name == _CONFIG:
-        return "model", model_calls(source, tp, tokens, log)
+        return "model", iter(model_calls(source, tp, tokens, log))
     if start and ending(source) == ".json" and not _JSON_CALL.search(start):
         raise InputError(
             "this JSON is neither a model's config, which has `architectures`, nor a PyTorch "

@@ -16,9 +16,10 @@ from mlp_select.problems.sizes import INT32_MAX, Size
 from mlp_select.rocm.call import Call
 
 # vLLM captures a graph at each of these batch sizes, and pads a decode step up to the next one.
-DECODE_TOKENS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
-# Larger steps have any count. These spread up to 8,192, vLLM's usual limit for one step.
-PREFILL_TOKENS = (768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+# SGLang captures one at 12 too.
+DECODE_TOKENS = (1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, 513, 16))
+# Larger steps have any count. These spread up to the limit of both servers on an MI300X or later.
+PREFILL_TOKENS = (768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
 MOST_DECODE_TOKENS = DECODE_TOKENS[-1]
 
 # A layer that was called at this many of `DECODE_TOKENS` suggests that graphs were captured.

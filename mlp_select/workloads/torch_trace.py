@@ -6,7 +6,7 @@ The trace is streamed, since it can be gigabytes.
 import codecs
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
@@ -25,6 +25,7 @@ FIRST_OPERAND = {
     "aten::mm": 0,
     "aten::bmm": 0,
     "aten::_scaled_mm": 0,
+    "aten::_scaled_mm_v2": 0,
     "aten::addmm": 1,
     "aten::baddbmm": 1,
 }
@@ -76,9 +77,11 @@ def _scale_mode(scale: Input, length: int) -> str:
     return "1" if count == 1 else "2" if count == length else "3"
 
 
-def _scaled_arguments(inputs: Sequence[Input]) -> dict[str, str]:
+def _scaled_arguments(name: str, inputs: Sequence[Input]) -> dict[str, str]:
     a, b, scale_a, scale_b, bias, _, out = inputs[:7]
-    if scale_b.type in ("", "Scalar"):  # Up to PyTorch 2.4 the scales came last.
+    if name.endswith("_v2"):  # Each scale is a list, and a recipe and a swizzle follow it.
+        a, b, scale_a, _, _, scale_b, _, _, bias, out = inputs[:10]
+    elif scale_b.type in ("", "Scalar"):  # Up to PyTorch 2.4 the scales came last.
         a, b, bias, out, scale_a, scale_b = inputs[:6]
     out_type = bench_spelling(_SCALAR_TYPES.get(out.value) or bias.type or "BFloat16")
     arguments = {"c_type": out_type, "d_type": out_type}
@@ -104,7 +107,7 @@ def operator_call(name: str, inputs: Sequence[Input], *, in_linear: bool) -> Cal
     Without strides the transposes are unknown, unless the operator is `in_linear`, which is to
     say that aten::linear called it.
     """
-    inputs = [*inputs, *[Input()] * 7]
+    inputs = [*inputs, *[Input()] * 10]
     a, b = inputs[FIRST_OPERAND[name] :][:2]
     if len(a.dims) not in (2, 3) or len(b.dims) != len(a.dims) or a.dims[-1] != b.dims[-2]:
         return None
@@ -120,10 +123,10 @@ def operator_call(name: str, inputs: Sequence[Input], *, in_linear: bool) -> Cal
         arguments |= {"a_type": bench_spelling(b.type), "b_type": own, "c_type": own, "d_type": own}
     if len(a.strides) == len(b.strides) == len(a.dims):
         arguments |= _layout_arguments(a, b)
-    elif in_linear or name == "aten::_scaled_mm":
+    elif in_linear or name.startswith("aten::_scaled_mm"):
         arguments |= {"transa": "T", "transb": "N"}
-    if name == "aten::_scaled_mm":
-        arguments |= _scaled_arguments(inputs)
+    if name.startswith("aten::_scaled_mm"):
+        arguments |= _scaled_arguments(name, inputs)
     elif FIRST_OPERAND[name]:
         arguments |= _addend_arguments(name, inputs)
     return Call(call_problem(arguments), call_size(arguments), arguments=arguments)
@@ -131,6 +134,7 @@ def operator_call(name: str, inputs: Sequence[Input], *, in_linear: bool) -> Cal
 
 _LINEAR = "aten::linear"
 _NAMES = (*FIRST_OPERAND, _LINEAR)
+_GRAPH_LAUNCHES = ("cudaGraphLaunch", "hipGraphLaunch", "cuGraphLaunch")
 _CATEGORIES = ("cpu_op", "Operator")  # The second is the name up to PyTorch 1.9.
 # The parser's memory grows with the square of the depth. A real trace nests about six deep.
 _MOST_UNCLOSED_BRACKETS = 2000
@@ -188,6 +192,8 @@ def _events(path: Path) -> Iterator[Any]:
 
 
 def _numbers(value: object) -> tuple[int, ...]:
+    """Return a tensor's shape or strides. For a list of tensors they are those of the first."""
+    value = value[0] if isinstance(value, list) and value and isinstance(value[0], list) else value
     is_shape = isinstance(value, list) and all(type(x) is int for x in value)
     return tuple(value) if is_shape else ()  # type: ignore[arg-type]
 
@@ -206,11 +212,11 @@ def _operator(event: Mapping[str, Any]) -> _Operator:
     return _Operator(event["name"], inputs, start, start + length)
 
 
-def _gemm_operators(path: Path) -> Iterator[tuple[_Operator, bool]]:
+def _gemm_operators(events: Iterable[Any]) -> Iterator[tuple[_Operator, bool]]:
     """Yield each operator that ran a GEMM, and whether aten::linear called it."""
     linear: dict[str, _Operator] = {}  # The last on each thread.
     held: dict[str, tuple[_Operator, bool]] = {}  # The next on its thread may replace it.
-    for event in _events(path):
+    for event in events:
         is_wanted = isinstance(event, dict) and event.get("name") in _NAMES
         if not is_wanted or event.get("cat") not in _CATEGORIES:
             continue
@@ -226,14 +232,28 @@ def _gemm_operators(path: Path) -> Iterator[tuple[_Operator, bool]]:
 
 def trace_calls(path: Path, log: ReadLog) -> Iterator[Call]:
     """Yield a call for each matrix multiplication, in the forward and the backward pass."""
-    found = shapeless = without_transposes = 0
-    for operator, in_linear in _gemm_operators(path):
+    found = shapeless = without_transposes = replays = 0
+
+    def counted() -> Iterator[Any]:
+        nonlocal replays
+        for event in _events(path):
+            replays += isinstance(event, dict) and event.get("name") in _GRAPH_LAUNCHES
+            yield event
+
+    for operator, in_linear in _gemm_operators(counted()):
         if call := _operator_call(operator.name, operator.inputs, in_linear=in_linear):
             found += 1
             without_transposes += not call.problem.transposes
             yield call
         else:
             shapeless += 1
+    hidden = (
+        f"the trace has {replays:,} replays of captured graphs, and shows none of their GEMMs. Add "
+        "the model's config.json, or record with graphs off (--enforce-eager in vLLM)"
+    )
+    if replays and not (found or shapeless):
+        raise InputError(hidden)
+    log.add("replayed_graphs", count=replays, detail=hidden)
     if not found:
         lacking = "shapes" if shapeless else f"operator such as {', '.join(FIRST_OPERAND)}"
         raise InputError(

@@ -20,9 +20,17 @@ from mlp_select.problems.epilogue import serves
 from mlp_select.problems.problem_type import Problem, choose
 from mlp_select.problems.sizes import find_rows, flops
 from mlp_select.rocm.call import Call, computation, logged_workspace
-from mlp_select.workloads.sources import Reading, listed_rows, no_sizes, read_source, rows_of
+from mlp_select.workloads.sources import (
+    Reading,
+    described,
+    listed_rows,
+    no_sizes,
+    read_source,
+    rows_of,
+)
 from mlp_select.workloads.tokens import (
     Tokens,
+    decode_advice,
     decode_note,
     is_decode,
     token_counts,
@@ -143,6 +151,12 @@ def workload_name(sources: Sources) -> str:
     return first_few("the Workload" if isinstance(x, Workload) else source_name(x) for x in listed)
 
 
+def workload_title(sources: Sources) -> str:
+    """Return what a report calls a workload. Unlike `workload_name`, it names a config's model."""
+    paths = (x for x in _listed(sources) if isinstance(x, str | os.PathLike))
+    return first_few(map(described, paths)) or workload_name(sources)
+
+
 def _readings(sources: Sequence[Source], tp: int | None, tokens: Tokens | None) -> list[Reading]:
     """Read every file once, though several sources may name it."""
     counts = None if tokens is None else token_counts(tokens)
@@ -179,6 +193,11 @@ def _workload(merged: Iterable[tuple[Call, tuple[Call, ...]]], notes: Iterable[N
         np.array([row.per_step for row in rows], np.int64),
         variants,
     )
+
+
+def has_replays(notes: Iterable[Note]) -> bool:
+    """Return whether a trace has replayed graphs, whose calls it does not show."""
+    return any(own.kind == "replayed_graphs" for own in notes)
 
 
 def read_workload(
@@ -221,9 +240,9 @@ def read_workload(
     if not calls:
         raise no_sizes(workload_name(sources) or "no source was given", notes)
     if decode_weight is None:
-        notes += decode_note(
-            x for own in readings if own.kind in ("log", "trace") for x in own.calls
-        )
+        # A weight cannot bring back the calls of graphs that a trace has only seen replayed.
+        recorded = [x for x in readings if x.kind in ("log", "trace") and not has_replays(x.notes)]
+        notes += decode_note(call for own in recorded for call in own.calls)
     else:
         calls = weighted_for_decode(calls, decode_weight)
     return _workload(rows_of(_of_type(calls, problem_type, workload_name(sources))), notes)
@@ -278,6 +297,16 @@ def guessed_seconds(sizes: np.ndarray) -> np.ndarray:
 def _shares(workload: Workload) -> np.ndarray:
     seconds = workload.calls * guessed_seconds(workload.sizes)
     return seconds / (seconds.sum() or 1)
+
+
+def with_decode_advice(workload: Workload) -> Workload:
+    """Add the note on weighting decode to a workload that has recorded calls of few tokens."""
+    rows = zip(workload.sizes.tolist(), workload.arguments, strict=True)
+    is_recorded = any("transa" in arguments and is_decode(size) for size, arguments in rows)
+    advice = note("decode_understated", 1, detail=decode_advice())
+    if not is_recorded or advice in workload.notes or has_replays(workload.notes):
+        return workload
+    return replace(workload, notes=(*workload.notes, advice))
 
 
 def heaviest_first(workload: Workload) -> Workload:

@@ -18,7 +18,14 @@ from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike, cell_text, key, plain_path, plain_spaces, text_cell
 from mlp_select.problems.problem_type import Problem
 from mlp_select.problems.sizes import Size
-from mlp_select.rocm.call import Call, call_problem, call_size, computation, labelled_problem
+from mlp_select.rocm.call import (
+    PROBLEM_ARGUMENTS,
+    Call,
+    call_problem,
+    call_size,
+    computation,
+    labelled_problem,
+)
 
 if TYPE_CHECKING:
     from mlp_select.workloads.workload import Workload
@@ -85,7 +92,9 @@ def _arguments(cell: str, problem: Problem, size: Size) -> Mapping[str, str]:
         raise InputError(f"an argument is name=value, found {quote(wrong[0])}")
     arguments = {name.lower(): value for name, _, value in pairs}
     is_same_size = not {*"mnk"} <= arguments.keys() or call_size(arguments) == size
-    return arguments if is_same_size and call_problem(arguments).agrees_with(problem) else {}
+    states_type = not arguments.keys().isdisjoint(PROBLEM_ARGUMENTS)
+    is_same_type = not states_type or call_problem(arguments).agrees_with(problem)
+    return arguments if is_same_size and is_same_type else {}
 
 
 def _call(cells: Mapping[str, str], table: TextTable, line: int) -> Call:

@@ -106,8 +106,10 @@ def test_an_untimed_shape_is_predicted_and_marked(selector, tmp_path):
     assert (predicted[16], predicted[4096]) == (winners(0)[16], winners(0)[4096])
     assert lookup(tmp_path, 8, 1792) == winners(1792)
 
+    assert {x.name for x in tmp_path.glob("*.json")} == {name_of(16, 3584), name_of(8, 1792)}
+
     def sizes():
-        return len(ms.read_benchmarks(tmp_path).sizes) - len(SHAPES) * len(winners(0))
+        return len(ms.read_benchmarks(tmp_path).sizes) - len(winners(0))
 
     assert sizes() == 0  # A prediction never comes back as a measurement,
     write(tmp_path, name_of(16, 3584), predicted | {16: settings(48)})
@@ -133,6 +135,55 @@ def test_the_shape_can_come_from_a_models_config(selector, tmp_path, cli):
     assert "does not divide moe_intermediate_size" in cli(*start, "--tp", 3).err
 
 
+def export_for(selector, folder, quantization=None, tp=1, size=2048):
+    """Return the names of the files that are written for a model with 32 experts."""
+    model = {"num_experts": 32, "moe_intermediate_size": size, "hidden_size": 4096}
+    (folder / "config.json").write_text(json.dumps(model | {"quantization_config": quantization}))
+    ms.export(selector, folder / "out", to="vllm", workload=folder, tp=tp)
+    return {x.name for x in (folder / "out").glob("*.json")}
+
+
+def test_a_models_file_has_the_name_that_its_server_looks_for(shipped, selector, tmp_path):
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    of_blocks = ms.fit(ms.read_benchmarks(shipped, problem_type="fp8_w8a8"), QUICK)
+    for own, quantization, tp, message in (
+        (selector, blocks, 2, r"looks for E=32,N=1024,.*fp8_w8a8,block_shape=\[128,128\]"),
+        (of_blocks, None, 1, "of the type 'unquantized'"),
+        (of_blocks, {"quant_method": "fp8"}, 1, "of the type 'fp8_w8a8',"),
+        (of_blocks, blocks, 32, r"block_shape=\[64,64\]"),  # A rank has half a block.
+        (of_blocks, blocks, 128, "cannot split its blocks"),
+        (selector, {"quant_method": "awq", "bits": 4}, 1, "int4_w4a16"),
+        (selector, {"quant_method": "mxfp4"}, 1, "reads no tuned file"),
+        (selector, {"quant_method": "new"}, 1, "'new' is not known"),
+    ):
+        with pytest.raises(ms.InputError, match=message):
+            export_for(own, tmp_path, quantization, tp)
+    assert not (tmp_path / "out").exists()
+    assert export_for(of_blocks, tmp_path, blocks, 2) == {name_of(32, 1024, MI300X, BLOCKS)}
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ("AMD Instinct MI300X VF", "AMD_Instinct_MI300X"),
+        ("MI325X", "AMD_Instinct_MI325X"),
+        ("AMD Radeon AI PRO R9700", "AMD_Radeon_R9700"),
+        ("NVIDIA H100 80GB HBM3", "NVIDIA_H100_80GB_HBM3"),
+    ],
+)
+def test_a_gpu_is_named_as_vllm_names_it(selector, tmp_path, given, written):
+    ms.export(selector, tmp_path, to="vllm", shapes="4x64", device_names=[given])
+    assert [x.name for x in tmp_path.glob("*.json")] == [name_of(4, 64, written)]
+
+
+def test_the_winners_of_two_versions_are_not_mixed(tmp_path, cli):
+    for version, rows in (("old", 16), ("new", 32)):
+        write(tmp_path / version, name_of(8, 64), {1: settings(rows), 64: settings(64)})
+        ms.save(ms.fit(ms.read_benchmarks(tmp_path / version), QUICK), tmp_path / "s" / version)
+    result = cli("export", tmp_path / "s", "--to", "vllm", "-o", tmp_path / "out")
+    assert (result.code, "different winners" in result.err) == (2, True)
+
+
 def test_another_gpus_winners_are_all_predictions(selector, tmp_path):
     written = ms.export(selector, tmp_path, to="vllm", device_names=["NVIDIA H200 NVL"])
     assert written.predicted.keys() == {name_of(*x, "NVIDIA H200") for x in SHAPES}
@@ -144,10 +195,11 @@ def test_a_users_own_files_stay(selector, tmp_path, caplog):
     for shape in ((8, 1792), (16, 3584), (2, 2)):
         write(tmp_path, name_of(*shape), own)
     before = (tmp_path / name_of(16, 3584)).read_bytes()
-    assert not ms.export(selector, tmp_path, to="vllm", shapes=[(16, 3584)]).predicted
+    shapes = [(16, 3584), (8, 1792)]
+    assert not ms.export(selector, tmp_path, to="vllm", shapes=shapes).predicted
     assert lookup(tmp_path, 8, 1792) == winners(1792) | own
     assert "1 entries in the folder differ" in caplog.text
-    ms.export(selector, tmp_path, to="vllm", shapes=[(16, 3584)], force=True)
+    ms.export(selector, tmp_path, to="vllm", shapes=shapes, force=True)
     assert lookup(tmp_path, 8, 1792) == own | winners(1792)
     assert json.loads((tmp_path / name_of(8, 1792)).read_text())["triton_version"] == "3.4.0"
     assert ((tmp_path / name_of(16, 3584)).read_bytes(), lookup(tmp_path, 2, 2)) == (before, own)

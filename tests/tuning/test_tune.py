@@ -4,6 +4,8 @@ The program runs inside this process and on a fake clock. Only the first test tr
 """
 
 import csv
+import datetime
+import html
 import json
 import math
 import shutil
@@ -19,6 +21,9 @@ import mlp_select as ms
 
 CALLS = Counter(SIZES + SIZES[:1] * 9)
 NOT_STOCK = set(stock.ALL) - {101}  # Solution 101 is the stock pick at these sizes.
+MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "float16"}
+MODEL |= {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+MODEL |= {"num_hidden_layers": 3, "vocab_size": 640}
 
 
 @pytest.fixture
@@ -288,7 +293,10 @@ def test_on_several_gpus_a_size_is_compared_on_one(tune, gpu):
     assert (len(used), len({number for _, number in used}) > 1) == (len(SIZES), True)
 
 
-def test_a_models_config_gives_the_time_saved_for_each_step(tmp_path, cli, monkeypatch):
+@pytest.fixture
+def serving_gpu(tmp_path, monkeypatch):
+    """Return a GPU that has kernels for linear layers, and write the config of a small model."""
+
     def serve_linear_layers(documents):
         operations = documents["top"]["library"]["rows"][0]["library"]["map"]
         linear, plain = (f"Contraction_l_{x}_Bljk_Cijk_Dijk" for x in ("Alik", "Ailk"))
@@ -296,9 +304,38 @@ def test_a_models_config_gives_the_time_saved_for_each_step(tmp_path, cli, monke
 
     gpu = simulated.machine_in(tmp_path, monkeypatch, change=serve_linear_layers)
     simulated.without_training(monkeypatch)
-    model = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "float16"}
-    model |= {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
-    Path("config.json").write_text(json.dumps(model | {"num_hidden_layers": 3, "vocab_size": 640}))
+    Path("config.json").write_text(json.dumps(MODEL))
+    return gpu
+
+
+def test_no_gain_is_counted_where_vllm_runs_its_own_kernels(cli, serving_gpu):
+    start = "tune", "config.json", "--max-timings", 40, "--json"
+    result = cli(*start, "-o", "out", "--tokens", "2,200").json
+    (problem,) = result["problems"]
+    counts = [{x["size"][1] for x in problem[name]} for name in ("sizes", "other_sizes")]
+    assert (counts, [x["tokens"] for x in result["steps"]]) == ([{200}, {2}], [200])
+    again = cli("check", "out", "config.json", "--tokens", "2,200", "--json").json
+    assert [x["tokens"] for x in again["steps"]] == [200]
+    assert [x["tokens"] for x in cli("check", "out", "--json").json["steps"]] == [200]
+    refused = cli(*start, "-o", "other", "--tokens", "1,4")
+    assert (refused.code, "kernels of its own" in refused.err) == (2, True)
+
+
+def test_tune_says_first_if_most_of_the_model_runs_elsewhere(cli, serving_gpu):
+    quantized = MODEL | {"_name_or_path": "<small>", "quantization_config": {"quant_method": "awq"}}
+    Path("config.json").write_text(json.dumps(quantized))
+    start = "tune", "config.json", "-o", "out", "--tp", 2, "--tokens", "8,200", "--max-timings", 20
+    caveat = "Most of this model's work does not go through hipBLASLt."
+    for result in (cli(*start, "--dry-run"), cli(*start)):
+        assert result.out.startswith(caveat)
+    page = html.unescape(raw := Path("out/report.html").read_text()).partition("<body>")[2]
+    assert page.index(caveat) < page.index("<h2>") and "<small>" not in raw
+    for fact in ("<small> (LlamaForCausalLM)", "--tp 2", datetime.date.today().isoformat()):
+        assert fact in page
+
+
+def test_a_models_config_gives_the_time_saved_for_each_step(cli, serving_gpu):
+    gpu = serving_gpu
     options = "--tp", 2, "--tokens", "8,200", "--max-timings", 40, "--json"
     result = cli("tune", "config.json", "-o", "out", *options).json
     layers = {(1536, 1024): 3, (1024, 512): 3, (4096, 1024): 3, (1024, 2048): 3, (320, 1024): 1}

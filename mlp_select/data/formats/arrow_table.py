@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,9 +25,9 @@ from mlp_select.data.formats.csv_text import BLANK, CsvFile, NumberFormat, heade
 from mlp_select.data.formats.reader import NotBenchmarks
 from mlp_select.data.long_table import Coded
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.sources import Frame
+from mlp_select.data.sources import Frame, ReadOptions, names_in
 from mlp_select.errors import InputError, quote
-from mlp_select.files.text import Row, open_table, plain_path
+from mlp_select.files.text import Row, key, open_table, plain_path
 from mlp_select.problems.sizes import INT64_MAX
 
 _FIRST_HASH_TABLE = 1024  # By default pandas makes room for a distinct value in every row.
@@ -96,7 +96,7 @@ class InputTable:
     is_ended: bool = True  # If false, the last row has no line end, and may have been cut.
     written_as: Mapping[str, str] = field(default_factory=dict)  # The names of renamed columns.
 
-    @property
+    @cached_property
     def header(self) -> list[str]:
         return list(self.data.column_names)
 
@@ -168,6 +168,16 @@ class InputTable:
     def head(self, rows: int) -> "InputTable":
         return replace(self, data=self.data[:rows], lines=self.lines[:rows])
 
+    def where(self, mask: np.ndarray) -> "InputTable":
+        """Return the rows in `mask`, of which there must be some."""
+        is_ended = self.is_ended or not mask[-1]
+        return replace(self, data=self.data.filter(mask), lines=self.lines[mask], is_ended=is_ended)
+
+    def with_numbers(self, column: int, values: np.ndarray, blank: np.ndarray) -> "InputTable":
+        """Return the table with other numbers in one column."""
+        array = pa.array(values, mask=blank)
+        return replace(self, data=self.data.set_column(column, self.header[column], array))
+
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())  # Each distinct cell is stored and parsed once.
 _STRINGS = (pa.string(), pa.large_string())
@@ -207,14 +217,19 @@ def _parse_csv(source: Any, types: Sequence[pa.DataType], skip: int = 0, **synta
     )
 
 
-def _as_written(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> InputTable | None:
+def _as_written(csv_file: CsvFile, options: ReadOptions, log: ReadLog) -> InputTable | None:
     """Parse the file as it is. Return None if it has to be tidied first.
 
     Only a cut last row is put up with, so that the large file of a killed run stays quick.
     """
     header_row = next(csv_file.rows())
     header = header_cells(header_row)
-    is_number = [role_of(x) in (Role.MEASUREMENT, Role.ERROR) and x not in dims for x in header]
+    times = set(map(key, options.time_columns(header)))
+    texts = set(map(key, (*options.dimensions, *names_in(options.kernel_columns))))
+    is_number = [
+        key(x) in times or (role_of(x) in (Role.MEASUREMENT, Role.ERROR) and key(x) not in texts)
+        for x in header
+    ]
     # A column of numbers is also what makes pyarrow stop at a repeated header.
     if len(header) < len(header_row.cells) or csv_file.separator == ";" or not any(is_number):
         return None
@@ -255,9 +270,13 @@ def _as_written(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> InputTa
     return replace(table, place_of_header=f"line {csv_file.header_line}", is_ended=is_ended)
 
 
-def _tidied(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[InputTable]:
+def _tidied(csv_file: CsvFile, options: ReadOptions, log: ReadLog) -> Iterator[InputTable]:
     """Rewrite the rows under each header as a regular CSV, and parse that as text."""
-    for table in text_tables(csv_file, partial(needed_fields, dims=dims), log):
+
+    def needed(header: Sequence[str]) -> tuple[int, int]:
+        return needed_fields(header, options.dimensions, options.time_columns(header))
+
+    for table in text_tables(csv_file, needed, log):
         text, lines = io.TextIOWrapper(io.BytesIO(), "utf-8", newline=""), []
         writer = csv.writer(text)
         for row in table.rows:
@@ -272,10 +291,10 @@ def _tidied(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> Iterator[In
         yield InputTable(data, np.array(lines), table.place_of_header, is_ended=row.ended)
 
 
-def csv_tables(csv_file: CsvFile, dims: Sequence[str], log: ReadLog) -> list[InputTable]:
+def csv_tables(csv_file: CsvFile, options: ReadOptions, log: ReadLog) -> list[InputTable]:
     """Return a table for each header in the file."""
-    regular = _as_written(csv_file, dims, log)
-    tables = [regular] if regular else _tidied(csv_file, dims, log)
+    regular = _as_written(csv_file, options, log)
+    tables = [regular] if regular else _tidied(csv_file, options, log)
     return [replace(x, line_word="line", number_format=csv_file.numbers) for x in tables]
 
 

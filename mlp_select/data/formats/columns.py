@@ -1,8 +1,8 @@
 """What each column of a table is for, and the problem type that a row's cells state.
 
-A column's name gives its `Role`, and docs/inputs.md lists the names. A `Tool` first translates the
-table of another program into those names. This module imports neither pandas nor pyarrow, since
-`select` uses it.
+A column's name suggests its `Role`, and `roles.py` tests that against the cells. A `Tool` first
+translates the table of another program into the names that docs/inputs.md lists. This module
+imports neither pandas nor pyarrow, since `select` uses it.
 """
 
 import re
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from mlp_select.data.formats.csv_text import is_blank, is_tensile_header
 from mlp_select.data.formats.units import is_main_measurement, is_measurement, words_of
-from mlp_select.data.merge import PRECISION_KEYS
+from mlp_select.data.rivals import PRECISION_KEYS
 from mlp_select.data.sources import ReadOptions, names_in, names_option
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.files.text import key, whole
@@ -42,6 +42,8 @@ class Role(Enum):
     IGNORED = auto()  # It follows from the other columns, as a bandwidth does.
     UNKNOWN = auto()
 
+
+KERNEL_ROLES = (Role.NAME, Role.INDEX, Role.SETTING)
 
 SIZE_KEYS = (
     ("m", "sizem"),
@@ -158,14 +160,17 @@ def has_sizes(keys: Sequence[str]) -> bool:
     return m and n and k
 
 
-def needed_fields(header: Sequence[str], dims: Sequence[str] = ()) -> tuple[int, int]:
+def needed_fields(
+    header: Sequence[str], dims: Sequence[str] = (), times: Sequence[str] = ()
+) -> tuple[int, int]:
     """Count the fields up to the problem and the kernel, and up to the measurement too."""
     keys = list(map(key, header))
     m, n, _, k = SIZE_KEYS
     name = next((name for name in NAME_KEYS if name in keys), None)
     wanted = {name, *(map(key, dims) if dims else (*m, *n, *k, "sizei", "sizej", "sizel"))}
     named = 1 + max((i for i, own in enumerate(keys) if own in wanted), default=0)
-    return named, max(named, *(1 + i for i, x in enumerate(header) if is_main_measurement(x)), 0)
+    is_time = (lambda x: key(x) in map(key, times)) if times else is_main_measurement
+    return named, max(named, *(1 + i for i, name in enumerate(header) if is_time(name)), 0)
 
 
 _LISTED_COLUMNS = 40  # A message lists no more columns than this.
@@ -178,6 +183,7 @@ class Layout:
     roles: tuple[Role, ...]
     size: tuple[int | None, ...]  # A GEMM's batch may have no column.
     dims: tuple[str, ...] = ()  # These are the names of the dimensions, unless they are a GEMM's.
+    stated: frozenset[int] = frozenset()  # The user says that these columns tell kernels apart.
 
     def of(self, *roles: Role) -> list[int]:
         """Return the columns that have one of these roles."""
@@ -185,9 +191,13 @@ class Layout:
 
     def with_role(self, columns: Sequence[int], role: Role) -> "Layout":
         """Return the layout in which these columns have another role."""
-        return replace(
-            self, roles=tuple(role if i in columns else x for i, x in enumerate(self.roles))
-        )
+        own = set(columns)
+        return replace(self, roles=tuple(role if i in own else x for i, x in enumerate(self.roles)))
+
+    def with_times(self, columns: Sequence[int]) -> "Layout":
+        """Return the layout in which these columns, and no others, are the measurements."""
+        others = self.with_role(self.of(Role.MEASUREMENT), Role.IGNORED)
+        return others.with_role(columns, Role.MEASUREMENT)
 
 
 def named_column(header: Sequence[str], name: str) -> int:
@@ -204,7 +214,7 @@ def _flagged_columns(header: Sequence[str], flag: str, names: Sequence[str]) -> 
         columns = [named_column(header, name) for name in names]
     except InputError as error:
         raise InputError(f"{option(flag)}: {error}") from None
-    if flag == "dims" and len(set(columns)) < len(columns):
+    if flag != "kernel_columns" and len(set(columns)) < len(columns):
         raise InputError(f"{option(flag)}: a column is named twice")
     return columns
 
@@ -243,7 +253,7 @@ def layout_of(
     for i, role in enumerate(roles):
         if i in size:
             roles[i] = Role.SIZE
-        elif options.pools(header[i]) and role is not Role.MEASUREMENT:
+        elif options.pools(header[i]):
             roles[i] = Role.IGNORED
         elif role is Role.SIZE:
             roles[i] = Role.UNKNOWN
@@ -251,12 +261,17 @@ def layout_of(
             roles[i] = role if is_main_measurement(header[i]) else Role.UNKNOWN  # A dilation rate.
         elif role is Role.UNKNOWN and holds_types(i):
             roles[i] = Role.PROBLEM
-    for i in _flagged_columns(header, "kernel_columns", names_in(options.kernel_columns)):
-        if roles[i] is Role.SIZE:
-            raise InputError(f"{option('kernel_columns')}: {quote(header[i])} is part of the size")
-        if roles[i] not in (Role.NAME, Role.INDEX):
-            roles[i] = Role.SETTING
-    return Layout(tuple(roles), tuple(size), dims)
+    kernels = _flagged_columns(header, "kernel_columns", names_in(options.kernel_columns))
+    times = _flagged_columns(header, "time_column", options.time_columns(header))
+    for flag, columns in (("kernel_columns", kernels), ("time_column", times)):
+        if taken := [header[i] for i in columns if roles[i] is Role.SIZE]:
+            raise InputError(f"{option(flag)}: {quote(taken[0])} is part of the size")
+    if both := [header[i] for i in times if i in kernels or options.pools(header[i])]:
+        raise InputError(f"{option('time_column')}: {quote(both[0])} is given another role too")
+    for i in (i for i in kernels if roles[i] not in (Role.NAME, Role.INDEX)):
+        roles[i] = Role.SETTING
+    layout = Layout(tuple(roles), tuple(size), dims, frozenset(kernels))
+    return layout.with_times(times) if times else layout
 
 
 _OPERAND_ARGUMENTS = {"transa", "transb", "a_type", "b_type", "c_type", "d_type", "precision"}
@@ -369,6 +384,7 @@ class Tool(NamedTuple):
     rewritten: Collection[str] = ()  # `rewrite` makes new cells of those in these columns.
     rewrite: Callable[[dict[str, str]], dict[str, str]] = dict
     is_swapped: bool = False  # Its M and N are exchanged.
+    naming: Collection[str] = ()  # These rewritten columns are about the kernel, not the problem.
 
     def kept(self, header: Sequence[str]) -> dict[int, str]:
         """Return the new name of each column that is neither dropped nor rewritten."""
@@ -419,6 +435,7 @@ _CUTLASS = Tool(
     ),
     rewritten=(*"abcd", "gemmkind", "operationkind", "operation", *_CLUSTER_KEYS),
     rewrite=_cutlass_cells,
+    naming=("operation", *_CLUSTER_KEYS),
 )
 _AITER_TIMES = {"us": "us", "soltimes": "us", "soltimems": "ms"}
 
@@ -461,6 +478,7 @@ def tool_of(header: Sequence[str]) -> Tool:
             rewritten=("scaleab", "bpreshuffle", *kernel),
             rewrite=_aiter_cells,
             is_swapped=True,
+            naming=kernel,
         )
     return aiter if {"kernelid", "splitk", "us"} <= set(keys) else Tool()
 

@@ -6,6 +6,7 @@ a large table that needs no tidying is then parsed by pyarrow, which is faster.
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be 1234 or
 # errors. One such as `window`, with "none", 128 and 256, is a category.
 _NUMBERS_FOR_EACH_WORD = 5
 _LOST_NUMBER = re.compile(r"#[\w/]+[!?]|#?n/?a|null|-", re.IGNORECASE)  # It is no such word.
+_ROWS_FOR_A_MARK = 10_000  # A second decimal mark is looked for in this many rows.
 _SPACES = re.compile(r"(?<=\d)[ '\u00a0\u202f](?=\d{3})")
 
 
@@ -58,15 +60,27 @@ class NumberFormat:
     rows: Callable[[], Iterable[Row]] = tuple  # They are read only if a cell leaves a doubt.
 
     @cached_property
-    def _decimal_mark(self) -> str | None:
-        """The mark of the first number in the file that can be read in only one way."""
-        for row in self.rows():
-            for cell in map(str.strip, row.cells):
-                if ("." in cell or "," in cell) and not _EITHER_MARK.fullmatch(cell):
-                    marks = [x for x, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(cell)]
-                    if len(marks) == 1 and len(cell) > 1:
-                        return marks[0]
-        return None
+    def _marks(self) -> tuple[list[str], bool]:
+        """The decimal marks of the numbers that can be read in only one way, in order.
+
+        With them comes whether the first of them also settles a number such as 1,234. If the file
+        has both marks, only the columns with such numbers count, since others may not be used.
+        """
+        by_column: dict[int, dict[str, None]] = defaultdict(dict)
+        marks: dict[str, None] = {}
+        doubtful = set()
+        for count, row in enumerate(self.rows()):
+            if marks and count > _ROWS_FOR_A_MARK:
+                break
+            for i, cell in enumerate(map(str.strip, row.cells)):
+                if _EITHER_MARK.fullmatch(cell):
+                    doubtful.add(i)
+                elif ("." in cell or "," in cell) and len(cell) > 1:
+                    fitting = [x for x, pattern in _WRITTEN_WITH.items() if pattern.fullmatch(cell)]
+                    if len(fitting) == 1:
+                        marks[fitting[0]] = by_column[i][fitting[0]] = None
+        own = {mark for i in doubtful for mark in by_column[i]}
+        return (list(own), True) if len(own) == 1 else (list(marks), len(marks) == 1)
 
     def _plain(self, cell: str) -> str:
         """Return a number's text with a decimal point and no grouping."""
@@ -74,11 +88,13 @@ class NumberFormat:
         if "," not in text and ("." not in text or self.separator == ","):
             return text
         usual = "," if self.separator == ";" else "."
-        mark = self._decimal_mark or usual
-        if not self._decimal_mark and usual not in text and _EITHER_MARK.fullmatch(text):
+        marks, is_settled = self._marks
+        mark = marks[0] if marks else usual
+        if not is_settled and (marks or usual not in text) and _EITHER_MARK.fullmatch(text):
+            advice = "with one decimal mark" if marks else "without thousands separators"
             raise InputError(
                 f"{quote(cell)} could have a decimal mark or a thousands separator; "
-                "save the file without thousands separators"
+                f"save the file {advice}"
             )
         if _WRITTEN_WITH[mark].fullmatch(text):
             return text.replace("," if mark == "." else ".", "").replace(",", ".")
@@ -123,7 +139,7 @@ class NumberFormat:
         if (text := cell.strip()).isdigit():
             return whole(text)
         is_grouped = "," in text if self.separator == "," else not text.endswith("000")
-        if is_grouped and _EITHER_MARK.fullmatch(text) and not self._decimal_mark:
+        if is_grouped and _EITHER_MARK.fullmatch(text) and not self._marks[1]:
             return whole(re.sub("[.,]", "", text))
         return whole(self._plain(cell))
 

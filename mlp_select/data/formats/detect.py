@@ -105,7 +105,7 @@ def read_csv(probe: Probe, log: ReadLog) -> Contents:
             layout_of(header_cells(next(csv_file.rows())), probe.options, lambda _: False)
     from mlp_select.data.formats.arrow_table import csv_tables
 
-    tables = csv_tables(csv_file, probe.options.dimensions, log)
+    tables = csv_tables(csv_file, probe.options, log)
     return _read_tables(tables, "CSV", probe.options, log)
 
 
@@ -218,6 +218,15 @@ FORMATS = (
         lambda x, log: read_frame(x.path, x.options, log),
     ),
     Format("vLLM tuned file", lambda x: vllm.is_vllm_file(x.path), _log_reader(vllm.vllm_winners)),
+    Format(
+        "vLLM tuned file",
+        lambda probe: vllm.is_block_gemm_file(probe.path),
+        Refusal(
+            "one of vLLM's files for its block-scaled GEMM. Of vLLM's tuned files, only those of "
+            "the experts are read, whose names start with E=",
+            UnusableBenchmarks,
+        ),
+    ),
     Format("Triton cache", triton.is_cache, triton.read_cache),
     Format(
         "JSON",
@@ -329,7 +338,9 @@ def read_files(paths: Paths, options: ReadOptions) -> list[Contents]:
         contents = _with_dimensions(read(log), options.dimensions)
         contents = _with_shared_solutions(contents._replace(format=contents.format or name), seen)
         path = own[0] if len(own) == 1 else own[0].parent
-        files.append(contents._replace(path=path, notes=log.notes(str(path)), digests=digests))
+        tables = [replace(raw, path=path) for raw in contents.tables]
+        notes = log.notes(str(path))
+        files.append(contents._replace(tables=tables, path=path, notes=notes, digests=digests))
 
     try:
         for path in (path for path in named if path not in siblings):

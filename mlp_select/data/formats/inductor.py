@@ -25,8 +25,8 @@ from mlp_select.data.formats.reader import (
     refused_as,
     tables_of_cells,
 )
-from mlp_select.data.merge import reduced_precision
 from mlp_select.data.notes import ReadLog
+from mlp_select.data.rivals import reduced_precision
 from mlp_select.errors import InputError, first_few
 from mlp_select.files.text import read_lines, without_colours
 from mlp_select.problems import epilogue

@@ -7,7 +7,7 @@ wide one has a row for each problem, and a column for each kernel's time.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,23 +16,21 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Kind, check_extent
-from mlp_select.data.formats.arrow_table import InputTable, is_numeric
+from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Kind, Roles, check_extent
+from mlp_select.data.formats.arrow_table import InputTable
 from mlp_select.data.formats.columns import (
     FAIL_KEYS,
+    KERNEL_ROLES,
     NAME_KEYS,
     Layout,
     Role,
     Tool,
-    layout_of,
     role_of,
     stated_problem,
-    states_type,
     tool_of,
 )
 from mlp_select.data.formats.csv_text import NumberFormat, is_blank
 from mlp_select.data.formats.reader import (
-    OnlyCalls,
     UnusableBenchmarks,
     kernel_name,
     looks_cut,
@@ -40,22 +38,21 @@ from mlp_select.data.formats.reader import (
     refused_as,
     usable,
 )
+from mlp_select.data.formats.roles import Reading, reading_of, role_words, tensile_reading
+from mlp_select.data.formats.times import naming_columns
 from mlp_select.data.formats.units import (
     as_speed,
-    ask_for_unit,
+    in_unit,
     is_main_measurement,
-    is_measurement,
-    is_no_time,
     is_rate,
-    measurement_among,
-    names_only_a_measurement,
     stated_unit,
+    unit_named,
     words_of,
 )
 from mlp_select.data.long_table import UNNAMED, Coded, Entries, LongTable
 from mlp_select.data.notes import ReadLog
-from mlp_select.data.sources import ReadOptions
-from mlp_select.errors import InputError, first_few, option, quote, within
+from mlp_select.data.sources import ReadOptions, names_in
+from mlp_select.errors import InputError, first_few, quote, within
 from mlp_select.files.text import key, plain_spaces
 from mlp_select.problems import epilogue
 from mlp_select.problems.epilogue import OFF, ON
@@ -106,40 +103,6 @@ def sizes_of(table: InputTable, layout: Layout, log: ReadLog) -> Sizes:
             sizes[i] = (1, 1, 1, 1)
     codes, sizes = Coded(codes, sizes).merged()  # 64 and 64.0 are one size.
     return Sizes(Coded(codes, np.array(sizes, np.int64)), space, is_usable, tuple(rows.header))
-
-
-_NO_SETTING = re.compile("remarks?|notes?|comments?|description|layer|rank")
-_PROBLEMS_TO_JUDGE_BY = 10  # With fewer problems, a real setting's value may well occur only once.
-
-
-def _is_setting(table: InputTable, column: int, problems: np.ndarray) -> bool:
-    """Return whether most of a column's values recur at several problems, as a setting's do.
-
-    Those of a layer's name or of a further measurement do not.
-    """
-    codes, values = table.distinct([column])
-    some_problem = np.empty(len(values), problems.dtype)
-    some_problem[codes] = problems
-    recurring = np.count_nonzero(np.bincount(codes[some_problem[codes] != problems]))
-    return bool(problems.max() < _PROBLEMS_TO_JUDGE_BY or 2 * recurring >= len(values))
-
-
-def with_remaining_columns(table: InputTable, layout: Layout) -> Layout:
-    """Make settings of the columns that have no other role, as named dimensions call for.
-
-    A column such as `batch` is more likely a dimension that was left out, so it stays unknown.
-    """
-    named = ((i, table.header[i]) for i in layout.of(Role.UNKNOWN))
-    remaining = [
-        i for i, x in named if role_of(x) is not Role.SIZE and not _NO_SETTING.fullmatch(key(x))
-    ]
-    if not remaining:
-        return layout
-    problems = table.distinct(layout.of(Role.SIZE))[0]
-    settings = [i for i in remaining if _is_setting(table, i, problems)]
-    if not settings and not layout.of(Role.NAME, Role.INDEX, Role.SETTING):
-        settings = remaining
-    return layout.with_role(settings, Role.SETTING)
 
 
 def _setting(cell: str, numbers: NumberFormat) -> Setting:
@@ -362,80 +325,19 @@ def long_tables(
     )
 
 
-# A column of whole numbers beside times with decimals is checked. With this many rows, real times
-# rise and fall with the others. With fewer, only a number this many times as large gives it away.
-_ROWS_TO_JUDGE_BY = 8
-_LEAST_CORRELATION = 0.5
-_FAR_LARGER = 10
+def _with_row_settings(table: InputTable, layout: Layout, kernels: Coded) -> Coded:
+    """Add what each row says about its kernels to the kernel of each cell."""
 
+    def settings(cells: dict[int, str]) -> dict[str, Setting]:
+        given = {table.header[i]: cell for i, cell in cells.items() if not is_blank(cell)}
+        return {name: _setting(cell, table.number_format) for name, cell in given.items()}
 
-def _has_numbers(table: InputTable, i: int) -> bool:
-    if is_numeric(array := table.data.column(i)):
-        return bool(array.null_count < len(array))
-    return any(map(table.number_format.is_number, table.parsed(i).values))
-
-
-def numeric_columns(table: InputTable, layout: Layout) -> list[int]:
-    """Return the columns of numbers that may be times, for all that their names tell."""
-    header = table.header
-    candidates = (i for i in layout.of(Role.UNKNOWN, Role.MEASUREMENT) if not is_no_time(header[i]))
-    return [i for i in candidates if _has_numbers(table, i)]
-
-
-def time_columns(table: InputTable, layout: Layout, unit: str | None) -> list[int]:
-    """Return the numeric columns, without those whose whole numbers look like indices or counts."""
-    columns = numeric_columns(table, layout)
-    numbers = pd.DataFrame({i: table.numbers(i)[0] for i in columns})
-    numbers = numbers.where((numbers > 0) & (numbers < np.inf))
-    share_with_decimals = (numbers % 1 > 0).sum() / numbers.count()
-    typical = numbers.loc[:, share_with_decimals > 0.5].median(axis=1)
-    header = table.header
-    paired = kernel_columns(header, columns)
-    named = {*layout.of(Role.MEASUREMENT), *paired}
-    words = {"vs", "over", *(word for i in named for word in words_of(header[i]))}
-
-    def is_time(i: int) -> bool:
-        own = words_of(header[i])
-        if i not in named and len(own) > 1 and words.issuperset(own):  # It is like `old/new`.
-            return False
-        if i in named or share_with_decimals[i] != 0:
-            return True
-        if len(named) > 1:
-            return False
-        both = np.log(pd.concat([numbers[i], typical], axis=1).dropna().astype(float))
-        if len(both) >= _ROWS_TO_JUDGE_BY and both.iloc[:, 1].std() > np.log(2):
-            return bool(both.corr().iloc[0, 1] >= _LEAST_CORRELATION)
-        return is_rate(unit) or not numbers[i].min() > _FAR_LARGER * typical.max()
-
-    return list(filter(is_time, columns))
-
-
-def units_of(names: Sequence[str], unit: str | None) -> list[str]:
-    """Return each column's unit. The names count only if all state one, as `s` may be chance."""
-    stated = [x for x in map(stated_unit, names) if x]
-    if len(stated) == len(names) and (unit is None or unit in stated):
-        return stated
-    if unit is None:
-        raise InputError(
-            f"the columns {first_few(map(quote, names))} seem to be kernels, but have no unit; "
-            f"{ask_for_unit()}"
-        )
-    if len(stated) == len(names):
-        raise InputError(f"{option('unit')} {unit} does not fit the column {quote(names[0])}")
-    return [unit] * len(names)
-
-
-def kernel_columns(header: Sequence[str], columns: Sequence[int]) -> dict[int, int]:
-    """Return the column that says whose time each is, as `tuned_solution_idx` does `tuned_us`'s."""
-    others = {key(header[i]): i for i in set(range(len(header))) - set(columns)}
-    nouns, ends = ("solution", "sol", "kernel", "algo", ""), ("idx", "index", "name", "id", "")
-    found = {}
-    for i in columns:
-        own = "".join(word for word in words_of(header[i]) if not is_measurement(word))
-        names = (own + noun + end for noun in nouns for end in ends if own and noun + end)
-        if name := next((name for name in names if name in others), None):
-            found[i] = others[name]
-    return found
+    rows, described = table.described(layout.of(*KERNEL_ROLES), settings)
+    pairs = kernels.codes.astype(np.int64) * len(described) + np.resize(rows, len(kernels.codes))
+    codes, distinct = pd.factorize(pairs)
+    parts = (divmod(pair, len(described)) for pair in distinct.tolist())
+    values = [replace(kernels.values[i], settings=described[row]) for i, row in parts]
+    return Coded(codes, values).merged()
 
 
 def _cell_kernels(
@@ -461,9 +363,10 @@ def _cell_kernels(
 
 
 def read_wide(
-    table: InputTable, layout: Layout, columns: Sequence[int], units: Sequence[str], log: ReadLog
+    table: InputTable, layout: Layout, units: Sequence[str], log: ReadLog
 ) -> list[LongTable]:
-    """Return an entry for each cell of `columns` that holds a time, row after row."""
+    """Return an entry for each cell that holds a time, row after row."""
+    columns = layout.of(Role.MEASUREMENT)
     check_extent(len(table), len(columns))
     sizes = sizes_of(table, layout, log)
     speed, last = np.empty((len(table), len(columns)), np.float32), np.empty(len(columns))
@@ -474,8 +377,10 @@ def read_wide(
         last[place] = values[-1]
     if not table.is_ended and is_last_cut(table, columns[-1], last[-1], last[:-1], log):
         speed[-1, -1] = np.nan
-    named_by = kernel_columns(table.header, columns)
+    named_by = naming_columns(table.header, columns)
     kernels = _cell_kernels(table, columns, named_by, log)
+    if layout.of(*KERNEL_ROLES):
+        kernels = _with_row_settings(table, layout, kernels)
     others = layout.of(Role.UNKNOWN, Role.POOLED, Role.COUNT, Role.VERDICT, Role.ERROR)
     unknown = unknown_columns(
         table, layout, list(set(others) - {*columns, *named_by.values()}), log
@@ -493,8 +398,6 @@ def read_wide(
 
 # A tuner's result file has one row for at least this share of its sizes. It may tune a few twice.
 _SHARE_WITH_ONE_ROW = 0.9
-_KERNEL_ROLES = (Role.NAME, Role.INDEX, Role.SETTING)
-_TIMESTAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}|\d\d?:\d\d:\d\d")
 
 
 def _translated(table: InputTable, tool: Tool) -> InputTable:
@@ -511,8 +414,7 @@ def _translated(table: InputTable, tool: Tool) -> InputTable:
     table = replace(table, data=data, written_as={new: header[i] for i, new in kept.items()})
     if tool.name == "aiter" and "us" in table.header:  # aiter marks a failure with infinity.
         values, blank = table.numbers(i := table.header.index("us"))
-        times = pa.array(np.where(np.isposinf(values), -1.0, values), mask=blank)
-        table = replace(table, data=data.set_column(i, "us", times))
+        table = table.with_numbers(i, np.where(np.isposinf(values), -1.0, values), blank)
     return table
 
 
@@ -532,65 +434,11 @@ def _are_winners(entries: Entries) -> bool:
     return bool((np.unique(pairs, return_counts=True)[1] == 1).mean() >= _SHARE_WITH_ONE_ROW)
 
 
-def _layout(table: InputTable, options: ReadOptions) -> Layout:
-    """Find the columns' roles by their names, and by their cells where the names tell nothing."""
-    header, first = table.header, next(table.head(1).rows()).cells
-
-    def holds_types(i: int) -> bool:
-        is_type = partial(states_type, header[i])
-        return is_type(first[i]) and all(map(is_type, filter(None, table.parsed(i).values)))
-
-    layout = layout_of(header, options, holds_types)
-    timestamps = [i for i in layout.of(Role.UNKNOWN) if _TIMESTAMP.match(first[i])]
-    layout = layout.with_role(timestamps, Role.POOLED)
-    timed = layout.of(Role.MEASUREMENT)
-    times = [header[i] for i in timed]
-    is_paired = len(kernel_columns(header, timed)) == len(timed) > 0
-    has_one_time = any(map(names_only_a_measurement, times)) and not is_paired
-    is_long = has_one_time or (len(times) == 1 and not options.unit) or layout.of(*_KERNEL_ROLES)
-    layout = with_remaining_columns(table, layout) if layout.dims and is_long else layout
-    if has_one_time and not layout.of(*_KERNEL_ROLES):
-        raise InputError(
-            "no column names the kernel; call one `kernel`, or name those that tell kernels apart "
-            f"in {option('kernel_columns')}"
-        )
-    return layout
-
-
 @contextmanager
 def _about_header(table: InputTable) -> Iterator[None]:
     """Make an error in the block mean that the table, by its header, is not one for us."""
     with within(table.place_of_header), refused_as(UnusableBenchmarks):
         yield
-
-
-def _wide_tables(
-    table: InputTable, layout: Layout, columns: list[int], unit: str | None, log: ReadLog
-) -> list[LongTable]:
-    is_timed = unit or kernel_columns(table.header, columns)
-    if len(columns) < (1 if unit else 2) or (layout.of(Role.COUNT) and not is_timed):
-        raise OnlyCalls
-    with _about_header(table):
-        units = units_of([table.header[i] for i in columns], unit)
-        if layout.dims and len(set(map(is_rate, units))) > 1:
-            raise InputError("with named dimensions, times cannot be compared with rates")
-    return read_wide(table, layout, columns, units, log)
-
-
-def _measurement(table: InputTable, layout: Layout, unit: str | None) -> tuple[int, str]:
-    """Return the measurement of a long table, and its unit."""
-    names = {i: table.header[i] for i in layout.of(Role.MEASUREMENT)}
-    if layout.dims:  # Such problems have no known work, so only a time compares with other tables.
-        main = {i: stated_unit(name) for i, name in names.items() if is_main_measurement(name)}
-        with suppress(InputError):
-            return measurement_among({i: names[i] for i in main if not is_rate(main[i])}, unit)
-    try:
-        return measurement_among(names, unit)
-    except InputError as error:
-        if len(names) == 1:
-            raise
-        naming = first_few(quote(table.header[i]) for i in layout.of(*_KERNEL_ROLES))
-        raise InputError(f"{error}. If each column of times is a kernel, remove {naming}") from None
 
 
 def _is_winners(table: InputTable, options: ReadOptions) -> bool:
@@ -599,43 +447,127 @@ def _is_winners(table: InputTable, options: ReadOptions) -> bool:
     return "winner" in map(key, table.header) and not roles & {Role.MEASUREMENT, Role.NAME}
 
 
-def read_table(
-    table: InputTable, options: ReadOptions, log: ReadLog
-) -> tuple[str, list[LongTable]]:
-    """Return what kind of table this is, in a word or two, and its measurements."""
-    with _about_header(table):
-        tool = tool_of(table.header)
+def _unit_column(table: InputTable, options: ReadOptions) -> int | None:
+    """Return the column that gives each row's unit, if no column's name gives one."""
+    stated = set(map(key, (*options.dimensions, *names_in(options.kernel_columns))))
+    header = table.header
+    if any(is_main_measurement(name) and stated_unit(name) for name in header):
+        return None
+    named = (
+        i for i, x in enumerate(header) if re.search("units?$", key(x)) and key(x) not in stated
+    )
+    return next((i for i in named if any(map(unit_named, table.parsed(i).values))), None)
+
+
+def _with_row_units(table: InputTable, column: int, log: ReadLog) -> tuple[InputTable, Coded]:
+    """Take the column of units out of a table, and the rows of such as megabytes with it."""
+    codes, cells = table.parsed(column)
+    units = list(map(unit_named, cells))
+    if len({is_rate(unit) for unit in units if unit}) > 1:
+        raise InputError(f"the column {quote(table.header[column])} has both times and rates")
+    others = [cell for cell, unit in zip(cells, units, strict=True) if not (unit or is_blank(cell))]
+    kept = ~np.isin(cells, others)[codes]
+    log.add("other_unit", table.line(~kept), np.count_nonzero(~kept), first_few(map(quote, others)))
+    table = replace(table, data=table.data.remove_column(column)).where(kept)
+    usual = next(filter(None, units))
+    return table, Coded(codes, [unit or usual for unit in units]).take(
+        np.flatnonzero(kept)
+    ).merged()
+
+
+def _in_one_unit(table: InputTable, columns: Sequence[int], units: Coded) -> InputTable:
+    """Convert the times of rows that have several units to the first of those."""
+    for i in columns if len(units.values) > 1 else ():
+        values, blank = table.numbers(i)
+        converted = [in_unit(values, own, units.values[0]) for own in units.values]
+        table = table.with_numbers(i, np.choose(units.codes, converted), blank)
+    return table
+
+
+def _tool_for(table: InputTable, options: ReadOptions) -> tuple[Tool, ReadOptions]:
+    """Return the tool that wrote a table, and the options in the names of its translation."""
+    tool = tool_of(table.header)
     if options.dimensions and (tool.is_swapped or tool.name == "Tensile"):
         tool = Tool()  # The dimensions are the columns as the user sees them.
-    log.add("swapped", count=len(table) * tool.is_swapped)
-    per = Problem(unit="per-CU" if "gflopspercu" in map(key, table.header) else "")
-    table = _translated(table, tool)
-    if is_winners := _is_winners(table, options):
-        names = ["kernel" if key(name) == "winner" else name for name in table.header]
-        data = table.data.rename_columns(names).append_column("gflops", [np.ones(len(table))])
-        table = replace(table, data=data)
-    with _about_header(table):
-        layout = _layout(table, options)
-    if tool.name == "Tensile":
-        tables = _wide_tables(table, layout, numeric_columns(table, layout), "gflops", log)
-        return "wide", [replace(raw, problem=per | raw.problem) for raw in tables]
-    if not layout.of(*_KERNEL_ROLES):
-        columns = time_columns(table, layout, options.unit)
-        return "wide", _wide_tables(table, layout, columns, options.unit, log)
-    is_untimed = not (layout.dims or layout.of(Role.MEASUREMENT))
-    if is_untimed and (layout.of(Role.COUNT) or not numeric_columns(table, layout)):
-        raise OnlyCalls
-    with _about_header(table):
-        column, unit = _measurement(
-            table, layout, None if tool.name or is_winners else options.unit
-        )
+    times = options.time_columns(table.header)
+    stated = set(map(key, (*times, *options.dimensions, *names_in(options.kernel_columns))))
+    tool = tool._replace(dropped=set(tool.dropped) - stated)
+    # A tool's own time has a known unit, so a stated one is for the other files of a folder.
+    unit = options.unit if times or not tool.name else None
+    return tool, replace(
+        options, unit=unit, time_column=[tool.renamed.get(key(x), x) for x in times]
+    )
+
+
+def _read_long(
+    table: InputTable, reading: Reading, tool: Tool, kind: Kind, log: ReadLog
+) -> list[LongTable]:
+    layout, (unit,), _ = reading
     sizes = sizes_of(table, layout, log)
-    entries, kept = read_long(table, layout, sizes, column, unit, log)
+    entries, kept = read_long(table, layout, sizes, layout.of(Role.MEASUREMENT)[0], unit, log)
     if tool.is_swapped:
         kernels = list(map(_transposed, entries.kernels.values))
         entries = entries._replace(kernels=entries.kernels._replace(values=kernels))
     measured = entries if kept.all() else entries.take(np.flatnonzero(kept))
-    tables = long_tables(measured, sizes, unit, "winners" if is_winners else "timings")
-    if not is_winners and _are_winners(entries):
-        tables = [replace(x, kind="winners", timed=True) for x in tables]
-    return tool.name or "long", tables
+    tables = long_tables(measured, sizes, unit, kind)
+    if kind == "timings" and _are_winners(entries):
+        return [replace(x, kind="winners", timed=True) for x in tables]
+    return tables
+
+
+def _roles(
+    written: Sequence[str], table: InputTable, tool: Tool, reading: Reading, options: ReadOptions
+) -> Roles:
+    """Return the role of each column, under the name that it has in the file."""
+    header = table.header
+    words = dict(zip(header, role_words(header, reading, options), strict=True))
+    words |= {old: words.get(new, "unused") for new, old in table.written_as.items()}
+    for name in (name for name in written if key(name) in tool.rewritten):
+        words[name] = "kernel" if key(name) in tool.naming else "problem type"
+    settings = set(reading.layout.of(Role.SETTING)) - reading.layout.stated
+    guessed = frozenset(header[i] for i in settings if role_of(header[i]) is Role.UNKNOWN)
+    columns = {name: words.get(name, "unused") for name in written}
+    return Roles(columns, ", ".join(dict.fromkeys(reading.units)), guessed)
+
+
+def read_table(
+    table: InputTable, options: ReadOptions, log: ReadLog
+) -> tuple[str, list[LongTable]]:
+    """Return what kind of table this is, in a word or two, and its measurements."""
+    written, units = table.header, None
+    with _about_header(table):
+        tool, options = _tool_for(table, options)
+    log.add("swapped", count=len(table) * tool.is_swapped)
+    per = Problem(unit="per-CU" if "gflopspercu" in map(key, written) else "")
+    table = _translated(table, tool)
+    if is_winners := not options.time_column and _is_winners(table, options):
+        winner = next(name for name in table.header if key(name) == "winner")
+        names = ["kernel" if name == winner else name for name in table.header]
+        data = table.data.rename_columns(names).append_column("gflops", [np.ones(len(table))])
+        table = replace(table, data=data, written_as={"kernel": winner})
+        options = replace(options, unit=None)
+    with _about_header(table):
+        if (column := _unit_column(table, options)) is not None:
+            table, units = _with_row_units(table, column, log)
+            if not options.unit or len(units.values) > 1:
+                options = replace(options, unit=units.values[0])
+        if tool.name == "Tensile":
+            reading = tensile_reading(table, options)
+        else:
+            reading = reading_of(table, options, log, is_plain=not tool.name)
+    if units is not None:
+        table = _in_one_unit(table, reading.layout.of(Role.MEASUREMENT), units)
+    if reading.is_wide:
+        name, tables = "wide", read_wide(table, reading.layout, reading.units, log)
+        tables = (
+            [replace(x, problem=per | x.problem) for x in tables]
+            if tool.name == "Tensile"
+            else tables
+        )
+    else:
+        kind: Kind = "winners" if is_winners else "timings"
+        name, tables = tool.name or "long", _read_long(table, reading, tool, kind, log)
+    roles = _roles(written, table, tool, reading, options)
+    return name, [
+        replace(x, roles=roles._replace(unit="") if is_winners else roles) for x in tables
+    ]

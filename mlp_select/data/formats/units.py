@@ -1,11 +1,11 @@
 """Which column holds the measurement, in what unit, and how that becomes a speed."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.errors import option
 
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _GFLOPS = {"mflops": 1e-3, "gflops": 1.0, "tflops": 1e3}
@@ -30,12 +30,27 @@ _COUNT = re.compile(
 _IDENTIFIER_OR_RATIO = re.compile(f"{_IDENTIFIER}|ratio|speedup|gain|percent|pct|efficiency|diff")
 
 
-def words_of(name: str) -> list[str]:
-    """Return the words of a column's name in lower case, with `GFLOP/s` as the one word gflops."""
+def _spelled_out(name: str) -> str:
     text = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|([MUN]S|ID)$)", " ", name[:200])
     text = text.casefold().replace("\u03bc", "u")
-    text = re.sub(r"([mgt]) ?flops?([/_ ]|[_ ]per[_ ])s(ec)?\b", r"\1flops", text)
-    return re.findall(r"[a-z]+", text)
+    return re.sub(r"([mgt]) ?flops?([/_ ]|[_ ]per[_ ])s(ec)?\b", r"\1flops", text)
+
+
+def words_of(name: str) -> list[str]:
+    """Return the words of a column's name in lower case, with `GFLOP/s` as the one word gflops."""
+    return re.findall(r"[a-z]+", _spelled_out(name))
+
+
+def subject_of(name: str) -> list[str]:
+    """Return the words and numbers of a name, without those that say "time" or a unit.
+
+    >>> subject_of("cuBLAS 12 latency (ms)"), subject_of("TFLOP/s")
+    (['cublas', '12'], [])
+    """
+    words = re.findall(r"[a-z]+|\d+", _spelled_out(name))
+    return [
+        x for x in words if not any(x in own for own in (_UNIT_WORDS, _TIME_WORDS, _RATE_WORDS))
+    ]
 
 
 def stated_unit(name: str) -> str | None:
@@ -57,7 +72,8 @@ def is_no_time(name: str) -> bool:
     return (is_count and not is_per_count) or bool(_IDENTIFIER_OR_RATIO.fullmatch(words[-1]))
 
 
-def _possible_units(name: str) -> Sequence[str]:
+def possible_units(name: str) -> Sequence[str]:
+    """Return the units that a column of this name can have. There are none if it is no timing."""
     words = words_of(name)
     if is_no_time(name):
         return []
@@ -71,7 +87,7 @@ def _possible_units(name: str) -> Sequence[str]:
 
 
 def is_measurement(name: str) -> bool:
-    return bool(_possible_units(name))
+    return bool(possible_units(name))
 
 
 def names_only_a_measurement(name: str) -> bool:
@@ -82,9 +98,14 @@ def names_only_a_measurement(name: str) -> bool:
     return is_measurement(name) and is_plain and not re.search(r"\d", name)
 
 
+def is_side_measurement(name: str) -> bool:
+    """Return whether a name is that of a spread, an extreme, or the time of something else."""
+    return not _SIDE_WORDS.isdisjoint(words_of(name))
+
+
 def is_main_measurement(name: str) -> bool:
     """Return whether a name is that of the time or the rate itself, and not of its spread."""
-    return names_only_a_measurement(name) and _SIDE_WORDS.isdisjoint(words_of(name))
+    return names_only_a_measurement(name) and not is_side_measurement(name)
 
 
 def is_rate(unit: str | None) -> bool:
@@ -95,24 +116,15 @@ def ask_for_unit() -> str:
     return f"pass {option('unit')} ({', '.join(UNITS)})"
 
 
-def measurement_among(names: Mapping[int, str], unit: str | None) -> tuple[int, str]:
-    """Return the column that holds the measurement, and its unit. A rate goes before a time."""
-    if not names:
-        raise InputError("no column holds a time or a rate; name it like time_us or gflops")
-    main = [i for i in names if _SIDE_WORDS.isdisjoint(words_of(names[i]))] or list(names)
-    if unit is None:
-        units = {i: stated for i in main if (stated := stated_unit(names[i]))}
-    else:
-        units = {i: unit for i in main if unit in _possible_units(names[i])}
-    fitting = [i for i in units if units[i] in _GFLOPS] or list(units)
-    listed = first_few(quote(names[i]) for i in fitting or main)
-    if len(fitting) > 1:
-        raise InputError(f"the columns {listed} could each be the measurement; keep one")
-    if not fitting and unit:
-        raise InputError(f"{option('unit')} {unit} does not fit the column {listed}")
-    if not fitting:
-        raise InputError(f"the column {listed} has no unit; {ask_for_unit()}")
-    return fitting[0], units[fitting[0]]
+def unit_named(cell: str) -> str | None:
+    """Return the unit that a cell names, as `ms` and `TFLOP/s` do. `GB/s` names none of ours."""
+    return _UNIT_WORDS.get("".join(words_of(cell)))
+
+
+def in_unit(values: np.ndarray, own: str, wanted: str) -> np.ndarray:
+    """Convert between two units of time, or two of rate. A -1 or a 0 keeps its meaning."""
+    scales = _GFLOPS if is_rate(own) else _SECONDS
+    return np.where(values > 0, values * (scales[own] / scales[wanted]), values)
 
 
 def as_speed(values: np.ndarray, unit: str, work: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ _NAME = re.compile(
     r"((?:,\w+=(?:\[[\d, ]*\]|[\w.-]+?))*)(_down)?\.json"
 )
 _DETAIL = re.compile(r"\w+=(?:\[[^\]]*\]|[^,]+)")
-_DOWN = "down"  # SGLang tunes the second GEMM of the experts apart, in files that end in _down.
+DOWN = "down"  # SGLang tunes the second GEMM of the experts apart, in files that end in _down.
 
 Entry = Mapping[str, Any]
 
@@ -58,7 +58,7 @@ class FileName(NamedTuple):
     def parse(cls, name: str) -> "FileName | None":
         if not (found := _NAME.fullmatch(name)):
             return None
-        details = (*_DETAIL.findall(found[5].replace(" ", "")), *([_DOWN] if found[6] else []))
+        details = (*_DETAIL.findall(found[5].replace(" ", "")), *([DOWN] if found[6] else []))
         return cls(int(found[1]), int(found[2]), found[3], found[4] or UNQUANTIZED, details)
 
     @property
@@ -70,8 +70,8 @@ class FileName(NamedTuple):
     def __str__(self) -> str:
         parts = [f"E={self.experts}", f"N={self.intermediate}", f"device_name={self.device}"]
         parts += [f"dtype={self.dtype}"] if self.dtype != UNQUANTIZED else []
-        parts += [detail for detail in self.details if detail != _DOWN]
-        return ",".join(parts) + ("_down" if _DOWN in self.details else "") + ".json"
+        parts += [detail for detail in self.details if detail != DOWN]
+        return ",".join(parts) + ("_down" if DOWN in self.details else "") + ".json"
 
 
 class TunedFile(NamedTuple):
@@ -89,6 +89,11 @@ class TunedFile(NamedTuple):
 def is_vllm_file(path: Path) -> bool:
     """Return whether the file is named as vLLM names its tuned files."""
     return FileName.parse(plain_path(path).name) is not None
+
+
+def is_block_gemm_file(path: Path) -> bool:
+    """Return whether the file is named as vLLM names those of its block-scaled GEMM."""
+    return bool(re.fullmatch(r"N=\d+,K=\d+,device_name=.*\.json", plain_path(path).name))
 
 
 def _parsed(text: str) -> Any:

@@ -9,13 +9,15 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from mlp_select.data.timings import Pair
 from mlp_select.errors import InputError, first_few, option
 from mlp_select.problems.problem_type import Device, Problem
-from mlp_select.problems.sizes import label
+from mlp_select.problems.sizes import Size, label
+from mlp_select.rocm.call import Call
 from mlp_select.tuning.backends.backend import Backend, Unsupported
 from mlp_select.tuning.campaign import Budget, Campaign, as_size
 from mlp_select.tuning.candidates import CalledSize, Calls, Row, heaviest_first
@@ -30,6 +32,7 @@ from mlp_select.tuning.job.budget import (
 from mlp_select.tuning.job.options import TuneOptions
 from mlp_select.tuning.search import search
 from mlp_select.tuning.timings_file import TimingsFile
+from mlp_select.workloads.serving import as_served, has_own_kernel, is_worked_out
 
 Say = Callable[[str], None]  # This tells the user what is being done.
 Skipped = list[tuple[Calls, str]]  # These problem types cannot be timed, for these reasons.
@@ -57,12 +60,40 @@ def completed(types: Iterable[Calls], backend: Backend) -> tuple[list[Calls], Sk
     return heaviest_first(Calls.of(*item) for item in merged.items()), skipped
 
 
+def as_served_on(device: Device, types: Iterable[Calls], options: TuneOptions) -> list[Calls]:
+    """Give a model's layers the strides that vLLM gives them on this device.
+
+    Where vLLM runs a kernel of its own, a size counts for nothing. Another server may still call
+    it, so it stays in, to be kept from getting slower.
+    """
+
+    def served(problem: Problem, size: Row, own: CalledSize) -> CalledSize:
+        call = as_served(Call(problem, cast(Size, size), 1, own.arguments, layer=own.layer), device)
+        is_elsewhere = is_worked_out(call) and has_own_kernel(problem, call.size, device)
+        return own._replace(
+            arguments=call.arguments, is_counted=own.is_counted and not is_elsewhere
+        )
+
+    if options.command is not None:
+        return list(types)
+    types = [
+        Calls.of(x.problem, ((size, served(x.problem, size, y)) for size, y in x.by_size.items()))
+        for x in types
+    ]
+    if not any(calls.counted for calls in types):
+        raise InputError(
+            "vLLM runs every one of these sizes with kernels of its own, so tuning hipBLASLt gains "
+            f"nothing there; name larger counts in {option('tokens')}, or pass a log of the server"
+        )
+    return types
+
+
 def start_campaigns(
     types: Iterable[Calls], backend: Backend, file: TimingsFile, options: TuneOptions, pace: Pace
 ) -> tuple[list[Campaign], Skipped]:
     """Return a campaign for each problem type that the backend can time, and the other types."""
     campaigns = []
-    types, skipped = completed(types, backend)
+    types, skipped = completed(as_served_on(file.device or Device(), types, options), backend)
     for calls in types:
         logged = {size: x.arguments for size, x in calls.by_size.items()}
         try:

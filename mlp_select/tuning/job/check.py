@@ -151,5 +151,6 @@ def check_tuned(
         backend.settings,
         backend.notes,
         time.monotonic() - start,
+        asked.subject,
         job="check",
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlp_select.data.formats.calls import read_named_calls
 from mlp_select.data.notes import warn_about
@@ -27,7 +27,7 @@ from mlp_select.tuning.backends.options import BackendOptions
 from mlp_select.tuning.candidates import CalledSize, Calls, by_problem
 from mlp_select.tuning.job.budget import operands
 from mlp_select.tuning.tuner import check_count
-from mlp_select.workloads.workload import Sources, read_workload, workload_name
+from mlp_select.workloads.workload import Sources, read_workload, workload_name, workload_title
 
 _UNITS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _DURATION = r"(\d{1,9}(?:\.\d+)?) *(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?|$) *"
@@ -57,6 +57,14 @@ def _dimension(name: str) -> str:
     return names[name.lower()]
 
 
+class Subject(NamedTuple):
+    """What a report says that a run was for."""
+
+    workload: str = ""
+    tp: int | None = None
+    caveat: str | None = None  # This says that the workload is a small part of the program's work.
+
+
 @dataclass(frozen=True)
 class TuneOptions(BackendOptions):
     """What `tune` is asked to do. docs/tuning.md explains each field, under its flag."""
@@ -66,6 +74,7 @@ class TuneOptions(BackendOptions):
     vary: str | None = None
     restart: bool = False
     config: Config = field(default_factory=Config)
+    subject: Subject = field(default_factory=Subject)  # This is worked out, and has no flag.
 
     @classmethod
     def of(cls, **given: Any) -> "TuneOptions":
@@ -112,10 +121,15 @@ def read_request(sources: Sources, given: dict[str, Any]) -> tuple[list[Calls], 
                 f"{option(unused[0])} is for GEMMs, so it does not go with {option('dims')}"
             )
         calls, space = _read_named(sources, dims)
-        return [calls], TuneOptions.of(**given, space=space)
+        return [calls], TuneOptions.of(
+            **given, space=space, subject=Subject(workload_name(sources))
+        )
     options = TuneOptions.of(**given)
     whole = read_workload(sources, **reading)
-    warn_about(whole.notes)
+    caveats = [x for x in whole.notes if x.kind in ("mostly_elsewhere", "replayed_graphs")]
+    warn_about([*caveats, *(x for x in whole.notes if x not in caveats)])
+    caveat = caveats[0].text if caveats else None
+    options = replace(options, subject=Subject(workload_title(sources), reading["tp"], caveat))
     problems = set(whole.problems)
     if problems != {Problem()}:  # For a list of sizes, the option names the type and chooses none.
         with within(workload_name(sources)):

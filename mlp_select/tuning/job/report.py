@@ -101,6 +101,12 @@ def verdict(result: Mapping[str, Any]) -> str:
     )
 
 
+def caveat(result: Mapping[str, Any]) -> str:
+    """Return the sentence that goes before all figures, or "" if the workload needs none."""
+    text = result["caveat"]
+    return f"{text[0].upper()}{text[1:]}." if text else ""
+
+
 def coverage(result: Mapping[str, Any]) -> str:
     """Return a sentence on how much of the workload was, or would be, searched and checked."""
     own = result["coverage"]
@@ -160,7 +166,8 @@ def _remarks_on(problem: Mapping[str, Any], baseline: str, is_check: bool) -> It
         )
         yield f"handed back to stock: {problem['handed_back']:,} of the sizes{still}"
     if others := len(problem["other_sizes"]):
-        yield f"{others:,} sizes of other workloads are served and checked too, but not counted"
+        whose = "of other workloads, or that vLLM runs with its own kernels,"
+        yield f"{others:,} sizes {whose} are served and checked too, but not counted"
     for side, whose in (("before", baseline), ("after", "the pick")):
         if failed := sum(row[side]["us"] is None for row in problem["sizes"]):
             yield f"{whose} gave no time for {failed:,} of the sizes"
@@ -214,6 +221,7 @@ def render_tuning(result: Mapping[str, Any]) -> str:
         log2=math.log2,
         result=result,
         verdict=verdict(result),
+        caveat=caveat(result),
         coverage=coverage(result),
         settings=settings_line(result),
         charts=shape_charts(result),

@@ -1,5 +1,6 @@
 """What `tune` or `check` has measured, as values and as plain data."""
 
+import datetime
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from mlp_select.problems.problem_type import Device
 from mlp_select.problems.sizes import DIMENSIONS
 from mlp_select.problems.space import Space
 from mlp_select.tuning.candidates import CalledSize, Calls, Row
+from mlp_select.tuning.job.options import Subject
 from mlp_select.tuning.job.report import HALF_SPEED, LEAST_GAIN
 from mlp_select.tuning.paired import Compared, Side, total
 from mlp_select.workloads.workload import guessed_seconds
@@ -225,9 +227,11 @@ class TunedWorkload:
     settings: Mapping[str, Any]
     notes: Sequence[str]
     seconds: float
+    subject: Subject
     deployment: Deployment | None = None
     report: Path | None = None
     job: Literal["tune", "check"] = "tune"
+    date: datetime.date = field(default_factory=datetime.date.today)
 
     @cached_property
     def _whole(self) -> dict[str, Any]:
@@ -286,6 +290,8 @@ class TunedWorkload:
         rivals = (row.before.asked for x in self.types for row in x.rows)
         return {
             "job": self.job,
+            **self.subject._asdict(),
+            "date": self.date.isoformat(),
             "folder": str(self.folder),
             "timings_file": str(self.folder / TIMINGS),
             "report": self.report and str(self.report),

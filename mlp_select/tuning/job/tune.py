@@ -16,6 +16,7 @@ from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.workspace import PYTORCH_WORKSPACE
+from mlp_select.rocm.stock.conditions import parse_problem
 from mlp_select.storage.folder import save
 from mlp_select.training.fit import prior_used
 from mlp_select.training.priors import prior_for, prior_remark, read_priors
@@ -32,6 +33,7 @@ from mlp_select.tuning.job.budget import (
 )
 from mlp_select.tuning.job.campaigns import (
     Say,
+    as_served_on,
     completed,
     named_by,
     start_campaigns,
@@ -155,6 +157,7 @@ def tune_workload(
             backend.settings,
             [*notes, *backend.notes, *_notes_on(fitted, checked)],
             time.monotonic() - start,
+            asked.subject,
         )
         if result.speedup is None or all(x.reason for x in result.types):
             return _without_output(result)
@@ -272,6 +275,7 @@ def plan_tuning(
         read_priors(prior, options.space)  # A dry run reports a prior that cannot be read.
     backend = choose_backend(options)
     setup, pace = backend.setup(), Pace()
+    types = as_served_on(parse_problem(None, options.gpu).device, types, options)
     types, skipped = completed(named_by(backend, [x for x in types if x.counted]), backend)
     covered = covered_sizes(types, pace.affordable(options.budget, len(types)))
     work = [float(calls.work.sum()) for calls in types]
@@ -315,6 +319,7 @@ def plan_tuning(
     }
     sizes = sum(x["sizes"] for x in problems)
     return {
+        **options.subject._asdict(),
         "program": setup.program,
         "library": setup.library,
         "budget": options.budget,
