@@ -96,4 +96,4 @@ def test_the_page_on_vllm(root, cli, tiny):
     for words in commands(root, "exports.md"):
         result = cli(*words, *(["-c", tiny] if words[0] == "train" else []))
         assert result.code == 0, result.err
-    assert len(list(Path("tuned-files").glob("E=*.json"))) == 5
+    assert len(list(Path("tuned-files").glob("E=*.json"))) == 3

@@ -30,8 +30,8 @@ class Timings(NamedTuple):
     held_out: np.ndarray  # Each size's efficiency under a selector that never saw it, or NaN.
 
 
-def _has_a_use(benchmarks: Benchmarks) -> bool:
-    """Return whether the kernels are hipBLASLt's, TunableOp's or vLLM's."""
+def has_a_use(benchmarks: Benchmarks) -> bool:
+    """Return whether an export needs these timings: hipBLASLt's, TunableOp's or vLLM's."""
 
     def is_exported(kernel: Kernel) -> bool:
         in_hipblaslt = kernel.index is not None or kernel.name.startswith(("Cij", "Custom_"))
@@ -51,9 +51,7 @@ def _kept_cells(speed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pack_timings(benchmarks: Benchmarks, held_out: np.ndarray | None = None) -> bytes:
-    """Return the timings as bytes, or no bytes if no export would use them."""
-    if not _has_a_use(benchmarks):
-        return b""
+    """Return the timings as bytes."""
     rows, columns = _kept_cells(benchmarks.speed)
     used, positions = np.unique(columns, return_inverse=True)
     unknown = np.full(len(benchmarks.sizes), np.nan)

@@ -13,10 +13,12 @@ from contextlib import suppress
 from itertools import compress
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from mlp_select.errors import InputError, first_few, option, quote
 from mlp_select.model.pick import NONE
 from mlp_select.model.selector import Selector, logit_positions, require_network
-from mlp_select.problems.constraints import valid_table
+from mlp_select.problems.constraints import of_settings_alone, valid_table
 from mlp_select.problems.kernel import Kernel, shape_of
 from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.sizes import INT32_MAX
@@ -31,6 +33,15 @@ def dtypes_of(arguments: Mapping[str, Any]) -> str:
     return "/".join(str(x).removeprefix("torch.") for x in dtypes if x is not None) or "none"
 
 
+# A number past a dimension's limit is known by its remainder over this. That tells real sizes
+# apart, and keeps their alignment.
+_PERIOD = 2**20 * 3**2 * 5 * 7
+
+
+class Folded(int):
+    """A large number below 2^31, which stands for one from there up."""
+
+
 def dimension_value(argument: object) -> Value:
     """Return an argument as a whole number from 0 up, or else as the text of a category.
 
@@ -41,7 +52,7 @@ def dimension_value(argument: object) -> Value:
     if isinstance(value, bool):
         return value
     if isinstance(value, numbers.Integral) and int(value) >= 0:
-        return min(int(value), INT32_MAX)
+        return int(value) if int(value) <= INT32_MAX else Folded(5 * _PERIOD + int(value) % _PERIOD)
     text = ascii(str(value))[1:-1]
     # Without its type in front, text that spells a number would be read back as one.
     return text if text[:1].isalpha() else f"{type(value).__name__} {text}".strip()
@@ -151,7 +162,8 @@ def _named_dimension(
     """Return the encoded value, or None for a category that the selector has never seen."""
     value = _look_up(source, arguments, f"{option('dims')}[{dimension.name!r}]")
     if not dimension.categories:
-        return dimension.encode(dimension_value(value))
+        own = dimension_value(value)
+        return own if isinstance(own, Folded) else dimension.encode(own)
     for spelling in (value, dimension_value(value), str(value).removeprefix("torch.")):
         with suppress(InputError):
             return dimension.encode(spelling)
@@ -178,18 +190,28 @@ def with_settings(configs: Iterable[ConfigT]) -> KernelList:
     return KernelList(Kernel(settings=settings) for settings in values)
 
 
+def meets_constraints(
+    constraints: Sequence[str], problem: Mapping[str, Any], kernels: KernelList
+) -> np.ndarray:
+    """Return whether each kernel meets the constraints at a problem, or raise if none does."""
+    for name in (name for name, value in problem.items() if isinstance(value, Folded)):
+        if of_settings_alone(constraints, Space((Dimension(name),))) != tuple(constraints):
+            raise InputError(f"a constraint names {name}, and cannot be checked from 2^31 up")
+    space = Space.of(list(problem), [tuple(problem.values())])
+    rows = space.rows([problem])
+    if not (valid := valid_table(constraints, space, kernels, rows)[0]).any():
+        listed = first_few(quote(text, 200) for text in constraints)
+        raise InputError(f"at {space.label(rows[0])}, no config meets the constraints {listed}")
+    return valid
+
+
 def valid_configs(
     constraints: Sequence[str], problem: Mapping[str, Any], configs: Sequence[ConfigT]
 ) -> list[ConfigT]:
     """Return the configs that meet the constraints at a problem, or raise if there is none."""
     if not constraints or not configs:
         return list(configs)
-    space = Space.of(list(problem), [tuple(problem.values())])
-    rows = space.rows([problem])
-    if not (valid := valid_table(constraints, space, with_settings(configs), rows)[0]).any():
-        listed = first_few(quote(text, 200) for text in constraints)
-        raise InputError(f"at {space.label(rows[0])}, no config meets the constraints {listed}")
-    return list(compress(configs, valid))
+    return list(compress(configs, meets_constraints(constraints, problem, with_settings(configs))))
 
 
 def triton_pruner(
@@ -241,7 +263,10 @@ def triton_pruner(
 
     def all_valid(configs: Sequence[ConfigT], size: Sequence[int | None]) -> list[ConfigT]:
         pairs = zip(selector.space.dimensions, size, strict=True)
-        problem = {x.name: "unknown" if code is None else x.decode(code) for x, code in pairs}
+        problem = {
+            x.name: "unknown" if code is None else x.decode(code) if x.categories else code
+            for x, code in pairs
+        }
         return valid_configs(selector.constraints, problem, configs)
 
     def prune(
@@ -266,6 +291,6 @@ def triton_pruner(
         kept = [
             x for each in best for x, owner in zip(configs, owners, strict=True) if owner == each
         ]
-        return kept or all_valid(configs, size)  # No kernel can run it, so Triton has to search.
+        return all_valid(kept or configs, size)  # If no kernel can run it, Triton has to search.
 
     return prune

@@ -13,7 +13,7 @@ import numpy as np
 from mlp_select import __version__
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.long_table import comparable
-from mlp_select.data.packing import pack_timings, unpack_timings
+from mlp_select.data.packing import has_a_use, pack_timings, unpack_timings
 from mlp_select.data.screening import exclude, is_excluded
 from mlp_select.model.metadata import Metadata
 from mlp_select.model.selector import Provenance, Selector, pack_sizes, require_network
@@ -310,12 +310,11 @@ def measurements_of(benchmarks: Benchmarks, init: Selector | None) -> Provenance
     before = init.provenance if init else Provenance(dimensions=dimensions)
     measured = np.unique(np.concatenate([benchmarks.sizes, before.sizes]), axis=0)
     failed = np.unique(np.concatenate([benchmarks.failed_sizes, before.failed_sizes]), axis=0)
+    timings = _with_earlier_timings(benchmarks, init) if init else benchmarks
     return Provenance(
         packed_sizes=pack_sizes(measured),
         packed_failed_sizes=pack_sizes(failed[find_rows(failed, measured) < 0]),
-        packed_timings=pack_timings(
-            _with_earlier_timings(benchmarks, init) if init else benchmarks
-        ),
+        packed_timings=pack_timings(timings) if has_a_use(timings) else b"",
         dimensions=dimensions,
     )
 

@@ -187,6 +187,24 @@ def test_inspect(cli, tuning, folder, tuned, tmp_path):
     (tmp_path / "sizes.txt").write_text("1 2 3\n1 2 3\n")
     assert "1 sizes and 2 calls" in cli("inspect", tmp_path / "sizes.txt").out
     assert cli("inspect", tmp_path / "missing").code == 2
+    assert cli("inspect", *tuning.rglob("empty.csv")).code == 2
+
+
+def test_inspect_shortens_long_lists(cli, tmp_path):
+    for i in range(30):
+        text = f"m,n,k,gpu,kernel,us,hue\n1,1,1,gpu{i},a,1,red\n1,1,1,gpu{i},b,2,blue\n"
+        (tmp_path / f"{i}.csv").write_text(text)
+    printed, summary = cli("inspect", tmp_path).out, cli("inspect", tmp_path, "--json").json
+    assert (len(summary["files"]), len(summary["tables"]), len(summary["notes"])) == (30, 30, 30)
+    assert len(printed.splitlines()) < 50 and "likewise in 27 more" in printed
+
+
+def test_train_does_not_say_how_to_deploy_what_it_advises_against(cli, tiny, tmp_path):
+    rows = (f"{m},64,64,{name},{time}\n" for m in range(8, 880, 8) for name, time in ("a1", "b2"))
+    (tmp_path / "t.csv").write_text("m,n,k,kernel,us\n" + "".join(rows))
+    printed = cli("train", tmp_path / "t.csv", "-o", tmp_path / "s", "-c", tiny).out
+    assert "Do not deploy" in printed
+    assert "switch it on" not in printed and "shows where the picks lose" in printed
 
 
 def test_suggest_prints_what_a_tensile_config_takes(cli, folder, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from samples import cells_of
 
 import mlp_select as ms
-from mlp_select.data.packing import pack_timings, unpack_timings
+from mlp_select.data.packing import has_a_use, pack_timings, unpack_timings
 
 A, B, C = (8, 8, 1, 8), (16, 8, 1, 8), (32, 8, 1, 8)
 
@@ -70,7 +70,7 @@ def test_packed_timings_keep_every_cell_or_each_sizes_fastest():
     thinned = unpack_timings(pack_timings(large)).benchmarks
     assert np.array_equal(thinned.best, large.best)
     assert np.isnan(thinned.speed).any()
-    assert pack_timings(ms.simulate(5, 2)) == b""
+    assert (has_a_use(large), has_a_use(ms.simulate(5, 2))) == (True, False)
     with pytest.raises(ms.InputError, match="damaged"):
         unpack_timings(pack_timings(small)[:-20])
 

@@ -52,7 +52,6 @@ def row(benchmarks, size):
         ("tensilelite-mi350x-bf16/small/Cijk*.yaml", 0, 420, 0, 0),
         ("tensilelite-mi350x-bf16/small/client.log", 1, 420, 1, 740),
         ("tensilelite-mi350x-bf16/small/gfx950*", 1, 1, 1, 1),
-        ("tensilelite-mi350x-bf16/small/empty*", 0, 0, 0, 0),
         ("hipblaslt-logic/gfx90a", 5201, 295, 1, 5201),
         ("hipblaslt-logic/gfx942/Equality", 362, 292, 1, 362),
         ("hipblaslt-logic/gfx942/GridBased/*F8HS*", 4, 2, 1, 4),

@@ -50,6 +50,11 @@ def test_the_report_leads_with_the_verdict_and_says_nothing_empty():
     assert not re.search("unknown|no network can score", html)
 
 
+def test_a_command_in_a_warning_is_shown_as_code():
+    html = ms.render_report(always("a"), ms.evaluate(always("a"), TABLE), ["run `<b> x` first"])
+    assert "Run <code>&lt;b&gt; x</code> first" in html and "`" not in html
+
+
 def test_a_figure_that_leaves_out_picks_says_so():
     table = replace(TABLE, speed=[[-1, 8]] + [[10, 8]] * 19)
     (partial,), (whole,) = (score_tables(ms.evaluate(always("a"), x)) for x in (table, TABLE))

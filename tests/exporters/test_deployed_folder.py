@@ -70,6 +70,7 @@ def test_it_works_on_a_node_with_the_same_rocm_elsewhere(cli, tmp_path, monkeypa
     tamper(next(moved.rglob(f"{EXACT}.co")))
     assert f": {EXACT}.co" in changes(folder)
     assert not changes(folder, quick=True)
+    assert "stale" in " ".join(cli("inspect", folder).out.lower().splitlines()[:3])
 
 
 @pytest.mark.parametrize("link", [False, True])

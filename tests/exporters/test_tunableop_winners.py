@@ -1,5 +1,7 @@
 """Exports of a selector that was trained on TunableOp's own results."""
 
+import json
+
 import pytest
 import samples
 
@@ -20,14 +22,14 @@ WINNERS = {
 }
 
 
-def trained(folder, winners):
+def trained(folder, winners, validators=VALIDATORS):
     """The first winner comes from another device's file than the rest."""
     first, *rest = (f"{OPERATOR},{x},{name},0.01\n" for x, name in winners.items())
-    (folder / "results0.csv").write_text(VALIDATORS + "".join(rest))
-    (folder / "results1.csv").write_text(VALIDATORS + first)
-    (folder / "validators.csv").write_text(VALIDATORS)
+    (folder / "results0.csv").write_text(validators + "".join(rest))
+    (folder / "results1.csv").write_text(validators + first)
+    (folder / "validators.csv").write_text(validators)
     benchmarks = ms.read_benchmarks(folder / "results*.csv")
-    ms.save(ms.fit(benchmarks, samples.TINY.replace(samples=0)), folder / "selector")
+    ms.train(benchmarks, samples.TINY.replace(samples=0, folds=2)).save(folder / "selector")
     return folder
 
 
@@ -69,8 +71,19 @@ def test_a_logs_calls_stay_apart_by_their_strides(tuned, cli):
 
 def test_rocblas_winners_hold_only_in_their_own_build(tmp_path, caplog):
     winners = {x: name for x, name in WINNERS.items() if "Rocblas" in name}
-    assert exported(trained(tmp_path, winners), winners) == winners
+    assert exported(trained(tmp_path, winners), winners) == exported(tmp_path) == winners
     assert "no call was timed" not in caplog.text
     (tmp_path / "validators.csv").write_text(VALIDATORS.replace("5.1.0.99cc", "5.2.0.00dd"))
     with pytest.raises(ms.InputError, match=r"timed with rocBLAS 5\.1\.0\.99cc"):
         exported(tmp_path, winners)
+
+
+def test_a_models_keys_have_the_strides_that_vllm_gives_on_gfx11(tmp_path):
+    model = {"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 8}
+    model |= {"intermediate_size": 768, "num_hidden_layers": 1, "vocab_size": 640}
+    (tmp_path / "config.json").write_text(json.dumps(model | {"dtype": "bfloat16"}))
+    winners = {"tn_640_16_1024_ld_1088_1024_640": "Gemm_Hipblaslt_7"}
+    winners["tn_1024_16_768_ld_768_768_1024"] = "Gemm_Hipblaslt_8"
+    trained(tmp_path, winners, VALIDATORS.replace("gfx90a", "gfx1100"))
+    workload = ms.read_workload(tmp_path / "config.json", tokens=16)
+    assert exported(tmp_path, workload=workload).items() >= winners.items()

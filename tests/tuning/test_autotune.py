@@ -121,6 +121,18 @@ def test_it_picks_well_from_few_timings_and_a_selector_can_learn_from_them(gpu):
     assert (table.speed > 0).sum() == timed
 
 
+def test_keys_from_two_to_the_31_up_stay_apart(gpu):
+    kernel, lengths = decorated(), (2**31, 2**32, 2**33 + 1, 2**40)
+    for m in lengths:
+        kernel[(1,)](Tensor(), m, 64, 64)
+    assert {x["M"] for x in gpu.timed} == set(lengths)
+    recorded = ms.read_benchmarks(kernel.timings_folder).sizes[:, 0]
+    assert sorted(recorded % 1024) == [0, 0, 0, 1]
+    decorated(constraints=["N % BLOCK_N == 0"])[(1,)](Tensor(), 2**32, 64, 64)
+    with pytest.raises(ms.InputError, match=r"names M, and cannot be checked from 2\^31 up"):
+        decorated(constraints=["M < 2147483648 or BLOCK_M > 16"])[(1,)](Tensor(), 2**32, 64, 64)
+
+
 def test_timings_are_kept_for_the_source_and_the_gpu(gpu):
     def timings(**options):
         gpu.timed.clear()

@@ -129,9 +129,7 @@ def test_constraints_hold_and_a_key_names_the_dimensions():
     function(X[:12])
     function(X[:12, :2])
     assert sorted(timer.blocks) == [2, 4]
-    with pytest.raises(
-        ms.InputError, match="at rows=7, no config of squares meets the constraints"
-    ):
+    with pytest.raises(ms.InputError, match="at rows=7, no config meets the constraints"):
         function(X[:7])
 
 

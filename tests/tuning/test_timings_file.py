@@ -155,13 +155,13 @@ def test_named_dimensions_resume_under_other_categories_and_stay_text(tmp_path):
 def test_processes_share_a_folder_and_a_cut_line_loses_only_itself(tmp_path):
     space = ms.Space.of(["n", "causal"], [(8, True)])
     first, second = (TimingsFolder(tmp_path, space) for _ in range(2))
-    first.append((8, True), A, 0.5)
+    first.append((8, True), A, "ok", 0.5)
     assert [(x.values, x.kernel, x.seconds) for x in second.read_new()] == [((8, True), A, 0.5)]
-    first.append((9, False), B, None)
+    first.append((9, False), B, "cannot_run", 0)
     (written,) = tmp_path.iterdir()
     with written.open("ab") as stream:
         stream.write(b",,,,,,,10,Tr")
-    second.append((11, True), A, 0.25)
+    second.append((11, True), A, "ok", 0.25)
     assert [(x.values, x.status) for x in second.read_new()] == [((9, False), "cannot_run")]
     assert second.read_new() == []
     assert len(TimingsFolder(tmp_path, space).read_new()) == 3

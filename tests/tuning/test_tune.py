@@ -312,7 +312,8 @@ def test_no_gain_is_counted_where_vllm_runs_its_own_kernels(cli, serving_gpu):
     start = "tune", "config.json", "--max-timings", 40, "--json"
     result = cli(*start, "-o", "out", "--tokens", "2,200").json
     (problem,) = result["problems"]
-    counts = [{x["size"][1] for x in problem[name]} for name in ("sizes", "other_sizes")]
+    rows = [x for x in problem["sizes"] if x["calls"]], problem["other_sizes"]
+    counts = [{x["size"][1] for x in own} for own in rows]
     assert (counts, [x["tokens"] for x in result["steps"]]) == ([{200}, {2}], [200])
     again = cli("check", "out", "config.json", "--tokens", "2,200", "--json").json
     assert [x["tokens"] for x in again["steps"]] == [200]

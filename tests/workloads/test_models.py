@@ -97,9 +97,9 @@ def test_layers_of_one_shape_share_a_row(read):
 def test_the_default_counts_are_the_captured_ones_and_some_prefill(read):
     workload = read(LLAMA)
     counts = {x: workload.sizes[[y == x for y in workload.layers], 1] for x in ("qkv", "head")}
-    captured = [1, 2, 4, *range(8, 249, 8), *range(256, 513, 16)]
+    captured = [1, 2, 4, 8, 12, *range(16, 249, 8), *range(256, 513, 16)]
     assert counts["head"].tolist() == captured == counts["qkv"][: len(captured)].tolist()
-    assert counts["qkv"].max() == 8192
+    assert counts["qkv"].max() == 16384
 
 
 def labels(workload):
@@ -125,7 +125,10 @@ def test_types_and_biases(read):
         (MIXTRAL, "routed experts"),
         (GEMMA3, "vision"),
         (LLAMA | {"torch_dtype": None}, "bfloat16 is assumed"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "every layer but the head"),
+        (
+            LLAMA | {"quantization_config": {"quant_method": "awq"}},
+            "qkv, output, gate_up, down, since",
+        ),
     ],
 )
 def test_what_is_left_out_is_said(read, model, words):

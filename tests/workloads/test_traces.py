@@ -86,6 +86,24 @@ def test_scaled_multiplications(read):
     assert labels == ["TN fp8>fp16 scaled", "TN fp8>bf16 bias+scaled-vector"]
 
 
+def test_the_second_form_of_a_scaled_multiplication(read):
+    operands = (([8, 32], [32, 1], FP8), ([32, 48], [1, 32], FP8))
+    recipe = (([], [], "ScalarList"),) * 2
+    scales = ([[8, 1]], [[1, 1]], "TensorList"), *recipe, ([[1, 48]], [[48, 1]], "TensorList")
+    values = [""] * 9 + ["15"]
+    call = event("_scaled_mm_v2", *operands, *scales, *recipe, NOTHING, SCALAR, values=values)
+    assert rows(read(call)) == [("TN fp8>bf16 scaled-vector", 48, 8, 1, 32)]
+
+
+def test_replayed_graphs_are_named_and_no_weight_is_advised(read, tmp_path, cli):
+    replays = [{"ph": "X", "cat": "cuda_runtime", "name": "hipGraphLaunch"}] * 3
+    with pytest.raises(ms.InputError, match="3 replays of captured graphs"):
+        read(*replays)
+    read(*replays, event("mm", X, WEIGHT))
+    result = cli("workload", tmp_path / "trace.json", "--json")
+    assert "--enforce-eager" in str(result.json["notes"]) and "--decode-weight" not in result.err
+
+
 def test_under_autocast_only_the_inner_operator_runs(read):
     wide = [(*x[:2], "float") for x in (X, WEIGHT)]
     workload = read(event("mm", *wide, ts=0, dur=9), event("mm", X, WEIGHT, ts=4, dur=2))

@@ -100,7 +100,8 @@ def _words(value: object, seen: dict[int, object]) -> Iterator[str]:
 def describe(value: object) -> str:
     """Return a text that tells a value from others. It holds no address.
 
-    >>> describe(lambda x: x + 1) == describe(lambda y: y + 1) != describe(lambda x: x + 2)
+    >>> one, same, other = (functools.partial(max, x) for x in (1, 1, 2))
+    >>> describe(one) == describe(same) != describe(other)
     True
     """
     return " ".join(_words(value, {}))

@@ -19,8 +19,9 @@ import jax
 import numpy as np
 
 from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.exporters.triton_prune import meets_constraints
 from mlp_select.files.cache import cache_folder
-from mlp_select.problems.constraints import possible, valid_table
+from mlp_select.problems.constraints import possible
 from mlp_select.problems.kernel_list import Grid, Kernels, as_kernels
 from mlp_select.problems.problem_type import Device
 from mlp_select.problems.space import Space
@@ -31,7 +32,6 @@ from mlp_select.tuning.autotuning.core import (
     Options,
     digest,
     folder_name,
-    label,
 )
 from mlp_select.tuning.autotuning.identity import describe
 from mlp_select.tuning.autotuning.jax_call import ARRAYS, Call
@@ -266,13 +266,7 @@ class TunedFunction:
         """Return the positions of the configs that meet the constraints at a key."""
         space, constraints = Space.of([*key], [(*key.values(),)]), self._options.constraints
         possible(constraints, space, self._grid)
-        valid = np.flatnonzero(valid_table(constraints, space, self._grid, space.rows([key]))[0])
-        if not len(valid):
-            listed = first_few(quote(text, 200) for text in constraints)
-            raise InputError(
-                f"at {label(key)}, no config of {self._name} meets the constraints {listed}"
-            )
-        return valid
+        return np.flatnonzero(meets_constraints(constraints, key, self._grid))
 
     def _check_arguments(self, call: Call) -> None:
         args, kwargs = call.tree.unflatten(call.leaves)

@@ -83,7 +83,7 @@ def test_files_as_people_save_them(tmp_path, text, way):
         (WIDE.replace("1.125", "fast"), "line 3: column 'y': expected a number, found 'fast'"),
         (LONG.replace("gflops", "time"), "has no unit; pass `unit`"),
         (LONG.replace("gflops", "colour"), "no column holds a time or a rate"),
-        ("m,n,k,kernel,mean_us,median_us\n1,1,1,a,1,2\n", "could each be the measurement"),
+        ("m,n,k,kernel,fwd_us,bwd_us\n1,1,1,a,1,2\n", "could each be the measurement"),
         ("m,M,n,k,kernel,us\n1,1,1,1,a,1\n", "two columns are named m"),
         ('"x,SizeI,SizeJ,SizeK\n' + "0" * 50 + '"\n', "found 0 sizes"),
         ("a,b\n1,2\n", "not a benchmark file"),

@@ -74,9 +74,11 @@ def test_tables_of_before_and_after(path, columns, cells, kernels):
     )
 
 
-def test_an_index_beside_several_times_is_named(path):
-    with pytest.raises(ms.InputError, match=r"keep one\. .* remove 'solution_idx'"):
-        ms.read_benchmarks(path("m,n,k,old_us,new_us,solution_idx\n1,1,1,4.5,2.5,7\n"))
+def test_an_index_beside_several_times_leaves_two_readings(path):
+    table = path("m,n,k,old_us,new_us,solution_idx\n1,1,1,4.5,2.5,7\n")
+    with pytest.raises(ms.InputError, match=r"If 'new_us' is the time: time_column=\['new_us'\]"):
+        ms.read_benchmarks(table)
+    assert ms.read_benchmarks(table, time_column="new_us").solutions[0].index == 7
 
 
 def test_a_problem_type_column_counts_only_if_it_holds_labels():
@@ -179,7 +181,7 @@ FOREIGN = {
     "cut.autotune.json": '{"key": [1, 2',
     "binary.csv": b"\xff\xfe\x00",
     "losses.csv": "step,loss,time_s\n1,0.5,3\n",
-    "summary.csv": "m,n,k,kernel,mean_us,median_us\n1,1,1,a,1,2\n",
+    "summary.csv": "m,n,k,kernel,fwd_us,bwd_us\n1,1,1,a,1,2\n",
     "untimed.csv": "m,n,k,kernel,registers\n1,1,1,a,128\n",
     "twice.csv": "m,M,n,k,kernel,us\n1,1,1,1,a,1\n",
     "contraction.csv": wide_text(["Cijk_Aikl_Bjkl_S_MT8x8x8"], [(A, [1])]),
