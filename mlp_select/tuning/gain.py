@@ -26,6 +26,7 @@ STAGE: Stage = "rival"  # The timings for the score are recorded as this.
 # These were set by judgement, so that the score costs the selector little.
 _PROBLEMS_FOR_ONE = 8  # One problem is held out for every so many.
 _TIMINGS_FOR_ONE = 24  # And at most one for every so many timings.
+_ROOT_SHARE = 0.45  # And at most this share of the root of their number.
 _MOST_HELD_OUT = 30
 _LEAST_HELD_OUT = 3  # Fewer would say nothing, so then none is held out.
 
@@ -69,7 +70,8 @@ def hold_out(campaign: Campaign, timings_left: float) -> HeldOut:
         {x.size for x in timings},
         np.random.default_rng(campaign.seed).permutation(len(sizes)),
     )
-    count = min(len(sizes) / _PROBLEMS_FOR_ONE, timings_left / _TIMINGS_FOR_ONE, _MOST_HELD_OUT)
+    by_timings = min(timings_left / _TIMINGS_FOR_ONE, _ROOT_SHARE * max(timings_left, 0) ** 0.5)
+    count = min(len(sizes) / _PROBLEMS_FOR_ONE, by_timings, _MOST_HELD_OUT)
     held = HeldOut(np.array([x for x in order if sizes[x] not in seen][: max(int(count), 0)], int))
     starts = [
         i for i in range(1, len(timings)) if timings[i - 1].stage != timings[i].stage == STAGE

@@ -36,7 +36,7 @@ from mlp_select.tuning.timings_file import open_timings
 from mlp_select.tuning.tuner import check_count
 
 _CONFIRM_SHARE = 0.25  # With `confirm`, the search leaves this share of the timings to it.
-_SHARE_BEFORE_THE_SCORE = 0.8  # This much of the search comes before the score is taken.
+_MOST_BEFORE_THE_SCORE = 0.95  # At most this much of the search comes before the score is taken.
 _USUAL_TIMINGS = 2000
 
 
@@ -98,7 +98,9 @@ class _Run:
             return None
         if until is None:
             rest = Candidates(np.delete(sizes, rows, axis=0), np.delete(demand, rows))
-            self.search(replace(campaign, given=rest), share * _SHARE_BEFORE_THE_SCORE)
+            # The held-out problems keep their share of the search, and two timings each.
+            before = 1 - len(rows) / len(sizes) - 2 * len(rows) / self._timings
+            self.search(replace(campaign, given=rest), share * min(before, _MOST_BEFORE_THE_SCORE))
         if not len((known := replace(campaign, until=until).benchmarks()).sizes):
             return None
         paused = time.monotonic()

@@ -437,8 +437,14 @@ def _are_winners(entries: Entries) -> bool:
 @contextmanager
 def _about_header(table: InputTable) -> Iterator[None]:
     """Make an error in the block mean that the table, by its header, is not one for us."""
-    with within(table.place_of_header), refused_as(UnusableBenchmarks):
-        yield
+    with refused_as(UnusableBenchmarks):
+        try:
+            yield
+        except InputError as error:
+            if str(error).startswith(f"{table.line_word} "):  # It names a place of its own.
+                raise
+            with within(table.place_of_header):
+                raise
 
 
 def _is_winners(table: InputTable, options: ReadOptions) -> bool:
