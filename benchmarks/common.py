@@ -25,12 +25,21 @@ TABLES = {
     "mi250x-round1": "tensilelite-mi250x-hhs/*/Round1_*.csv",
     "gfx90a-logic": "hipblaslt-logic/gfx90a",
     "mi300x-convolutions": "named-dimensions/mi300x-convolutions.csv",
+    "mi100-convolutions": "named-dimensions/mi100-convolutions.csv",
+    "h100-experts": "large-spaces/h100-experts.csv",
+    "amd-fp4-experts": "large-spaces/amd-fp4-experts.csv",
     "a100-attention": "named-dimensions/a100-attention.csv",
 }
 # The tables that are not of GEMMs have these dimensions.
+_OF_A_CONVOLUTION = (
+    "channels height width filters filter_h filter_w pad_h pad_w stride_h stride_w dilation groups "
+    "batch dtype direction"
+)
 DIMENSIONS = {
-    "mi300x-convolutions": "channels height width filters filter_h filter_w pad_h pad_w stride_h "
-    "stride_w dilation groups batch dtype direction",
+    "mi300x-convolutions": _OF_A_CONVOLUTION,
+    "mi100-convolutions": _OF_A_CONVOLUTION,
+    "h100-experts": "num_tokens",
+    "amd-fp4-experts": "token inter_dim",
     "a100-attention": "batch heads seq_len head_dim dtype score_mod",
 }
 MI350X_ARCHIVE = "tensilelite-mi350x-bf16/tn-bulk.tar.xz"

@@ -86,7 +86,8 @@ def _how_to_deploy(folder: Path, library: Path | None) -> str:
 
 
 def _print(trained: Trained, folder: Path, library: Path | None) -> None:
-    from mlp_select.evaluation.tables import is_no_better, score_tables, verdict
+    from mlp_select.evaluation.tables import score_tables
+    from mlp_select.evaluation.verdict import is_no_better, verdict
     from mlp_select.training.priors import prior_remark
 
     if roles := str(trained.measured.benchmarks.roles):

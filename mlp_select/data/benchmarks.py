@@ -181,6 +181,8 @@ class Benchmarks:
             fitted to the table keeps them, and picks no kernel where one is false.
         roles: What each column was taken for, if the data was read from tables.
         is_rate: Whether, in another space, the speeds are a table's own rates in GFLOP/s.
+        prior: The table of another GPU or build that guided the search for these timings. That
+            search avoided what failed there, so a fit needs the prior to know those limits.
 
     Raises:
         InputError: The arrays do not fit together, or hold a value that is not allowed.
@@ -212,6 +214,7 @@ class Benchmarks:
     constraints: tuple[str, ...] = ()
     roles: Roles = field(default_factory=Roles)
     is_rate: bool = False
+    prior: "Benchmarks | None" = None
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):

@@ -8,7 +8,7 @@ from mlp_select.data.benchmarks import Benchmarks, efficiency_of
 from mlp_select.problems.predicates import can_run_table
 
 _LEAST_MEAN_GAIN = 1e-4  # A kernel is kept if it adds this much mean efficiency.
-_LEAST_SIZE_GAIN = 0.05  # It is also kept if it adds this much on a single problem.
+SIZE_GAIN = 0.05  # It is also kept if it adds this much on a single problem.
 _MOST_CELLS = 20_000_000  # A larger table is thinned to this many cells, to bound the memory.
 _MOST_FOR_SWAPS = 32  # With more kernels than this, swapping one gains next to nothing.
 
@@ -38,7 +38,11 @@ def _gains(efficiency: np.ndarray, chosen: Sequence[int]) -> np.ndarray:
 
 
 def greedy(
-    efficiency: np.ndarray, weights: np.ndarray, start: Sequence[int], most: int
+    efficiency: np.ndarray,
+    weights: np.ndarray,
+    start: Sequence[int],
+    most: int,
+    size_gain: float = SIZE_GAIN,
 ) -> list[int]:
     """Add to `start` whichever kernel gains the most, until there are `most` or none gains much."""
     chosen = list(start[:most])
@@ -47,7 +51,7 @@ def greedy(
         best = int((mean := weights @ gains).argmax())
         if mean[best] < _LEAST_MEAN_GAIN:
             best = int((largest := gains.max(axis=0)).argmax())
-            if largest[best] < _LEAST_SIZE_GAIN:
+            if largest[best] < size_gain:
                 break
         chosen.append(best)
         rows = np.flatnonzero(gains[:, best])
@@ -56,10 +60,14 @@ def greedy(
 
 
 def best_subset(
-    efficiency: np.ndarray, weights: np.ndarray, required: Sequence[int], most: int
+    efficiency: np.ndarray,
+    weights: np.ndarray,
+    required: Sequence[int],
+    most: int,
+    size_gain: float,
 ) -> list[int]:
     """Choose kernels with `greedy`, and then swap one for another for as long as that helps."""
-    chosen = greedy(efficiency, weights, required, most)
+    chosen = greedy(efficiency, weights, required, most, size_gain)
     improved = len(chosen) == most <= _MOST_FOR_SWAPS
     while improved:
         improved = False

@@ -412,6 +412,7 @@ def join(tables: Sequence[Benchmarks]) -> Benchmarks:
         workspace=min((x.workspace for x in tables if x.workspace is not None), default=None),
         constraints=tuple(x for table in tables for x in table.constraints),
         roles=Roles.of(table.roles for table in tables),
+        prior=next(filter(None, (table.prior for table in tables)), None),
         simulated=any(table.simulated for table in tables),
         pickable=tuple(dict.fromkeys(x for table in tables for x in table.pickable)),
     )

@@ -1,26 +1,34 @@
-"""The timings that a selector carries in its card, so that it can be deployed without its data.
+"""Tables that are packed into other files: a selector's timings, and the prior of a search.
 
+A selector carries timings in its card, so that it can be deployed without its data.
 Deploying needs each measured size's best kernels, kept in the network or not, and the speed of
 whichever kernel the stock library turns out to pick there. The exports that list calls need the
 measured winners, so that they never replace one by a prediction.
 """
 
+import operator
+import re
 import zlib
-from typing import NamedTuple
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from mlp_select import limits
 from mlp_select.data.benchmarks import UNTRIED, Benchmarks, StridedWinner, check_extent
-from mlp_select.errors import InputError
+from mlp_select.errors import InputError, within
+from mlp_select.files.atomic import write_file
+from mlp_select.files.packed import read_packed
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.problem_type import Problem
-from mlp_select.problems.space import GEMM, Space
+from mlp_select.problems.space import GEMM, Dimension, Space
 
 # This many cells make about a megabyte of card. Past it, each size keeps its fastest kernels.
 _MOST_CELLS = 250_000
 _LEAST_CELLS_IN_ROW = 3
+_DAMAGE = (zlib.error, ValueError, TypeError, LookupError)
 
 
 class Timings(NamedTuple):
@@ -111,5 +119,64 @@ def unpack_timings(packed: bytes, space: Space = GEMM) -> Timings | None:
     """Return what `pack_timings` packed for a selector of `space`, or None if that was nothing."""
     try:
         return _unpack(packed, space) if packed else None
-    except (zlib.error, ValueError, TypeError, LookupError):
+    except _DAMAGE:
         raise InputError("the timings in the selector's card are damaged") from None
+
+
+_LEAST_PRIOR_ROWS = 200
+
+
+def prior_path(timings: Path) -> Path:
+    """Return where the priors of a file of timings are kept. A `Tuner`'s files share that place."""
+    return timings.with_name(re.sub(r"-[0-9a-f]{12}$", "", timings.stem) + ".prior")
+
+
+def _stored_priors(path: Path) -> dict[str, Any]:
+    with within(path):
+        document = read_packed(path) if path.is_file() else {}
+        if not isinstance(document, dict):
+            raise InputError("the prior is damaged; delete this file")
+    return document
+
+
+def store_prior(timings: Path, problem: Problem, prior: Benchmarks) -> None:
+    """Keep the prior of one problem type beside the timings that it has guided."""
+    # Whole rows show where kernels fail, so a large prior gives up rows before it does cells.
+    step = -(-np.count_nonzero(~np.isnan(prior.speed)) // _MOST_CELLS)
+    part = prior.take(slice(None, None, max(min(step, len(prior.sizes) // _LEAST_PRIOR_ROWS), 1)))
+    dimensions = [[x.name, list(x.categories)] for x in prior.space.dimensions]
+    entry = {
+        "dimensions": None if prior.space.is_gemm else dimensions,
+        "cu_count": prior.device.cu_count,
+        "timings": pack_timings(part),
+    }
+    stored = _stored_priors(path := prior_path(timings))
+    if stored.get(problem.type_label) != entry:
+        write_file(path, msgpack.packb(stored | {problem.type_label: entry}), force=True)
+
+
+def stored_prior(timings: Path, problem: Problem, space: Space) -> Benchmarks | None:
+    """Return what `store_prior` has kept for a problem type, if that is of these dimensions."""
+    if (entry := _stored_priors(path := prior_path(timings)).get(problem.type_label)) is None:
+        return None
+    try:
+        listed = entry["dimensions"]
+        own = Space(tuple(Dimension(x, tuple(y)) for x, y in listed)) if listed else GEMM
+        prior = _unpack(entry["timings"], own).benchmarks
+        prior = replace(
+            prior, problem=prior.problem.on(cu_count=int(entry["cu_count"] or 0) or None)
+        )
+    except _DAMAGE:
+        raise InputError(f"{path}: the prior is damaged; delete this file") from None
+    names = ({name.casefold() for name in x.names} for x in (own, space))
+    return prior if own.is_gemm == space.is_gemm and operator.eq(*names) else None
+
+
+def kept_prior(
+    timings: Path, problem: Problem, space: Space, given: Benchmarks | None
+) -> Benchmarks | None:
+    """Store and return the prior that is given, or else return that of an earlier run."""
+    if given is None:
+        return stored_prior(timings, problem, space)
+    store_prior(timings, problem, given)
+    return given

@@ -19,6 +19,7 @@ from mlp_select.data.library import with_library
 from mlp_select.data.long_table import LongTable
 from mlp_select.data.merge import group, in_one_space, merge
 from mlp_select.data.notes import Note, note, warn_about
+from mlp_select.data.packing import stored_prior
 from mlp_select.data.rivals import (
     Parts,
     split_by_file,
@@ -230,7 +231,7 @@ class Dataset:
         return with_library(table, self.library)
 
     def table_with_digests(self, problem: Problem) -> Benchmarks:
-        """Make the table to train or to score on, with its files' SHA-256 and constraints."""
+        """Make the table to train or to score on, with all that its files say and keep."""
         self.refuse_pooling(problem)
         table = self.table(problem)
         digests = (file.digests.result() for file in self.files_of(problem) if file.digests)
@@ -239,7 +240,10 @@ class Dataset:
         folders = {Path(name).parent for name in files if Path(name).name.startswith("timings")}
         stored = [text for folder in sorted(folders) for text in stored_constraints(folder)]
         constraints = applicable(stored, table.space, table.solutions)
-        return replace(table, files=files, constraints=constraints)
+        priors = (stored_prior(Path(name), table.problem, table.space) for name in files)
+        return replace(
+            table, files=files, constraints=constraints, prior=next(filter(None, priors), None)
+        )
 
     def no_measurements(self, notes: Sequence[Note] = ()) -> InputError:
         """Return the error for data that gave nothing, with the notes that say why."""

@@ -14,6 +14,7 @@ from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.data.coverage import efficiency_table
 from mlp_select.data.long_table import comparable
 from mlp_select.errors import InputError, within
+from mlp_select.evaluation.folds import folds_of
 from mlp_select.evaluation.scores import (
     LIBRARY_DEFAULT,
     PLAIN,
@@ -64,14 +65,6 @@ def baseline_outcomes(train: Benchmarks, test: Benchmarks) -> dict[str, Outcomes
 
 
 _BASELINE_FOLDS = 5
-
-
-def random_folds(benchmarks: Benchmarks, folds: int, seed: int) -> list[np.ndarray]:
-    """Return the rows of each fold. They depend on the sizes, not on the order of the rows."""
-    rows = np.lexsort(benchmarks.sizes.T)[
-        np.random.default_rng(seed).permutation(len(benchmarks.sizes))
-    ]
-    return [np.sort(rows[fold::folds]) for fold in range(min(folds, len(rows)))]
 
 
 def split_off(benchmarks: Benchmarks, rows: np.ndarray) -> tuple[Benchmarks, Benchmarks]:
@@ -152,7 +145,7 @@ def evaluate(
     require_shared_kernels(selector.solutions, benchmarks, "the selector")
     found = own_outcomes(selector, benchmarks)
     if baselines and len(benchmarks.sizes) > 1:
-        folds = random_folds(benchmarks, _BASELINE_FOLDS, seed=0)
+        folds = folds_of(benchmarks, _BASELINE_FOLDS, seed=0)
         parts = [baseline_outcomes(*split_off(benchmarks, rows)) for rows in folds]
         found |= in_row_order(parts, folds)
     seen = None if isinstance(selector, Library) else selector

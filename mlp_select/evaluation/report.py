@@ -26,8 +26,9 @@ from mlp_select.evaluation.scores import (
     clamp_ceiling,
     share_past_clamp,
 )
-from mlp_select.evaluation.tables import score_tables, verdict, worst_sizes_table
+from mlp_select.evaluation.tables import score_tables, worst_sizes_table
 from mlp_select.evaluation.templates import render
+from mlp_select.evaluation.verdict import verdict
 from mlp_select.model.selector import Selector
 from mlp_select.problems.kernel import UNKNOWN_SHAPE, Kernel, KernelShape
 from mlp_select.problems.sizes import CLAMP, DIMENSIONS
@@ -65,8 +66,11 @@ def distribution(evaluation: Evaluation) -> str:
     axes, lowest = new_axes(), 0.9
     shares = np.linspace(0, 1, 401)
     for (name, picks), colour in zip(evaluation.outcomes.items(), COLOURS, strict=False):
-        if name != LIBRARY_DEFAULT:  # The library's own pick is known at only some sizes.
-            values = np.quantile(picks.efficiency, shares, method="inverted_cdf")
+        known = picks.efficiency[~evaluation.unknown(name)]
+        if name != LIBRARY_DEFAULT and len(
+            known
+        ):  # The library's pick is known at only some sizes.
+            values = np.quantile(known, shares, method="inverted_cdf")
             width, layer = (2.4, 3) if name == SELECTOR else (1.3, 2)
             axes.plot(
                 100 * shares, values, color=colour, label=TITLES[name], lw=width, zorder=layer
@@ -221,7 +225,7 @@ def pick_map(evaluation: Evaluation, kernels: Sequence[Picked]) -> str:
 def loss_map(evaluation: Evaluation) -> str:
     """Draw how much speed the pick loses where."""
     axes, x, y, rows = _map_axes(evaluation.benchmarks, right=0.95)
-    lost = 100 * (1 - evaluation.efficiency)
+    lost = 100 * (1 - evaluation.filled(SELECTOR, np.nan))  # An unknown loss is not drawn.
     rows = np.union1d(rows, np.argsort(-lost)[:_WORST_POINTS])
     rows = rows[np.argsort(lost[rows], kind="stable")]
     timed = evaluation.benchmarks.kind == "timings"

@@ -1,5 +1,7 @@
 """What the measurements say about a picker's picks, the scores of those, and `Evaluation`."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
@@ -9,6 +11,7 @@ import numpy as np
 
 from mlp_select.data.benchmarks import CANNOT_RUN, SKIPPED, Benchmarks, Rows, efficiency_of
 from mlp_select.errors import InputError, first_few, option
+from mlp_select.evaluation.folds import groups_of
 from mlp_select.model.pick import NONE
 from mlp_select.model.selector import Picker, Selector, logit_positions
 from mlp_select.problems.kernel import Kernel, match
@@ -107,15 +110,17 @@ def selector_outcomes(selector: Selector, benchmarks: Benchmarks) -> Outcomes:
 
 
 _RESAMPLES = 400  # This many put ten resamples beyond each end of a 95% interval.
-_MOST_RESAMPLED_ROWS = 5_000_000  # A large table gets fewer resamples, to bound the time.
+_MOST_RESAMPLED_ROWS = 2_500_000  # A large table gets fewer resamples, to bound the time.
 
 
 @dataclass(frozen=True)
 class Score:
     """The figures for one picker.
 
-    Efficiency is a pick's speed over the best speed for its size, and 0 if it has no timing. With
-    winner-only data lost speed cannot be known, so the figures of efficiency are None.
+    Efficiency is a pick's speed over the best measured speed for its size. It is 0 if the pick
+    cannot run or was skipped as slow. That of a pick that was not timed is unknown, so the figures
+    leave it out, and `bounds` and `intervals` allow for any value. With winner-only data lost speed
+    cannot be known, so the figures of efficiency are None.
 
     Attributes:
         agreement: The share of picks that are the winner.
@@ -123,13 +128,14 @@ class Score:
         skipped: The number of picks that the benchmark skipped as slow.
         untried: The number of picks that were not timed.
         top_k: For each k, the mean efficiency or the agreement of the best of the first k.
-        intervals: A 95% interval for each figure, from resampling the sizes.
+        intervals: A 95% interval for each figure, as it would be on new sizes like these.
         mean: The mean efficiency.
         geometric_mean: The geometric mean over the picks that have a timing.
         p10: The tenth percentile: one pick in ten is this slow or slower.
         p1: The first percentile.
         worst: The lowest efficiency.
         time_ratio: The total time of the picks that have a timing, over that of the best kernels.
+        bounds: The mean if the picks that were not timed count as 0, and if they count as 1.
     """
 
     agreement: float
@@ -144,6 +150,7 @@ class Score:
     p1: float | None = None
     worst: float | None = None
     time_ratio: float | None = None
+    bounds: tuple[float, float] | None = None
 
 
 def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float:
@@ -178,35 +185,43 @@ def _figures(
     return {name: float(value) for name, value in figures.items()}
 
 
-def score(benchmarks: Benchmarks, picks: Outcomes, weights: np.ndarray) -> Score:
-    """Score some picks. `weights` counts each size's calls, and a size with none is left out."""
-    rows = np.flatnonzero(weights)
-    rows = rows[np.argsort(picks.efficiency[rows], kind="stable")]
-    efficiency, weights, status = picks.efficiency[rows], weights[rows], picks.status[rows]
-    best_time = benchmarks.space.work(benchmarks.sizes[rows]) / benchmarks.best[rows]
-    figures = _figures(efficiency, best_time, weights) | {"worst": float(efficiency[0])}
-    if benchmarks.kind == "winners":
-        figures = {"agreement": figures["agreement"]}
-    rng, count = np.random.default_rng(0), len(rows)
-    resampled = [
-        _figures(
-            efficiency,
-            best_time,
-            weights * np.bincount(rng.integers(count, size=count), minlength=count),
-        )
-        for _ in range(int(np.clip(_MOST_RESAMPLED_ROWS // count, 40, _RESAMPLES)))
-    ]
-    intervals = {}
-    for name in (name for name in figures if name != "worst"):
-        low, high = np.quantile([x[name] for x in resampled if name in x], [0.025, 0.975])
-        intervals[name] = (float(low), float(high))
-    top_k = {}
-    if picks.top_k is not None:
-        means = np.average(picks.top_k[rows], axis=0, weights=weights)
-        top_k = dict(zip(TOP_K, means.tolist(), strict=True))
-    counts = {name: int((status == name).sum()) for name in ("cannot_run", "skipped", "untried")}
-    fields: dict[str, Any] = figures | counts
-    return Score(top_k=top_k, intervals=intervals, **fields)
+OF_TIMED_PICKS = ("geometric_mean", "time_ratio")  # These figures leave out an efficiency of 0.
+
+
+def _resampled(
+    efficiency: np.ndarray,
+    extreme: float,
+    times: np.ndarray,
+    weights: np.ndarray,
+    groups: np.ndarray,
+) -> dict[str, list[float]]:
+    """Return the figures under random weights of the groups, with unknown picks at `extreme`.
+
+    One more group lies at that extreme. Bad picks are rare, so a sample may well have none, and a
+    plain bootstrap would then take that for certain. For the mean this is Gaffke's bound.
+    """
+    count, rng = groups.max() + 1, np.random.default_rng(0)
+    values = np.append(np.nan_to_num(efficiency, nan=extreme), extreme)
+    order = np.argsort(values, kind="stable")
+    further = ((times, times.mean()), (weights, weights.sum() / count), (groups, count))
+    times, weights, groups = (np.append(x, last)[order] for x, last in further)
+    found, values = defaultdict(list), values[order]
+    for _ in range(int(np.clip(_MOST_RESAMPLED_ROWS // len(order), 40, _RESAMPLES))):
+        drawn = rng.exponential(size=count + 1)
+        for name, value in _figures(
+            values, times, weights * (drawn / drawn.mean())[groups]
+        ).items():
+            found[name].append(value)
+    return found
+
+
+def _intervals(
+    efficiency: np.ndarray, times: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> dict[str, tuple[float, float]]:
+    groups = np.unique(groups, return_inverse=True)[1]
+    low, high = (_resampled(efficiency, x, times, weights, groups) for x in (0, 1))
+    high |= {name: low[name] for name in OF_TIMED_PICKS if name in low}
+    return {x: (float(np.quantile(low[x], 0.025)), float(np.quantile(high[x], 0.975))) for x in low}
 
 
 def clamp_ceiling(benchmarks: Benchmarks) -> float:
@@ -232,6 +247,7 @@ def share_past_clamp(sizes: np.ndarray, space: Space = GEMM) -> float:
 SELECTOR = "selector"
 PLAIN = "without_ranges"
 LIBRARY_DEFAULT = "library_default"
+FEW_GAPS = 0.02  # Up to this share of the picks can lack a timing, and not change a verdict.
 TITLES = {
     SELECTOR: "this selector",
     PLAIN: "without size ranges",
@@ -262,12 +278,48 @@ class Evaluation:
     trained_on: np.ndarray
     method: str
 
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        return groups_of(self.benchmarks)
+
+    def unknown(self, picker: str) -> np.ndarray:
+        """Return whether each of a picker's picks was not timed. Against winners, none is that."""
+        return np.isnan(self.outcomes[picker].speed) & (self.benchmarks.kind == "timings")
+
+    def filled(self, picker: str, value: float) -> np.ndarray:
+        """Return a picker's efficiency at each size, with `value` where it is unknown."""
+        return np.where(self.unknown(picker), value, self.outcomes[picker].efficiency)
+
+    def score(self, picker: str, weights: np.ndarray) -> Score:
+        """Score one picker. `weights` counts each size's calls, and one with none is left out."""
+        table, picks, rows = self.benchmarks, self.outcomes[picker], np.flatnonzero(weights)
+        rows = rows[np.argsort(picks.efficiency[rows], kind="stable")]
+        efficiency, weights = self.filled(picker, np.nan)[rows], weights[rows].astype(float)
+        times = table.space.work(table.sizes[rows]) / table.best[rows]
+        known = ~np.isnan(efficiency) | np.isnan(efficiency).all()  # With none known, all are 0.
+        values = picks.efficiency[rows][known]
+        fields: dict[str, Any] = _figures(values, times[known], weights[known])
+        intervals = _intervals(efficiency, times, weights, self._groups[rows])
+        fields["worst"] = float(values[0])
+        fields["bounds"] = tuple(_mean(self.filled(picker, x)[rows], weights) for x in (0, 1))
+        if table.kind == "winners":
+            fields, intervals = ({"agreement": x["agreement"]} for x in (fields, intervals))
+        top_k = {}
+        if picks.top_k is not None:
+            means = np.average(picks.top_k[rows][known], axis=0, weights=weights[known])
+            top_k = dict(zip(TOP_K, means.tolist(), strict=True))
+        status = picks.status[rows]
+        fields |= {
+            name: int((status == name).sum()) for name in ("cannot_run", "skipped", "untried")
+        }
+        return Score(top_k=top_k, intervals=intervals, **fields)
+
     def _scores(self, weights: np.ndarray) -> dict[str, Score]:
         scores = {}
         for name, picks in self.outcomes.items():
             own = weights * (picks.speed > 0) if name == LIBRARY_DEFAULT else weights
             if own.any():
-                scores[name] = score(self.benchmarks, picks, own)
+                scores[name] = self.score(name, own)
         return scores
 
     @cached_property
@@ -287,17 +339,33 @@ class Evaluation:
 
     @property
     def efficiency(self) -> np.ndarray:
-        """The selector's efficiency at each of `benchmarks.sizes`."""
+        """The selector's efficiency at each of `benchmarks.sizes`, or 0 if it has no timing."""
         return self.outcomes[SELECTOR].efficiency
 
+    def mean_and_error(self, values: np.ndarray, rows: Rows = slice(None)) -> tuple[float, float]:
+        """Return the mean of a value for each size, and its standard error, without any NaN.
+
+        A group of near-duplicates counts as one sample. With no value, the error is infinite.
+        """
+        values, groups = values[rows], self._groups[rows]
+        values, groups = (x[~np.isnan(values)] for x in (values, groups))
+        if not len(values):
+            return 0.0, math.inf
+        count, totals = len(np.unique(groups)), np.bincount(groups, values - values.mean())
+        error = np.linalg.norm(totals) / len(values) * (count / max(count - 1, 1)) ** 0.5
+        return float(values.mean()), float(error)
+
     def lead_over(self, baseline: str, rows: Rows = slice(None)) -> tuple[float, float]:
-        """Return the selector's lead in mean efficiency, and its paired standard error."""
-        lead = (self.efficiency - self.outcomes[baseline].efficiency)[rows]
-        return float(lead.mean()), float(lead.std() / max(len(lead) - 1, 1) ** 0.5)
+        """Return the selector's lead where both picks are known, and its paired standard error."""
+        lead = self.filled(SELECTOR, np.nan) - self.filled(baseline, np.nan)
+        return self.mean_and_error(lead, rows)
 
     def worst_sizes(self, count: int) -> list[dict[str, Any]]:
-        """Return the sizes that lose the most, each with the picked and the best kernel."""
-        rows = np.argsort(self.efficiency, kind="stable")[:count]
+        """Return the sizes that lose the most, each with the picked and the best kernel.
+
+        The picks that were not timed come after all that are known to lose.
+        """
+        rows = np.argsort(self.filled(SELECTOR, 1 - 1e-9), kind="stable")[:count]
         worst, picks = self.benchmarks.take(rows), self.outcomes[SELECTOR]
         timed = worst.kind == "timings"
         return [
@@ -320,6 +388,7 @@ class Evaluation:
             figures = asdict(score)
             figures["top_k"] = {str(k): value for k, value in score.top_k.items()}
             figures["intervals"] = {name: list(ends) for name, ends in score.intervals.items()}
+            figures["bounds"] = score.bounds and list(score.bounds)
             return figures
 
         tables = ("scores", "scores_by_calls", "unseen_scores")

@@ -1,17 +1,20 @@
-"""An evaluation in words: tables for the terminal and the report alike, and the verdict."""
+"""An evaluation as tables, for the terminal and the report alike."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from mlp_select.data.benchmarks import Benchmarks
 from mlp_select.evaluation.evaluate import Comparison
-from mlp_select.evaluation.scores import LIBRARY_DEFAULT, PLAIN, SELECTOR, TITLES, Evaluation, Score
+from mlp_select.evaluation.scores import (
+    OF_TIMED_PICKS,
+    PLAIN,
+    SELECTOR,
+    TITLES,
+    Evaluation,
+    Score,
+)
 from mlp_select.files.table import Table
-from mlp_select.model.selector import Selector
 from mlp_select.problems.space import Space, Value
-from mlp_select.storage.library import Library
 
 _FIGURES = {
     "mean": "mean",
@@ -23,8 +26,14 @@ _FIGURES = {
     "agreement": "agreement",
 }
 _COUNTS = {"cannot_run": "cannot run", "skipped": "skipped", "untried": "untried"}
-_OF_TIMED_PICKS = ("geometric_mean", "time_ratio")
-_STAR_NOTE = "* Leaves out the picks that have no timing, which count as 0 in the mean"
+_STAR_NOTE = (
+    "* Leaves out the picks that are untried. The geomean and the time ratio also leave out those "
+    "that cannot run or were skipped, which count as 0 in the mean"
+)
+_BOUNDS_NOTE = (
+    "The range is that of the mean, if the untried picks reach from none to all of the best speed. "
+    "The 95% interval allows for that too"
+)
 _RANGES_NOTE = (
     "This selector uses size ranges, as `select` and `deploy` do. library.yaml and logic.yaml "
     "hold the network without them"
@@ -43,10 +52,15 @@ def _problem_label(space: Space, values: Sequence[Value]) -> str:
 
 def _cell(score: Score, figure: str) -> str:
     value = getattr(score, figure)
-    if value is None:
+    if value is None or score.bounds == (0, 1):
         return ""
-    leaves_out = figure in _OF_TIMED_PICKS and score.cannot_run + score.skipped + score.untried
+    leaves_out = score.bounds and score.untried
+    leaves_out = leaves_out or (figure in OF_TIMED_PICKS and score.cannot_run + score.skipped)
     return f"*{value:.3f}" if leaves_out else f"{value:.3f}"
+
+
+def _has_gaps(scores: Mapping[str, Score]) -> bool:
+    return any(score.bounds and score.untried for score in scores.values())
 
 
 def _footer(scores: Mapping[str, Score], rows: list[list[str]]) -> str:
@@ -59,6 +73,8 @@ def _footer(scores: Mapping[str, Score], rows: list[list[str]]) -> str:
         notes.append(_RANGES_NOTE)
     if any(cell.startswith("*") for row in rows for cell in row):
         notes.append(_STAR_NOTE)
+    if _has_gaps(scores):
+        notes.append(_BOUNDS_NOTE)
     return ".\n".join(notes)
 
 
@@ -75,6 +91,12 @@ def _table(title: str, scores: Mapping[str, Score]) -> Table:
         ends = (f"{own.intervals[x][end]:.3f}" if x in own.intervals else "" for x in figures)
         rows.insert(1, [caption, *ends, *[""] * len(counts)])
     header = ["", *(_FIGURES[x] for x in figures), *(_COUNTS[x] for x in counts)]
+    if _has_gaps(scores):
+        ranges = ["{:.3f} to {:.3f}".format(*x.bounds or ()) for x in scores.values()]
+        for row, cell in zip(
+            [header, *rows], ["range", ranges[0], "", "", *ranges[1:]], strict=True
+        ):
+            row.insert(2, cell)
     return Table(header, rows, title=title, footer=_footer(scores, rows))
 
 
@@ -136,69 +158,3 @@ def changes_table(comparison: Comparison, benchmarks: Benchmarks) -> Table:
     ]
     header = (_problem_header(space), "slower by", "new pick", "old", "new")
     return Table(header, slower, left=(0, 3, 4))
-
-
-_NO = "Do not deploy"
-_CLEAR = 2  # A lead of this many standard errors is taken to be real.
-_LEAST_SIZES = 5  # With fewer sizes, a standard error means nothing.
-_LOADABLE = ("best_single", "gridbased")  # A library could hold these in place of a network.
-
-
-def _rival(evaluation: Evaluation, unseen: np.ndarray) -> tuple[str | None, np.ndarray]:
-    """Return the rival and the rows to judge by: the library's own pick, or the best baseline."""
-    outcomes = evaluation.outcomes
-    if LIBRARY_DEFAULT in outcomes:
-        timed = unseen & (outcomes[LIBRARY_DEFAULT].speed > 0)
-        if timed.sum() >= _LEAST_SIZES:
-            return LIBRARY_DEFAULT, timed
-    means = {x: outcomes[x].efficiency[unseen].mean() for x in _LOADABLE if x in outcomes}
-    return max(means, key=lambda name: means[name], default=None), unseen
-
-
-def _advice(evaluation: Evaluation, rival: str | None, rows: np.ndarray) -> str:
-    if rival is None:
-        return "No verdict without baselines"
-    lead, error = evaluation.lead_over(rival, rows)
-    if lead <= 0:
-        return _NO
-    if lead <= _CLEAR * error:
-        return "Measure more sizes before you deploy, as the gain may be chance"
-    if (evaluation.outcomes[SELECTOR].status[rows] == "cannot_run").any():
-        return "Deploy only after checking the picks that cannot run"
-    return "Deploy"
-
-
-def _figures(
-    selector: Selector | Library, evaluation: Evaluation, rival: str | None, rows: np.ndarray
-) -> str:
-    benchmarks, own = evaluation.benchmarks, evaluation.outcomes[SELECTOR]
-    unseen = (
-        "" if isinstance(selector, Library) or not len(selector.provenance.sizes) else "unseen "
-    )
-    sizes = f"{rows.sum():,} {unseen}{'simulated ' if benchmarks.simulated else ''}sizes"
-    mean = own.efficiency[rows].mean()
-    text = f"on {sizes} the picks reach {mean:.1%} of the best speed"
-    if benchmarks.kind != "timings":
-        text = f"on {sizes} {mean:.1%} of the picks are the winner"
-    if rival is not None:
-        theirs = evaluation.outcomes[rival].efficiency[rows].mean()
-        text += f", against {theirs:.1%} for the {TITLES[rival]}"
-    if failures := (own.status[rows] == "cannot_run").sum():
-        text += f"; {failures:,} of them cannot run"
-    return text
-
-
-def is_no_better(evaluation: Evaluation) -> bool:
-    """Return whether the verdict is not to deploy."""
-    unseen = ~evaluation.trained_on
-    return unseen.sum() >= _LEAST_SIZES and _advice(evaluation, *_rival(evaluation, unseen)) == _NO
-
-
-def verdict(selector: Selector | Library, evaluation: Evaluation) -> str:
-    """Say whether to deploy, judging only by sizes that the selector was not trained on."""
-    unseen = ~evaluation.trained_on
-    if unseen.sum() < _LEAST_SIZES:
-        return f"No verdict: fewer than {_LEAST_SIZES} of these sizes were kept from training."
-    rival, rows = _rival(evaluation, unseen)
-    advice = "As it stands" if isinstance(selector, Library) else _advice(evaluation, rival, rows)
-    return f"{advice}: {_figures(selector, evaluation, rival, rows)}."

@@ -5,6 +5,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jinja2
@@ -16,7 +17,6 @@ from mlp_select.exporters.portable import portable
 from mlp_select.model.network import Layer, Network, Ranges, joined
 from mlp_select.model.pick import runtime_order
 from mlp_select.model.selector import Selector
-from mlp_select.problems.constraints import Validity
 from mlp_select.problems.kernel import Kernel, Setting
 from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.predicates import Rule
@@ -149,7 +149,7 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
     network, ranges, rules, rule_of = portable(selector)
     order = runtime_order(selector.table)
     steps, kernels = _steps(network, ranges, order), tuple(selector.solutions[i] for i in order)
-    validity = Validity(selector.constraints, selector.space, kernels)
+    validity = selector.validity and replace(selector.validity, kernels=kernels)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         trim_blocks=True,
@@ -165,7 +165,7 @@ def encode_c(selector: Selector, *, prefix: str = DEFAULT_PREFIX) -> bytes:
         arguments=[_argument(*x) for x in enumerate(selector.space.names)],
         names=[kernel.name for kernel in kernels],
         settings=_settings(kernels),
-        constraints=constraint_code(validity) if selector.constraints else None,
+        constraints=validity and constraint_code(validity),
         indices=sorted(selector.table),
         rules=rules,
         rule_of=rule_of[order],

@@ -16,7 +16,6 @@ from mlp_select.exporters.portable import portable
 from mlp_select.model.network import forward
 from mlp_select.model.pick import NONE, pick_among_valid, pick_positions, runtime_order
 from mlp_select.model.selector import Selector
-from mlp_select.problems.constraints import Validity
 from mlp_select.problems.predicates import ANY_SIZE, passes, stack
 from mlp_select.problems.sizes import INT32_MAX
 
@@ -50,8 +49,8 @@ def _pick_and_logits(selector: Selector, problems: GraphValue) -> tuple[GraphVal
     accepts, order = np.ones((1, len(selector.table)), bool), runtime_order(selector.table)
     if has_rules := parts.rules != [ANY_SIZE]:
         accepts = XP.take(passes(stack(parts.rules), dimensions), parts.rule_of, axis=1)
-    if selector.constraints:
-        valid = Validity(selector.constraints, space, selector.solutions)(dimensions)
+    if selector.validity:
+        valid = selector.validity(dimensions)
         positions = pick_among_valid(logits, accepts, valid, order, XP)
     elif has_rules:
         positions = pick_positions(logits, accepts, order, XP)

@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlp_select.errors import InputError, first_few, quote
+from mlp_select.errors import InputError
 from mlp_select.model.network import (
     NUMPY,
     Network,
@@ -60,7 +60,7 @@ class Choices(NamedTuple):
     table: np.ndarray  # Each kernel's solution index.
     order: np.ndarray  # The positions of the kernels in the order of the runtime's list.
     rules: tuple[Rule, ...]  # Each kernel's size conditions, or nothing if no kernel has any.
-    validity: Validity | None  # The constraints, if there are any.
+    validity: Validity | None  # The constraints and the alignments, if there are any.
 
 
 def choices_of(table: Sequence[int], rules: Sequence[Rule], validity: Validity | None) -> Choices:
@@ -284,15 +284,17 @@ class NumpyPicker:
         """Return the position of the logit that is picked for one problem."""
         logits = self._single_logits(problem)
         top = int(logits.argmax())
-        if self._validity is None and (not self._rules or _accepts(self._rules[top], problem)):
+        is_valid = self._validity is None or self._validity.is_plainly_valid(top, problem)
+        if is_valid and (not self._rules or _accepts(self._rules[top], problem)):
             return top
         if (position := self._positions(logits[None], problem).item()) != NONE:
             return position
         label = self._space.label(problem)
         if self._validity is None or self.valid(problem).any():
             raise InputError(f"no kernel accepts the size {label}")
-        listed = first_few(quote(text, 200) for text in self._validity.constraints)
-        raise InputError(f"at {label}, no kernel of the selector meets the constraints {listed}")
+        raise InputError(
+            f"at {label}, no kernel of the selector meets the constraints {self._validity}"
+        )
 
     def ranking(self, problem: Sequence[int]) -> list[int]:
         """Return the positions of the kernels that can run one problem, best first."""

@@ -16,10 +16,12 @@ from mlp_select.model.metadata import Metadata
 from mlp_select.model.network import Network, Ranges
 from mlp_select.model.pick import NONE, Choices, NumpyPicker, choices_of, encode_arguments
 from mlp_select.model.pytrees import Pytree, is_traced
+from mlp_select.problems.alignments import Alignment
 from mlp_select.problems.constraints import Validity, as_constraints, check_names
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.kernel_list import KernelList
 from mlp_select.problems.problem_type import Device, Problem
+from mlp_select.problems.sizes import INT32_MAX
 from mlp_select.problems.space import GEMM, Space
 
 if TYPE_CHECKING:
@@ -169,6 +171,8 @@ class Selector(Pytree):
         space: The dimensions of a problem. By default they are Tensile's (M, N, batch, K).
         constraints: Expressions over the dimensions and the kernels' settings, such as
             "n % block == 0". No kernel is picked or ranked at a problem where one is false.
+        alignments: What the timings have shown kernels to need, each as a kernel's name, a
+            dimension and a multiple. They bind as the constraints do.
 
     Raises:
         InputError: `table` does not have one entry for each kernel, or a constraint is not valid.
@@ -210,6 +214,7 @@ class Selector(Pytree):
     ranges: Ranges | None = None
     space: Space = GEMM
     constraints: tuple[str, ...] = ()
+    alignments: tuple[Alignment, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.table:
@@ -218,6 +223,11 @@ class Selector(Pytree):
             raise InputError(f"{len(self.solutions)} kernels, but a table of {len(self.table)}")
         object.__setattr__(self, "constraints", as_constraints(self.constraints))
         check_names(self.constraints, self.space, KernelList(self.solutions))
+        alignments = tuple(Alignment(*x) for x in self.alignments if x[0] in self.kernels)
+        object.__setattr__(self, "alignments", alignments)
+        for _, dimension, multiple in alignments:
+            if dimension not in self.space.names or not 1 <= multiple <= INT32_MAX:
+                raise InputError(f"no dimension {quote(dimension)} is a multiple of {multiple}")
         if self.provenance.dimensions != (count := len(self.space.dimensions)):
             provenance = dataclasses.replace(self.provenance, dimensions=count)
             object.__setattr__(self, "provenance", provenance)
@@ -373,8 +383,13 @@ class Selector(Pytree):
     def _choices(self) -> Choices:
         # The conditions are on (M, N, batch, K), so they mean nothing in another space.
         rules = [kernel.rule for kernel in self.solutions] if self.space.is_gemm else []
-        validity = Validity(self.constraints, self.space, self.solutions)
-        return choices_of(self.table, rules, validity if self.constraints else None)
+        return choices_of(self.table, rules, self.validity)
+
+    @cached_property
+    def validity(self) -> Validity | None:
+        """The constraints and the alignments, if there are any, for the package's own use."""
+        validity = Validity(self.constraints, self.alignments, self.space, self.solutions)
+        return validity if self.constraints or self.alignments else None
 
     @cached_property
     def _in_jax(self) -> JaxPicker:

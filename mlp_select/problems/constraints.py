@@ -10,6 +10,7 @@ Such a pair is not valid, and a caller that can raise an error does.
 
 import ast
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
@@ -19,6 +20,7 @@ import numpy as np
 
 from mlp_select import limits
 from mlp_select.errors import InputError, first_few, option, quote
+from mlp_select.problems.alignments import Alignment, are_aligned
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.kernel_list import ABSENT, Column, Grid, KernelList
 from mlp_select.problems.predicates import Number, Rule, can_run_table
@@ -375,9 +377,10 @@ def valid_table(
 
 @dataclass(frozen=True)
 class Validity:
-    """A selector's constraints, with the space and the kernels that they speak of."""
+    """A selector's constraints and alignments, with the space and the kernels they speak of."""
 
     constraints: tuple[str, ...]
+    alignments: tuple[Alignment, ...]
     space: Space
     kernels: tuple[Kernel, ...] = field(hash=False)
 
@@ -385,10 +388,30 @@ class Validity:
     def _listed(self) -> KernelList:
         return KernelList(self.kernels)
 
+    @cached_property
+    def multiples(self) -> list[list[tuple[int, int]]]:
+        """For each kernel, the positions of the dimensions that it needs aligned, and to what."""
+        names, by_kernel = self.space.names, defaultdict(list)
+        for kernel, dimension, multiple in self.alignments:
+            by_kernel[kernel].append((names.index(dimension), multiple))
+        return [by_kernel[kernel.name] for kernel in self.kernels]
+
     def __call__(self, dimensions: Sequence[Number]) -> Number:
         """Return whether each pair is valid, for an array `[rows, 1]` of each dimension."""
+        names = [kernel.name for kernel in self.kernels]
+        valid = are_aligned(self.alignments, self.space, names, dimensions) & (dimensions[0] >= 0)
+        if not self.constraints:
+            return valid
         problem = [x.astype(np.int64) for x in dimensions]
-        return is_valid(self.constraints, self.space, self._listed, problem) & (problem[0] >= 0)
+        return is_valid(self.constraints, self.space, self._listed, problem) & valid
+
+    def is_plainly_valid(self, kernel: int, problem: Sequence[int]) -> bool:
+        """Return whether one pair is aligned, and there is no constraint to evaluate."""
+        return not self.constraints and not any(problem[i] % x for i, x in self.multiples[kernel])
+
+    def __str__(self) -> str:
+        stated = (quote(text, 200) for text in self.constraints)
+        return first_few([*stated, *(quote(str(x), 200) for x in self.alignments)])
 
     def check(self, problems: np.ndarray) -> None:
         """Raise an `InputError` if a constraint has no value at one of these problems."""

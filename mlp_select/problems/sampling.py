@@ -20,6 +20,7 @@ _SWAPPED_DIMENSIONS = 2  # On average this many come from another measured probl
 _FAR_SWAP_SHARE = 0.1  # Share of swaps that take from any problem and not from a neighbour.
 _NUDGE_SHARE = 0.4  # Share of numbers that move off the measured values.
 _NUDGE_OCTAVES = 0.25
+_ADJACENT = 3  # `between` moves towards one of this many nearest problems.
 
 _FEW_DIMENSIONS = 4  # With more than a GEMM has, each dimension changes less often.
 _USUAL_MULTIPLES = (1, 8, 64)
@@ -74,6 +75,25 @@ def near(
     inside = (nudged >= sizes.min(axis=0)) & (nudged <= sizes.max(axis=0))
     is_nudged = chance(_NUDGE_SHARE * _FEW_DIMENSIONS / varying) & space.has_values_between(sizes)
     return np.where(inside & is_nudged, nudged, drawn)
+
+
+def between(
+    like: np.ndarray, sizes: np.ndarray, rng: np.random.Generator, space: Space
+) -> np.ndarray:
+    """Return the problems `like`, each moved part of the way to one of the nearest of `sizes`.
+
+    A nudge keeps a number's alignment, so it never leaves a power of two. This fills those gaps.
+    """
+    ranks = [*range(1, min(_ADJACENT + 1, len(sizes)) + 1)]
+    nearest = KDTree(space.points(sizes)).query(space.points(like), ranks, eps=1)[1]
+    other = sizes[nearest[np.arange(len(like)), rng.integers(len(ranks), size=len(like))]]
+    share = rng.random((len(like), 1)) / 2
+    step = np.maximum(
+        np.minimum(alignment(like), alignment(other)) >> rng.integers(3, size=like.shape), 1
+    )
+    mixed = np.maximum(like, 1) ** (1 - share) * np.maximum(other, 1) ** share
+    rounded = (np.maximum(np.round(mixed / step), 1) * step).clip(max=INT32_MAX).astype(np.int64)
+    return np.where(space.has_values_between(sizes) & (like != other), rounded, like)
 
 
 def moved(

@@ -95,6 +95,7 @@ def _range_bounds(value: Any, types: Operands) -> list[_Bound]:
 _BOUNDS: dict[str, Callable[[Any, Operands], list[_Bound]]] = {
     "Free0SizeMultiple": lambda x, _: [("multiple", M, x)],
     "Free1SizeMultiple": lambda x, _: [("multiple", N, x)],
+    "BatchSizeMultiple": lambda x, _: [("multiple", BATCH, x)],
     "BoundSizeMultiple": lambda x, _: [("multiple", K, x)],
     "LeadingFree0SizesGreaterOrEqual": lambda x, _: [("low", M, x)],
     "LeadingFree1SizesGreaterOrEqual": lambda x, _: [("low", N, x)],

@@ -31,6 +31,7 @@ from mlp_select.files.yaml_files import dump_yaml, plain_scalar
 from mlp_select.model.metadata import Metadata, check_metadata
 from mlp_select.model.network import Box, Network, Ranges
 from mlp_select.model.selector import Provenance, Selector, pack_sizes
+from mlp_select.problems.alignments import Alignment
 from mlp_select.problems.kernel import Kernel, KernelShape, Source, parse_settings
 from mlp_select.problems.predicates import ANY_SIZE, Rule
 from mlp_select.problems.problem_type import Device, Problem
@@ -128,6 +129,10 @@ check_solution: Check[dict[str, Any]] = record(
 )
 
 
+_ALIGNMENT_KEYS: dict[str, Check[Any]] = {"kernel": text, "dimension": text, "multiple": _count}
+_alignment = record(Alignment, _ALIGNMENT_KEYS, required=Alignment._fields, closed=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Card:
     """The content of a card. Each key is annotated with its check."""
@@ -139,6 +144,7 @@ class Card:
     weights_sha256: Annotated[str, text] = ""
     space: Annotated[Space, _space] = GEMM
     constraints: Annotated[tuple[str, ...], items(text)] = ()
+    alignments: Annotated[tuple[Alignment, ...], items(_alignment)] = ()
     problem: Annotated[Problem, _problem] = field(default_factory=Problem)
     device: Annotated[Device, _device] = field(default_factory=Device)
     config: Annotated[Mapping[str, object], values(anything)] = field(default_factory=dict)
@@ -215,6 +221,7 @@ def encode_card(selector: Selector, sha256: str, files: list[str]) -> bytes:
     provenance = selector.provenance
     optional = {
         "constraints": selector.constraints,
+        "alignments": [x._asdict() for x in selector.alignments],
         "loss": provenance.loss,
         "encoder_blocks": provenance.encoder_blocks,
         "masked": provenance.masked,
@@ -342,4 +349,5 @@ def selector_of(card: Card, network: Network) -> Selector:
         _decode_ranges(card.ranges, network) if card.ranges else None,
         card.space,
         card.constraints,
+        card.alignments,
     )

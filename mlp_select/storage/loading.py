@@ -142,7 +142,7 @@ def load_for(
         if path.name != LIBRARY:
             return load_folder(path.parent)
         if matches_card(path.parent):  # Tensile lacks the card's size ranges and constraints.
-            return load_folder(path.parent).replace(ranges=None, constraints=())
+            return load_folder(path.parent).replace(ranges=None, constraints=(), alignments=())
         log.warning("%s does not match the hash in its %s, so the card is ignored", path, CARD)
     if path.name == WEIGHTS and path.exists():
         raise InputError(f"{path}: cannot be used without the {CARD} that was written beside it")

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -15,9 +16,9 @@ from mlp_select.evaluation.evaluate import (
     evaluation_of,
     in_row_order,
     own_outcomes,
-    random_folds,
     split_off,
 )
+from mlp_select.evaluation.folds import folds_of
 from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation
 from mlp_select.model.selector import Selector
 from mlp_select.problems.constraints import Constraints
@@ -34,20 +35,18 @@ def stage(
     return None if progress is None else lambda share: progress((number + share) / stages)
 
 
-def without_rows(
-    rows: np.ndarray, benchmarks: Benchmarks, prior: Benchmarks | None
-) -> tuple[Benchmarks, Benchmarks | None]:
-    """Return the data and the prior for a fit that must not see the sizes in `rows`.
+def without_rows(rows: np.ndarray, benchmarks: Benchmarks) -> Benchmarks:
+    """Return the data for a fit that must not see the sizes in `rows`.
 
     A prior's timings of those sizes would give their winners away, so they are left out too.
     """
     train, test = split_off(benchmarks, rows)
-    if prior is None:
-        return train, None
+    if (prior := benchmarks.prior) is None:
+        return train
     hidden = set(map(test.space.decode, test.sizes))
     space = test.space | prior.space
     kept = [space.decode(size) not in hidden for size in prior.in_space(space).sizes]
-    return train, prior.take(np.array(kept)) if any(kept) else None
+    return replace(train, prior=prior.take(np.array(kept)) if any(kept) else None)
 
 
 def held_out(
@@ -87,7 +86,8 @@ def cross_validate(
     Args:
         benchmarks: The timings to train and to score on.
         config: The settings of each fit.
-        folds: The number of parts that the sizes are split into.
+        folds: The number of parts that the sizes are split into. Near-duplicates share a part, and
+            a size keeps its part when the table grows.
         progress: A function that is called with the share of the work that is done.
         init: A selector to fine-tune. The sizes that it saw are flagged in `trained_on`.
         loss: A loss of your own, as for `fit`.
@@ -107,10 +107,10 @@ def cross_validate(
     benchmarks = constrained(benchmarks, constraints, init)
     if folds < 2 or len(benchmarks.sizes) < 2:
         raise InputError("cross-validation needs at least two folds and two sizes")
-    rows = random_folds(benchmarks, folds, (config or Config()).seed)
+    rows = folds_of(benchmarks, folds, (config or Config()).seed)
 
     def fit_fold(number: int) -> Selector:
-        train, _ = split_off(benchmarks, rows[number])
+        train = without_rows(rows[number], benchmarks)
         return fit(train, config, init=init, loss=loss, progress=stage(progress, number, len(rows)))
 
     return held_out(benchmarks, rows, map(fit_fold, range(len(rows))), init)

@@ -3,8 +3,9 @@
 import importlib.metadata
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from mlp_select.data.packing import has_a_use, pack_timings, unpack_timings
 from mlp_select.data.screening import exclude, is_excluded
 from mlp_select.model.metadata import Metadata
 from mlp_select.model.selector import Provenance, Selector, pack_sizes, require_network
+from mlp_select.problems.alignments import Alignment, alignments_of, are_aligned, hidden_by_clamp
 from mlp_select.problems.constraints import Constraints, applicable, as_constraints, may_run
 from mlp_select.problems.kernel import Kernel
 from mlp_select.problems.sizes import find_rows
@@ -33,7 +35,9 @@ from mlp_select.training.encoder import encoder_plans
 from mlp_select.training.loop import INVALID, Loss, Optimisation
 from mlp_select.training.scaler import fit_scaler
 from mlp_select.training.student import (
+    Start,
     Student,
+    budgets_to_try,
     inherited_network,
     mask_logits,
     new_network,
@@ -44,6 +48,9 @@ from mlp_select.training.student import (
 _SAMPLES_FOR_A_SIZE = 150
 _STEPS_FOR_A_SIZE = 6
 _LEAST_STEPS = 400
+# Each tree of a forest sees only some thousands of problems, so in a larger table its labels blur
+# what the network could learn from the measurements. Past this many problems it labels fewer.
+_FOREST_ROWS = 8000
 _MOST_STEPS = 5000
 _MOST_STEPS_WITH_NAMED_DIMENSIONS = 3000
 # A winner is one fact for each problem, where timings are one for each kernel. On the gfx90a logic
@@ -54,6 +61,10 @@ _MOST_STEPS_FOR_WINNERS = 1400
 # Tensile ignores the runner-up, but other callers fall back to it. On the convolutions this weight
 # costs the first pick nothing.
 _RANKING_WEIGHT = 0.1
+# A network that ends further than this below its teacher is too small. On the real GEMM tables a
+# small one loses up to 0.006, and on the simulated ones, where tiles rule, over 0.02.
+_MOST_LOST = 0.01
+_ROUNDS_TO_JUDGE = 10  # Shorter training says nothing about the size.
 _FINE_TUNING_RATE = 0.3  # Share of the learning rate, so that the old weights are not lost.
 
 PRIOR_USED = "prior_used"  # This entry of the metadata says whether the timings bore a prior out.
@@ -63,6 +74,7 @@ class _Distilled(NamedTuple):
     kernels: tuple[Kernel, ...]
     training_set: TrainingSet
     known_sizes: np.ndarray  # The problems that were measured, here or in a trusted prior.
+    alignments: tuple[Alignment, ...]
     uses_prior: bool
     cu_count: int | None  # It is None if counts of tiles and waves are of no use.
 
@@ -101,6 +113,20 @@ def _teacher(
     return teacher, earlier.sizes if earlier and teacher.trusts_prior else benchmarks.sizes[:0]
 
 
+def _alignments(
+    targets: Targets, kernels: Sequence[Kernel], init: Selector | None
+) -> list[Alignment]:
+    """Return what the kernels were seen to need, now or by `init` if no timing refutes that."""
+    found, space = [], targets.space
+    for kernel, ran, failed in zip(kernels, targets.known.T, targets.failed.T, strict=True):
+        sizes = targets.sizes[ran]
+        for own in (x for x in (init.alignments if init else ()) if x.kernel == kernel.name):
+            if not (sizes[:, space.names.index(own.dimension)] % own.multiple).any():
+                found.append(own)
+        found += alignments_of(kernel.name, sizes, targets.sizes[failed], space)
+    return list(dict.fromkeys(found))
+
+
 def _distil(
     benchmarks: Benchmarks,
     config: Config,
@@ -120,20 +146,26 @@ def _distil(
         benchmarks, columns, teacher, prior_sizes, config, init, rng
     )
     kernels = [kernels[i] for i in chosen]
+    alignments = _alignments(targets.of_kernels(chosen), kernels, init)
     if teacher is None:
         labelled = distillation.measured(targets.of_kernels(chosen))
     else:
         most = math.ceil(config.samples * _effort(benchmarks))
+        if not teacher.blend.model:
+            most = math.ceil(most * min(_FOREST_ROWS / len(known_sizes), 1) ** 2)
         samples = min(most, _SAMPLES_FOR_A_SIZE * len(known_sizes))
         labelled = distillation.distilled(teacher, chosen, samples, prior_sizes, rng)
     if init is not None:
         labelled = distillation.with_rehearsal(labelled, known_sizes, kernels, init, config, rng)
+    if alignments:
+        labelled = distillation.with_alignments(labelled, alignments, kernels, targets.space, rng)
 
     used = np.union1d(np.arange(pinned), labelled.efficiency.argmax(axis=1))
     return _Distilled(
         tuple(kernels[i] for i in used),
         labelled._replace(efficiency=labelled.efficiency[:, used]),
         known_sizes,
+        tuple(x for x in alignments if x.kernel in {kernels[i].name for i in used}),
         bool(len(prior_sizes)),
         teacher.cu_count if teacher else None,
     )
@@ -148,31 +180,55 @@ def _most_steps(benchmarks: Benchmarks, problems: int) -> int:
 def _train(
     benchmarks: Benchmarks,
     distilled: _Distilled,
-    init: Selector | None,
+    start: Start,
     optimisation: Optimisation,
     rng: np.random.Generator,
-) -> tuple[Student, int]:
-    """Build the network and train it. Also return the number of its encoder's blocks."""
-    kernels, training_set, known_sizes, _, cu_count = distilled
+) -> Student:
+    """Train the network `start`, with its size ranges."""
+    kernels, training_set, _, alignments, *_ = distilled
     config, space = optimisation.config, benchmarks.space
-    if init is not None:
-        start = inherited_network(init, kernels, config)
-    else:
-        plans = encoder_plans(known_sizes, training_set, kernels, cu_count, rng)
-        scaler = fit_scaler(benchmarks.sizes, space)
-        start = new_network(scaler, plans if space.is_gemm else (), training_set, config)
     can_shift = space.is_gemm and config.ranges and len(start.network.blocks) > start.frozen
-    boxes = size_ranges.choose_boxes(training_set, rng) if can_shift else ()
+    names = [kernel.name for kernel in kernels]
+    is_hidden = partial(hidden_by_clamp, alignments, space, names)
+    # A pick takes no invalid kernel, so the network need not learn to avoid one. But Tensile knows
+    # no constraint, so its network must, wherever it can see them.
+    sizes = training_set.sizes
+    invalid = ~are_aligned(alignments, space, names, list(sizes.T[:, :, None]))
+    if space.is_gemm:
+        invalid = invalid & is_hidden(sizes)
+    elif benchmarks.constraints:
+        invalid = invalid | ~may_run(benchmarks.constraints, space, kernels, sizes)
+    cover_all = bool(is_hidden(sizes).any())
+    boxes = size_ranges.choose_boxes(training_set, rng, cover_all) if can_shift else ()
+    training_set = training_set._replace(
+        efficiency=np.where(invalid, INVALID, training_set.efficiency)
+    )
     training_set, withheld = size_ranges.withhold(training_set, boxes, rng)
-    if benchmarks.constraints and not space.is_gemm:  # For Tensile, the network must learn them.
-        valid = may_run(benchmarks.constraints, space, kernels, training_set.sizes)
-        training_set = training_set._replace(
-            efficiency=np.where(valid, training_set.efficiency, INVALID)
-        )
-    network, ranges, curve = train_student(start, training_set, space, boxes, optimisation, rng)
+    network, ranges, curve = train_student(
+        start, training_set, is_hidden(training_set.sizes), space, boxes, optimisation, rng
+    )
     network = mask_logits(network, is_excluded(kernels, benchmarks.excluded))
     ranges = ranges and size_ranges.keep_useful(ranges, network, withheld)
-    return Student(network, ranges, curve), start.frozen
+    return Student(network, ranges, curve)
+
+
+def _starts(
+    benchmarks: Benchmarks,
+    distilled: _Distilled,
+    init: Selector | None,
+    config: Config,
+    rng: np.random.Generator,
+) -> Iterator[Start]:
+    """Yield the networks to try, from the smallest up."""
+    kernels, training_set, known_sizes, *_, cu_count = distilled
+    if init is not None:
+        yield inherited_network(init, kernels, config)
+        return
+    every_plan = encoder_plans(known_sizes, training_set, kernels, cu_count, rng)
+    plans = list(every_plan) if benchmarks.space.is_gemm else []
+    scaler = fit_scaler(benchmarks.sizes, benchmarks.space)
+    for macs in budgets_to_try(config, len(known_sizes), plans):
+        yield new_network(scaler, plans, training_set, config, macs)
 
 
 def constrained(benchmarks: Benchmarks, stated: Constraints, init: Selector | None) -> Benchmarks:
@@ -204,7 +260,8 @@ def fit(
             and picks no kernel where one is false. It keeps the kernels that they make necessary.
         init: A selector to fine-tune. Its weights are the start, and its shape is kept.
         prior: Timings or winners of another GPU or build. Its kernels are matched by name or
-            settings. It counts as far as `benchmarks` bears it out, and is not stored.
+            settings. It counts as far as `benchmarks` bears it out, and is not stored. By default
+            it is the one that `benchmarks` was timed with.
         loss: A function `(logits, efficiency, progress)` that replaces the lost-speed loss. It
             takes two arrays `[rows, kernels]` and a number from 0 to 1, and returns `[rows]`.
         progress: A function that is called with the share of the steps that are done.
@@ -225,6 +282,7 @@ def fit(
     ('small', 'large')
     """
     config, benchmarks = config or Config(), constrained(benchmarks, constraints, init)
+    prior = prior or benchmarks.prior
     if init is not None:
         benchmarks, init = fine_tuning.reconciled(benchmarks, init)
         benchmarks = replace(benchmarks, constraints=(*benchmarks.constraints, *init.constraints))
@@ -238,7 +296,10 @@ def fit(
             0 if benchmarks.space.is_gemm and not benchmarks.constraints else _RANKING_WEIGHT,
             progress or (lambda _: None),
         )
-        student, encoder_blocks = _train(benchmarks, distilled, init, optimisation, student_rng)
+        for start in _starts(benchmarks, distilled, init, config, student_rng):
+            student = _train(benchmarks, distilled, start, optimisation, student_rng)
+            if student.curve[-1] <= _MOST_LOST or len(student.curve) < _ROUNDS_TO_JUDGE:
+                break
 
     kernels = distilled.kernels
     masked = np.flatnonzero(is_excluded(kernels, benchmarks.excluded))
@@ -256,12 +317,13 @@ def fit(
             config=config.model_dump(mode="json"),
             curve=student.curve,
             loss="" if loss is None else getattr(loss, "__name__", type(loss).__name__),
-            encoder_blocks=encoder_blocks,
+            encoder_blocks=start.frozen,
             masked=tuple(kernels[i].name for i in masked),
         ),
         ranges=student.ranges,
         space=benchmarks.space,
         constraints=applicable(benchmarks.constraints, benchmarks.space, kernels),
+        alignments=distilled.alignments,
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.coverage import best_subset, efficiency_table, greedy
+from mlp_select.data.coverage import SIZE_GAIN, best_subset, efficiency_table, greedy
 from mlp_select.data.screening import is_excluded
 from mlp_select.errors import InputError, option
 from mlp_select.model.selector import Selector
@@ -20,10 +20,13 @@ FEW_SIZES = 100  # A table with fewer problems has little to learn from.
 # By default a selector keeps at most this many kernels. More only fit the noise.
 _MOST_KERNELS = 128
 _MOST_FOR_FEW_SIZES = 32
+# Between few measurements, the best pick is often a kernel that is second best at those on both
+# sides. It leads by little at any one problem, so this much is enough to keep it.
+_GAIN_FOR_FEW_SIZES = 0.002
 # These bound the time and the memory. A probe is an invented problem that helps choose kernels.
 _MOST_TEACHER_CELLS = 6_000_000
 _MOST_PROBES = 2000
-_PROBES_FOR_A_SIZE = 20
+_PROBES_FOR_A_SIZE = 80
 _MOST_PROBED_CELLS = 1_000_000
 
 
@@ -105,12 +108,15 @@ def _with_inherited(
     return list(dict.fromkeys([*first, *np.flatnonzero(inherited).tolist()]))
 
 
+def _has_few_sizes(benchmarks: Benchmarks) -> bool:
+    return benchmarks.kind == "timings" and len(benchmarks.sizes) < FEW_SIZES
+
+
 def _most_kernels(benchmarks: Benchmarks, config: Config) -> int:
     if config.max_kernels is not None:
         return config.max_kernels
-    few = benchmarks.kind == "timings" and len(benchmarks.sizes) < FEW_SIZES
     affordable = affordable_kernels(config, benchmarks.space)
-    return min(affordable, _MOST_FOR_FEW_SIZES if few else _MOST_KERNELS)
+    return min(affordable, _MOST_FOR_FEW_SIZES if _has_few_sizes(benchmarks) else _MOST_KERNELS)
 
 
 def teacher_columns(benchmarks: Benchmarks, config: Config, old: Selector | None) -> np.ndarray:
@@ -170,7 +176,7 @@ def choose_kernels(
         return np.arange(len(old.solutions)), len(old.solutions)
     positions = np.flatnonzero(np.isin(columns, candidates(benchmarks, config)))
     columns = columns[positions]
-    if teacher is None or teacher.model is None:
+    if teacher is None or (teacher.model is None and not _has_few_sizes(benchmarks)):
         efficiency, weights = efficiency_table(benchmarks, columns)
     else:
         efficiency, weights = _evidence(teacher, positions, prior_sizes, rng)
@@ -183,7 +189,8 @@ def choose_kernels(
     if config.max_kernels is None:
         required = _with_inherited(first, benchmarks, columns, old)
         most = max(most, len(required)) if old is not None else most
-    chosen = best_subset(efficiency, weights, required, most)
+    gain = _GAIN_FOR_FEW_SIZES if teacher and _has_few_sizes(benchmarks) else SIZE_GAIN
+    chosen = best_subset(efficiency, weights, required, most, gain)
     # The teacher may favour a kernel that the measurements show to be of no use.
     is_beaten = dominated(benchmarks.speed[:, columns[chosen]], efficiency[:, chosen] > 0)
     return positions[chosen][~is_beaten | np.isin(chosen, required)], min(len(first), len(chosen))

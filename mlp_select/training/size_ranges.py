@@ -10,6 +10,7 @@ from mlp_select.problems.sizes import CLAMP, as_int32
 from mlp_select.problems.space import GEMM
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import by_octave, split_gains, thinned
+from mlp_select.training.loop import INVALID
 
 MOST_BOXES = 16  # Each box costs a copy of the network in a deployed library.
 _EDGES = 32  # The number of places at which a cut is tried.
@@ -57,8 +58,14 @@ def _best_cut(box: Box, past_clamp: TrainingSet) -> _Cut:
     return best
 
 
-def choose_boxes(training_set: TrainingSet, rng: np.random.Generator) -> tuple[Box, ...]:
-    """Return boxes of sizes at or past the clamp, cut wherever that improves the picks most."""
+def choose_boxes(
+    training_set: TrainingSet, rng: np.random.Generator, cover_all: bool
+) -> tuple[Box, ...]:
+    """Return boxes of sizes at or past the clamp, cut wherever that improves the picks most.
+
+    A box that was not cut says no more than the clamp does, so it is left out, unless the boxes
+    must `cover_all` such sizes. That is so if they serve kernels which the plain network avoids.
+    """
     past = training_set.sizes >= np.array(CLAMP)
     if not past.any():
         return ()
@@ -68,12 +75,13 @@ def choose_boxes(training_set: TrainingSet, rng: np.random.Generator) -> tuple[B
         rest, box = _halves(rest, dimension, CLAMP[dimension])
         uncut.append(box)
     cuts = {box: _best_cut(box, rows) for box in uncut}
+    uncut = [x for x in uncut if not (cover_all and (box_numbers([x], rows.sizes) == 0).any())]
     while len(cuts.keys() - uncut) <= MOST_BOXES - 2:
         box = max(cuts, key=lambda x: cuts[x].gain)
         if cuts[box].gain < _LEAST_GAIN:
             break
         cuts |= {half: _best_cut(half, rows) for half in cuts.pop(box).halves}
-    return tuple(sorted(cuts.keys() - uncut))  # An uncut box says no more than the clamp does.
+    return tuple(sorted(cuts.keys() - uncut))
 
 
 def withhold(
@@ -90,7 +98,8 @@ def keep_useful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Rang
     """Keep the boxes in which the withheld sizes get better picks than from the plain network."""
 
     def reached(network: Network, rows: TrainingSet) -> float:
-        picks = forward(network, GEMM, GEMM.split(rows.sizes)).argmax(axis=1)
+        logits = forward(network, GEMM, GEMM.split(rows.sizes))
+        picks = np.where(rows.efficiency == INVALID, -np.inf, logits).argmax(axis=1)
         return float(rows.efficiency[np.arange(len(picks)), picks].sum())
 
     numbers, kept = box_numbers(ranges.boxes, withheld.sizes), []

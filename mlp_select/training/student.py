@@ -39,6 +39,8 @@ from mlp_select.training.scaler import fit_whitening
 from mlp_select.training.size_ranges import box_numbers
 
 DEFAULT_MACS = 30_000
+_USUAL_MACS = 12_000
+_MANY_PROBLEMS = 3000
 # These two are the largest shares of the budget. They were chosen on the simulated tables, between
 # 3,000 and 100,000 multiply-adds.
 _ENCODER_SHARE = 0.6
@@ -67,6 +69,17 @@ def budget(config: Config) -> int:
     return config.max_macs or (DEFAULT_MACS if config.blocks is None else limits.WEIGHTS // 2)
 
 
+def budgets_to_try(config: Config, problems: int, plans: Sequence[EncoderPlan]) -> list[int]:
+    """Return the multiply-adds to try in turn. Most tables gain nothing from more than a part.
+
+    It takes the whole budget to count tiles and waves exactly, or to learn thousands of problems.
+    """
+    most = budget(config)
+    if config.blocks is not None or problems >= _MANY_PROBLEMS or any(x.exact for x in plans):
+        return [most]
+    return sorted({min(most, max(_USUAL_MACS, most * _USUAL_MACS // DEFAULT_MACS)), most})
+
+
 def affordable_kernels(config: Config, space: Space) -> int:
     """Return how many logits the budget has room for."""
     in_last_layer = int(budget(config) * _LAST_LAYER_SHARE / _LAST_WIDTH)
@@ -86,10 +99,9 @@ def _head_widths() -> Iterator[Widths]:
 
 
 def _within_budget(
-    encoders: Iterable[tuple[Block, ...]], features: int, kernels: int, config: Config
+    encoders: Iterable[tuple[Block, ...]], features: int, kernels: int, config: Config, macs: int
 ) -> tuple[tuple[Block, ...], Widths]:
     """Return the first encoder that leaves enough for the trained blocks, and their widths."""
-    macs = budget(config)
     for encoder in encoders:
         fixed = _widths_of(encoder)
         if len(fixed) + len(config.blocks or ()) > limits.BLOCKS:
@@ -113,8 +125,9 @@ def new_network(
     plans: Iterable[EncoderPlan],
     training_set: TrainingSet,
     config: Config,
+    macs: int,
 ) -> Start:
-    """Return the scaler, the best encoder that the budget affords, and random blocks after it."""
+    """Return the scaler, the best encoder that `macs` affords, and random blocks after it."""
 
     def encoders() -> Iterator[tuple[Block, ...]]:
         if config.blocks is None if config.encoder is None else config.encoder:
@@ -122,7 +135,7 @@ def new_network(
         yield ()
 
     (_, efficiency, weights), features = training_set, len(scaler[0])
-    encoder, widths = _within_budget(encoders(), features, efficiency.shape[1], config)
+    encoder, widths = _within_budget(encoders(), features, efficiency.shape[1], config, macs)
     inputs = len(encoder[-1].res.bias) if encoder else features
     head = random_network(inputs, widths, efficiency.shape[1], seed=config.seed)
     mean = weights.astype(np.float32) @ efficiency / weights.sum()
@@ -224,12 +237,16 @@ def encode(network: Network, blocks: int, sizes: np.ndarray, space: Space = GEMM
 def train_student(
     start: Start,
     training_set: TrainingSet,
+    only_in_boxes: np.ndarray,
     space: Space,
     boxes: Sequence[Box],
     optimisation: Optimisation,
     rng: np.random.Generator,
 ) -> Student:
-    """Train the blocks of `start` that are not its encoder, and the biases for each of `boxes`."""
+    """Train the blocks of `start` that are not its encoder, and the biases for each of `boxes`.
+
+    The plain network learns that the pairs in the mask `only_in_boxes` cannot run.
+    """
     network, frozen, is_new = start
     encoded = encode(network, frozen, training_set.sizes, space)
     whitening, width = fit_whitening(encoded), encoded.shape[1]
@@ -257,7 +274,12 @@ def train_student(
         x, box = inputs.take(rows, axis=0), numbers[rows]
         shown = np.flatnonzero((box >= 0) & (rng.random(count) >= _RANGE_DROPOUT))
         x[shown, width + box[shown]] = 1
-        return x, efficiency.take(rows, axis=0)
+        y = efficiency.take(rows, axis=0)
+        if only_in_boxes.any():
+            avoided = only_in_boxes[rows]
+            avoided[shown] = False
+            y[:, :kernels][avoided] = 0
+        return x, y
 
     model = MLPNet(_resized(head, all_inputs, all_widths, all_kernels), None, encoder_blocks=0)
     curve = train_model(model, draw, optimisation)

@@ -12,9 +12,10 @@ from mlp_select.data.coverage import efficiency_table
 from mlp_select.data.read import read_for
 from mlp_select.data.sources import Data, ReadOptions
 from mlp_select.errors import InputError, option
-from mlp_select.evaluation.evaluate import evaluate, random_folds
+from mlp_select.evaluation.evaluate import evaluate
+from mlp_select.evaluation.folds import folds_of, places_of
 from mlp_select.evaluation.report import render_report
-from mlp_select.evaluation.scores import PLAIN, SELECTOR, Evaluation, clamp_ceiling
+from mlp_select.evaluation.scores import FEW_GAPS, PLAIN, SELECTOR, Evaluation, clamp_ceiling
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_network
 from mlp_select.problems.constraints import Constraints, as_constraints
@@ -94,10 +95,11 @@ def _folds(benchmarks: Benchmarks, config: Config) -> list[np.ndarray]:
     rows = len(benchmarks.sizes)
     if rows < 2 or not (config.folds or config.holdout):
         return []
-    if config.folds or rows < FEW_SIZES:
-        return random_folds(benchmarks, config.folds or 5, config.seed)
-    shuffled = np.concatenate(random_folds(benchmarks, rows, config.seed))
-    return [np.sort(shuffled[: np.clip(round(rows * config.holdout), 1, rows - 1)])]
+    places = places_of(benchmarks, config.seed)
+    is_held = places < config.holdout
+    if config.folds or len(np.unique(places)) < FEW_SIZES or is_held.all() or not is_held.any():
+        return folds_of(benchmarks, config.folds or 5, config.seed)
+    return [np.flatnonzero(is_held)]
 
 
 def _without_ranges(estimate: Evaluation) -> Evaluation:
@@ -147,13 +149,21 @@ def _fallback_warnings(selector: Selector, benchmarks: Benchmarks) -> Iterator[s
 
 
 def _gain_warnings(selector: Selector, estimate: Evaluation | None) -> Iterator[str]:
-    if estimate is not None and len(selector.solutions) > 1:
-        lead, error = estimate.lead_over("best_single")
-        if lead <= 2 * error:
-            yield (
-                f"on held-out sizes the network is not clearly better than the best single kernel "
-                f"({lead:+.3f}, standard error {error:.3f})"
-            )
+    if estimate is None or len(selector.solutions) == 1:
+        return
+    own, single = (estimate.unknown(name).mean() for name in (SELECTOR, "best_single"))
+    if max(own, single) > FEW_GAPS:
+        yield (
+            f"the table is sparse: {own:.0%} of the held-out picks have no timing, and "
+            f"{single:.0%} of the best single kernel's. Go by the ranges, or time more kernels"
+        )
+        return
+    lead, error = estimate.lead_over("best_single")
+    if lead <= 2 * error:
+        yield (
+            f"on held-out sizes the network is not clearly better than the best single kernel "
+            f"({lead:+.3f}, standard error {error:.3f})"
+        )
 
 
 def train(
@@ -196,9 +206,9 @@ def train(
 
     >>> import mlp_select as ms
     >>> config = ms.Config(steps=100, samples=500, trees=6, max_macs=3000)
-    >>> trained = ms.train(ms.simulate(100, 4), config, cu_count=104, metadata={"rack": 7})
-    >>> trained.held_out, trained.selector.device.cu_count
-    (Evaluation(20 sizes, held out from training), 104)
+    >>> trained = ms.train(ms.simulate(120, 4), config, cu_count=104, metadata={"rack": 7})
+    >>> trained.held_out.method, trained.selector.device.cu_count
+    ('held out from training', 104)
     """
     config = config or Config()
     target = Target(architecture, cu_count, device_names, tensile_version)
@@ -206,15 +216,14 @@ def train(
         constrained(benchmarks, constraints, init),
         solutions=target.kernels(benchmarks.solutions),
         problem=target.problem(benchmarks.problem, benchmarks.solutions),
+        prior=prior or benchmarks.prior,
     )
     entries = provenance_entries(benchmarks, config, init).update(metadata or {})
     folds = _folds(benchmarks, config)
 
     def fit_stage(number: int, progress: Progress) -> Selector:
-        data, known = benchmarks, prior
-        if number < len(folds):
-            data, known = without_rows(folds[number], benchmarks, prior)
-        return fit(data, config, init=init, loss=loss, progress=progress, prior=known)
+        data = without_rows(folds[number], benchmarks) if number < len(folds) else benchmarks
+        return fit(data, config, init=init, loss=loss, progress=progress)
 
     *of_folds, selector = side_by_side(fit_stage, len(folds) + 1, benchmarks, progress)
     estimate = held_out(benchmarks, folds, of_folds, init) if folds else None
@@ -233,8 +242,9 @@ def train(
     )
     provenance = replace(selector.provenance, scores=scores)
     if estimate is not None:
+        efficiency = estimate.filled(SELECTOR, np.nan)
         provenance = with_held_out(
-            provenance, estimate.benchmarks.sizes, estimate.efficiency, selector.space
+            provenance, estimate.benchmarks.sizes, efficiency, selector.space
         )
     selector = selector.replace(
         solutions=target.kernels(selector.solutions),

@@ -19,8 +19,8 @@ from mlp_select.data.read import Dataset
 from mlp_select.data.sources import Data, ReadOptions
 from mlp_select.errors import InputError, TrainingError, option
 from mlp_select.evaluation.report import render_report
-from mlp_select.evaluation.tables import verdict
 from mlp_select.evaluation.templates import render_index
+from mlp_select.evaluation.verdict import verdict
 from mlp_select.files.atomic import exclusive, write_file
 from mlp_select.files.text import PathLike
 from mlp_select.model.metadata import Metadata
@@ -79,8 +79,8 @@ class Recipe:
             digest.update(repr(benchmarks.space).encode())
         if constraints := (*benchmarks.constraints, *self.constraints):
             digest.update(json.dumps(constraints).encode())
-        if self.prior is not None:
-            digest.update(Recipe(self.config).digest(self.prior).encode())
+        if prior := self.prior or benchmarks.prior:
+            digest.update(Recipe(self.config).digest(prior).encode())
         return digest.hexdigest()
 
 

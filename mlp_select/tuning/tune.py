@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlp_select.data.benchmarks import Benchmarks
+from mlp_select.data.packing import kept_prior
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector
@@ -160,7 +161,8 @@ def tune(
         progress: Is called with the share of the timings that have been taken.
         dims: The names of the dimensions, for problems that are not GEMMs.
         prior: Timings or winners from another GPU or build. They guide the search and the fit as
-            far as the new timings bear them out, and never appear among the new timings.
+            far as the new timings bear them out, and never appear among the new timings. They are
+            kept beside those, since a later fit needs them too.
         executor: Runs `measure` on its workers, such as those of a Dask cluster.
         confirm: Whether to spend a quarter of the timings on timing the best kernels again. That
             keeps a lucky timing from winning, where `measure` is noisy.
@@ -200,10 +202,13 @@ def tune(
     every = Candidates(*most_wanted(rows, calls, np.random.default_rng(config.seed), space=space))
     if not len(every.sizes):
         raise InputError(f"{option('sizes')} is empty")
-    report, fit_to = progress or (lambda _: None), partial(fit, config=config, prior=prior)
+    report = progress or (lambda _: None)
     with open_timings(None if timings is None else Path(timings), space) as file:
         with within(timings):
             backend.start(file.on_device)
+        if timings is not None:
+            prior = kept_prior(Path(timings), Problem(), space, prior)
+        fit_to = partial(fit, config=config, prior=prior)
         timer = backend.timer(Problem(), {}, file.of(Problem()))
         campaign = Campaign(Calls(Problem(), {}), timer, file, prior, seed=config.seed, given=every)
         run, share = (
@@ -219,4 +224,6 @@ def tune(
     if not len((benchmarks := campaign.benchmarks()).sizes):
         raise InputError(_why_nothing_ran(campaign))
     selector = fit_to(benchmarks)
-    return Tuned(selector, benchmarks, score or gain_in_search(campaign, selector))
+    return Tuned(
+        selector, replace(benchmarks, prior=prior), score or gain_in_search(campaign, selector)
+    )

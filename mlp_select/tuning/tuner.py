@@ -4,6 +4,7 @@ import logging
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -13,8 +14,9 @@ import numpy as np
 
 from mlp_select import limits
 from mlp_select.data.benchmarks import SKIPPED, Benchmarks
+from mlp_select.data.packing import store_prior, stored_prior
 from mlp_select.data.screening import impossible
-from mlp_select.data.timings import Record, Status, Timing, space_of
+from mlp_select.data.timings import TIMINGS, Record, Status, Timing, space_of
 from mlp_select.data.timings_table import benchmarks_of, table_of
 from mlp_select.errors import InputError, option, quote, within
 from mlp_select.files.text import PathLike
@@ -192,6 +194,7 @@ class Tuner:
         self.kernels, self.constraints = as_kernels(kernels), as_constraints(constraints)
         self._device, self._seed = device or Device(), seed
         prior = None if prior is None else checked_prior(prior)
+        self._given_prior = prior
         self._space = GrowingSpace(dims, prior.space if prior else None)
         space = self._space.current
         self._possible = possible(self.constraints, space, self.kernels)
@@ -205,6 +208,9 @@ class Tuner:
         if timings is not None:
             self._folder = TimingsFolder(Path(timings), space, device, self.constraints)
             self._searches = Searches(self._folder.path, self.kernels.names(), self.constraints)
+            if prior is not None:
+                with suppress(OSError):  # A folder that may only be read still serves.
+                    store_prior(self._folder.path / TIMINGS, Problem(), prior)
         self._read_folder()
         self._policy = Policy(int(self._possible.sum()), self._times, max_timings, tolerance)
 
@@ -327,7 +333,7 @@ class Tuner:
         return self.kernels.config(self._column(name))
 
     def benchmarks(self) -> Benchmarks:
-        """Return the timings so far as a table for `fit`. Nothing in it comes from the prior."""
+        """Return the timings so far as a table for `fit`. No time in it comes from the prior."""
         self._read_folder()
         timings = [timing for size in self._times for timing in self._timings(size)]
         space, problem = self._space.current, Problem(device=self._device)
@@ -335,7 +341,10 @@ class Tuner:
         tried = [self.kernels[i] for i in sorted({x for own in self._times.values() for x in own})]
         table = table_of(timings, sizes, np.ones(len(sizes)), tried, problem, space)
         constraints = applicable(self.constraints, space, tried)
-        return replace(benchmarks_of(table), constraints=constraints)
+        prior = self._given_prior
+        if prior is None and self._folder is not None:
+            prior = stored_prior(self._folder.path / TIMINGS, problem, space)
+        return replace(benchmarks_of(table), constraints=constraints, prior=prior)
 
     @one_blas_thread()
     def ask_batch(self, table: Benchmarks, batch: Batch, rng: np.random.Generator) -> list[Cell]:

@@ -8,7 +8,8 @@ from samples import constant_node
 
 import mlp_select as ms
 from mlp_select.evaluation.report import picked_kernels
-from mlp_select.evaluation.tables import score_tables, verdict
+from mlp_select.evaluation.tables import score_tables
+from mlp_select.evaluation.verdict import verdict
 from mlp_select.model.network import Layer
 from mlp_select.model.selector import Provenance, pack_sizes
 from mlp_select.rocm.mlp_classification import decode_node

@@ -59,6 +59,19 @@ def test_a_measured_size_gets_its_best_kernel_in_whichever_shard(deployed, insta
     assert picker(install)(IN_EXACT) == 2 != best(IN_EXACT)
 
 
+def test_the_rows_keep_to_the_alignments_that_the_timings_showed(selector, install, tmp_path):
+    unseen = sorted(set(stock.measured_sizes(seed=1)) - set(SIZES))
+    favourite = np.bincount(selector.pick(unseen))[2:].argmax() + 2  # It is no fallback.
+    index, name = selector.solutions[favourite].index, selector.kernels[favourite]
+    odd = [(m + 1, *rest) for m, *rest in unseen]
+    picks = []
+    for alignments in ((), [(name, "m", 8)]):
+        own = selector.replace(alignments=alignments)
+        pick = picker(ms.deploy(own, tmp_path / "new", library=install, force=True).libpath)
+        picks.append([index in map(pick, sizes) for sizes in (unseen, odd)])
+    assert picks == [[True, True], [True, False]]
+
+
 def test_other_sizes_get_the_network_and_far_ones_the_stock_pick(deployed, install):
     ours, theirs = picker(deployed.libpath), picker(install)
 

@@ -152,13 +152,16 @@ def test_a_number_past_the_limit_is_never_valid(tmp_path):
 
 
 @needs_c
-def test_constraints_and_size_conditions_hold_together(tmp_path):
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_constraints_and_size_conditions_hold_together(tmp_path, is_stated):
     kernels = tuple(
         ms.Kernel(settings={"block": 2**i}, rule=Rule(multiple=(1, 1 + i % 3, 1, 1)))
         for i in range(1, 7)
     )
     plain = random_selector(6).replace(solutions=kernels, table=(9, 3, 5, 0, 7, 1))
     selector = plain.replace(constraints=["M % block == 0"])
+    if not is_stated:
+        selector = plain.replace(alignments=[(x.name, "m", x.settings["block"]) for x in kernels])
     rows = np.random.default_rng(0).integers(1, 200, (500, 4))
     picks = np.asarray(selector.pick(rows))
     runs = np.array(

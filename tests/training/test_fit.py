@@ -191,7 +191,7 @@ def test_the_subset_is_close_to_the_best_possible():
     benchmarks = ms.simulate(200, 14)
     efficiency, weights = efficiency_table(benchmarks, np.arange(14))
     first = fallbacks(efficiency, weights, benchmarks.general)
-    chosen = best_subset(efficiency, weights, first, 5)
+    chosen = best_subset(efficiency, weights, first, 5, 0.05)
     best = max(
         efficiency[:, [*first, *x]].max(axis=1).mean() for x in itertools.combinations(range(14), 3)
     )

@@ -34,13 +34,46 @@ def test_a_selector_without_timings_gives_its_picks_as_winners(tmp_path):
 def test_held_out_sizes_are_kept_from_the_prior_too(monkeypatch):
     selector, seen = ms.fit(TABLE, TINY), []
 
-    def fit(benchmarks, config, *, prior, **_):
-        seen.append((len(prior.sizes), np.array_equal(prior.sizes, benchmarks.sizes)))
+    def fit(benchmarks, config, **_):
+        seen.append(np.array_equal(benchmarks.prior.sizes, benchmarks.sizes))
         return selector
 
     monkeypatch.setattr(train_module, "fit", fit)
     ms.train(TABLE, TINY, prior=TABLE)
-    assert sorted(seen) == [(80, True), (100, True)]
+    assert len(seen) > 1 and all(seen)
+
+
+def limited():
+    """Return a table whose faster kernel fails from 1,000 up, and a function that times it."""
+    lengths = np.unique(np.geomspace(10, 100_000, 60).astype(int))
+    problems = [(n, dtype) for n in lengths.tolist() for dtype in ("bf16", "fp16")]
+    space = ms.Space.of(["n", "dtype"], problems)
+    speed = [[2 if n < 1000 else -1, 1] for n, _ in problems]
+    table = ms.Benchmarks(space.encode(problems), speed, ["fast", "safe"], space=space)
+    return table, problems, lambda x, kernel: 2 if kernel == "safe" else 1 if x[0] < 1000 else None
+
+
+def test_timings_that_a_prior_has_guided_keep_it(tmp_path):
+    prior, problems, measure = limited()
+    tuner = ms.Tuner(["fast", "safe"], prior=prior, timings=tmp_path / "shared")
+    for problem in problems:  # These timings show no failure.
+        tuner.tell(problem, "safe", 2)
+        if problem[0] < 200:
+            tuner.tell(problem, "fast", 1)
+    options = {"dims": ["n", "dtype"], "config": TINY, "timings": tmp_path / "own.csv"}
+    tuned = ms.tune(measure, problems, ["fast", "safe"], prior=prior, max_timings=40, **options)
+    resumed = ms.tune(measure, problems, ["fast", "safe"], max_timings=40, **options)
+    again = ms.Tuner(["fast", "safe"], dims=["n", "dtype"], timings=tmp_path / "shared")
+    tables = [tuner.benchmarks(), again.benchmarks(), tuned.benchmarks, resumed.benchmarks]
+    tables += map(ms.read_benchmarks, (tmp_path / "shared", tmp_path / "own.csv"))
+    for table in tables:
+        assert table.prior.speed.tolist() == prior.speed.tolist()
+    selector = ms.fit(tables[-2], TINY.replace(steps=300))
+    assert [selector.select(n=n, dtype="bf16") for n in (50, 5000, 50_000)] == ["fast", "safe", "safe"]
+
+    (tmp_path / "own.prior").write_bytes(b"\x81\xa7unknown\x01")
+    with pytest.raises(ms.InputError, match=r"own\.prior: the prior is damaged; delete this file"):
+        ms.read_benchmarks(tmp_path / "own.csv")
 
 
 @pytest.mark.parametrize(("transposes", "code"), [("TN", 0), ("NN", 2)])

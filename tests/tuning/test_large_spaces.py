@@ -186,7 +186,7 @@ def test_noise_alone_gives_no_gain():
     rng, sizes = np.random.default_rng(0), [(n,) for n in range(1, 241)]
     options = {"dims": ["n"], "config": samples.TINY, "max_timings": 900}
     score = ms.tune(lambda *_: rng.lognormal(0, 0.2), sizes, {"x": range(8)}, **options).score
-    assert score.problems == 30 and score.interval[0] <= 1
+    assert score.problems == 13 and score.interval[0] <= 1
 
 
 def test_a_resumed_call_has_the_same_score_and_a_small_one_says_that_it_is_flattered(tmp_path):

@@ -16,7 +16,7 @@ import numpy as np
 
 from mlp_select.errors import InputError, option
 from mlp_select.exporters.deploy.placement import Placement
-from mlp_select.exporters.deploy.tiers import Tier
+from mlp_select.exporters.deploy.tiers import Tier, multiples_of
 from mlp_select.files.atomic import CopyOf, check_folder, resolved, write_folder
 from mlp_select.files.packed import ZLIB
 from mlp_select.model.network import Box, Layer
@@ -40,6 +40,13 @@ from mlp_select.rocm.stock.shard import Node, Shard, entries_of, reading, with_e
 
 _NEVER_PICKED = -1e6  # This is the logit of a kernel that only another network of the shard has.
 _UNCALLED_M = 2**40  # No call has an M this large.
+# These predicates hold M, N, the batch and K to a multiple.
+_MULTIPLE = (
+    {"type": "Free0SizeMultiple", "index": 0},
+    {"type": "Free1SizeMultiple", "index": 0},
+    {"type": "BatchSizeMultiple", "index": 0},
+    {"type": "BoundSizeMultiple", "index": -1},
+)
 
 ExactEntries = Mapping[Size, tuple[int, float]]  # Each size has a solution index and its speed.
 
@@ -103,6 +110,8 @@ def _network_row(plan: Plan, tier: Tier) -> Node:
     for index in solutions:
         solution = plan.placement.lookup.solution(index)
         predicates += [*problem_terms(solution), *launch_terms(solution)]
+        multiples = multiples_of(plan.placement, index)
+        predicates += [{**_MULTIPLE[i], "value": x} for i, x in multiples]
     predicates += [_outside(box) for box in plan.left_out if box.intersection(tier.box)]
     return {
         "predicate": _all_of(predicates),

@@ -128,10 +128,20 @@ def _logits(
     return np.where(columns[None] < 0, -np.inf, selector.in_numpy.logits(sizes)[:, columns])
 
 
+def multiples_of(placement: Placement, index: int) -> Sequence[tuple[int, int]]:
+    """Return each dimension that the selector holds to a multiple for a solution, and that."""
+    validity, logit = placement.selector.validity, placement.logit_of.get(index)
+    return () if validity is None or logit is None else validity.multiples[logit]
+
+
 def _accepts(placement: Placement, order: Sequence[int], sizes: np.ndarray) -> np.ndarray:
     lookup = placement.lookup
     served = np.array([[lookup.serves(index) is not False for index in order]])
-    return can_run_table([lookup.kernel(index).rule for index in order], sizes) & served
+    accepts = can_run_table([lookup.kernel(index).rule for index in order], sizes) & served
+    for column, index in enumerate(order):
+        for position, multiple in multiples_of(placement, index):
+            accepts[:, column] &= sizes[:, position] % multiple == 0
+    return accepts
 
 
 def _sampled(placement: Placement, order: Sequence[int]) -> _Sampled:

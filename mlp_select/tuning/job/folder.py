@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlp_select.data.packing import prior_path
 from mlp_select.data.timings import (
     RANKING_STAGES,
     SELECTORS,
@@ -102,6 +103,7 @@ class BudgetLog:
 def _set_aside(folder: Path) -> None:
     """Rename the timings and all that came of them, so that a run starts from nothing."""
     (folder / PROGRESS).unlink(missing_ok=True)
+    prior_path(folder / TIMINGS).unlink(missing_ok=True)  # It is a copy of another folder's data.
     # The timings go last, so that the same command finishes this after a kill.
     if kept := set_aside(folder, (WORKLOAD, SELECTORS, TIMINGS)).get(WORKLOAD):
         log.warning("the tuning of the sizes in %s is dropped, unless this run has them", kept)

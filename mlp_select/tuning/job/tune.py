@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mlp_select.data.benchmarks import Benchmarks
-from mlp_select.data.timings import SELECTORS, set_aside, store_constraints, stored_constraints
+from mlp_select.data.packing import kept_prior
+from mlp_select.data.timings import (
+    SELECTORS,
+    TIMINGS,
+    set_aside,
+    store_constraints,
+    stored_constraints,
+)
 from mlp_select.errors import first_few, option, quote
 from mlp_select.files.atomic import write_file
 from mlp_select.files.text import PathLike
@@ -138,7 +145,7 @@ def tune_workload(
         ]
         _forget_false_refusals(campaigns, budget_log, say)
         used_before = sum(budget_log.seconds(BudgetLog.key(x.calls, x.timer)) for x in campaigns)
-        campaigns = _with_priors(campaigns, priors)
+        campaigns = _with_priors(campaigns, priors, folder)
         campaigns = with_first_timings(campaigns, asked, pace, backend.workers, start, say)
         fitted = fit_all(campaigns, backend, asked, budget_log, pace, start, say)
         untimed, deadline = [calls for calls, _ in skipped], start + LAST_OPTIONAL * asked.budget
@@ -179,10 +186,16 @@ def _forget_false_refusals(campaigns: Sequence[Campaign], budget_log: BudgetLog,
             budget_log.record(BudgetLog.key(campaign.calls, campaign.timer), 0)
 
 
-def _with_priors(campaigns: Sequence[Campaign], priors: Sequence[Benchmarks]) -> list[Campaign]:
-    campaigns = [
-        replace(campaign, prior=prior_for(priors, campaign.problem)) for campaign in campaigns
-    ]
+def _with_priors(
+    campaigns: Sequence[Campaign], priors: Sequence[Benchmarks], folder: Path
+) -> list[Campaign]:
+    def prior_of(campaign: Campaign) -> Benchmarks | None:
+        problem = campaign.problem
+        return kept_prior(
+            folder / TIMINGS, problem, campaign.file.space, prior_for(priors, problem)
+        )
+
+    campaigns = [replace(campaign, prior=prior_of(campaign)) for campaign in campaigns]
     for campaign in (x for x in campaigns if priors and x.prior is None and x.calls.counted):
         log.warning("%s has nothing for %s", option("from"), campaign.problem.type_label)
     return campaigns
