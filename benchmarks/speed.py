@@ -68,7 +68,7 @@ def macs_done(network: ms.Network) -> int:
     if jax.default_backend() != "cpu":
         return network.macs
     network, _ = without_unused_units(network, None)
-    sparse = sparse_blocks(network.blocks)
+    sparse, network = sparse_blocks(network, len(network.blocks))
     rest = network._replace(blocks=network.blocks[len(sparse) :])
     return sum(block.macs for block in sparse) + rest.macs
 

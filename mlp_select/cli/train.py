@@ -177,7 +177,6 @@ def train(
     from mlp_select.data.read import warn_about_data
     from mlp_select.training.config import Config, load_config
     from mlp_select.training.train import train_folder
-    from mlp_select.training.train_all import train_all
 
     if all_types and init:
         raise InputError("--init fine-tunes one selector, so it cannot go with --all")
@@ -188,6 +187,8 @@ def train(
     options["metadata"] = _entries(meta or [])
 
     if all_types:
+        from mlp_select.training.train_all import train_all
+
         with output.progress_bar("Training") as progress:
             every = train_all(data, path, recipe, jobs=jobs, progress=progress, **options)
         warn_about_data(every.notes, simulated=every.simulated)

@@ -1,8 +1,7 @@
 """What the measurements say about a picker's picks, the scores of those, and `Evaluation`."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -153,73 +152,60 @@ class Score:
     bounds: tuple[float, float] | None = None
 
 
-def _quantile(ascending: np.ndarray, weights: np.ndarray, share: float) -> float:
-    """Return what `np.quantile` would give if each value were repeated by its weight."""
-    ends = np.cumsum(weights)
-    position = share * (ends[-1] - 1)
-    below, above = ascending[
-        np.searchsorted(ends, [np.floor(position), np.ceil(position)], "right")
-    ]
-    return below + (above - below) * (position % 1)
+def _quantiles(ascending: np.ndarray, weights: np.ndarray, *shares: float) -> Iterator[np.ndarray]:
+    """Yield what `np.quantile` would give if each value were repeated by its weight."""
+    ends = np.cumsum(weights, axis=-1)
+    for position in (share * (ends[..., -1:] - 1) for share in shares):
+        below, above = (
+            ascending[np.count_nonzero(ends[..., :-1] <= x, axis=-1)]
+            for x in (np.floor(position), np.ceil(position))
+        )
+        yield below + (above - below) * (position[..., 0] % 1)
 
 
-def _mean(values: np.ndarray, weights: np.ndarray) -> float:
-    """Return the weighted mean. The checks of `np.average` would take most of the time."""
-    return float(values @ weights / weights.sum())
+def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return weights @ values / weights.sum(axis=-1)
 
 
-def _figures(
-    efficiency: np.ndarray, best_time: np.ndarray, weights: np.ndarray
-) -> dict[str, float]:
-    """Return the figures that have intervals. `efficiency` must be sorted."""
-    figures = {
-        "agreement": _mean(efficiency >= 1, weights),
-        "mean": _mean(efficiency, weights),
-        "p10": _quantile(efficiency, weights, 0.1),
-        "p1": _quantile(efficiency, weights, 0.01),
-    }
-    if (timed := (efficiency > 0) & (weights > 0)).any():
-        efficiency, weights, best_time = efficiency[timed], weights[timed], best_time[timed]
+def _figures(efficiency: np.ndarray, times: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+    """Return the figures that have intervals, for one or more rows of weights.
+
+    `efficiency` must be sorted, and `times` are those of the best kernels.
+    """
+    figures = {"agreement": _mean(efficiency >= 1, weights), "mean": _mean(efficiency, weights)}
+    figures["p10"], figures["p1"] = _quantiles(efficiency, weights, 0.1, 0.01)
+    if (start := np.searchsorted(efficiency, 0, "right")) < len(efficiency):
+        efficiency, weights, times = (x[..., start:] for x in (efficiency, weights, times))
         figures["geometric_mean"] = np.exp(_mean(np.log(efficiency), weights))
-        figures["time_ratio"] = _mean(1 / efficiency, weights * best_time)
-    return {name: float(value) for name, value in figures.items()}
+        figures["time_ratio"] = _mean(1 / efficiency, weights * times)
+    return figures
 
 
 OF_TIMED_PICKS = ("geometric_mean", "time_ratio")  # These figures leave out an efficiency of 0.
 
 
-def _resampled(
-    efficiency: np.ndarray,
-    extreme: float,
-    times: np.ndarray,
-    weights: np.ndarray,
-    groups: np.ndarray,
-) -> dict[str, list[float]]:
-    """Return the figures under random weights of the groups, with unknown picks at `extreme`.
-
-    One more group lies at that extreme. Bad picks are rare, so a sample may well have none, and a
-    plain bootstrap would then take that for certain. For the mean this is Gaffke's bound.
-    """
-    count, rng = groups.max() + 1, np.random.default_rng(0)
-    values = np.append(np.nan_to_num(efficiency, nan=extreme), extreme)
-    order = np.argsort(values, kind="stable")
-    further = ((times, times.mean()), (weights, weights.sum() / count), (groups, count))
-    times, weights, groups = (np.append(x, last)[order] for x, last in further)
-    found, values = defaultdict(list), values[order]
-    for _ in range(int(np.clip(_MOST_RESAMPLED_ROWS // len(order), 40, _RESAMPLES))):
-        drawn = rng.exponential(size=count + 1)
-        for name, value in _figures(
-            values, times, weights * (drawn / drawn.mean())[groups]
-        ).items():
-            found[name].append(value)
-    return found
-
-
 def _intervals(
     efficiency: np.ndarray, times: np.ndarray, weights: np.ndarray, groups: np.ndarray
 ) -> dict[str, tuple[float, float]]:
+    """Return each figure's interval, from random weights for the groups of near-duplicates.
+
+    For the lower end, the unknown picks and one more group are at 0. For the upper end they are at
+    1. Bad picks are rare, so a sample may well have none, and a plain bootstrap would take that for
+    certain. For the mean this is Gaffke's bound.
+    """
     groups = np.unique(groups, return_inverse=True)[1]
-    low, high = (_resampled(efficiency, x, times, weights, groups) for x in (0, 1))
+    count = groups.max() + 1
+    times, weights = np.append(times, times.mean()), np.append(weights, weights.sum() / count)
+    resamples = int(np.clip(_MOST_RESAMPLED_ROWS // len(weights), 40, _RESAMPLES))
+    drawn = np.random.default_rng(0).exponential(size=(resamples, count + 1))
+    weights = weights * (drawn / drawn.mean(axis=1, keepdims=True))[:, np.append(groups, count)]
+
+    def resampled(extreme: float) -> dict[str, np.ndarray]:
+        values = np.append(np.nan_to_num(efficiency, nan=extreme), extreme)
+        order = np.argsort(values, kind="stable")
+        return _figures(values[order], times[order], weights[:, order])
+
+    low, high = resampled(0), resampled(1)
     high |= {name: low[name] for name in OF_TIMED_PICKS if name in low}
     return {x: (float(np.quantile(low[x], 0.025)), float(np.quantile(high[x], 0.975))) for x in low}
 
@@ -298,10 +284,13 @@ class Evaluation:
         times = table.space.work(table.sizes[rows]) / table.best[rows]
         known = ~np.isnan(efficiency) | np.isnan(efficiency).all()  # With none known, all are 0.
         values = picks.efficiency[rows][known]
-        fields: dict[str, Any] = _figures(values, times[known], weights[known])
+        figures = _figures(values, times[known], weights[known])
+        fields: dict[str, Any] = {name: float(value) for name, value in figures.items()}
         intervals = _intervals(efficiency, times, weights, self._groups[rows])
         fields["worst"] = float(values[0])
-        fields["bounds"] = tuple(_mean(self.filled(picker, x)[rows], weights) for x in (0, 1))
+        fields["bounds"] = tuple(
+            float(_mean(self.filled(picker, x)[rows], weights)) for x in (0, 1)
+        )
         if table.kind == "winners":
             fields, intervals = ({"agreement": x["agreement"]} for x in (fields, intervals))
         top_k = {}

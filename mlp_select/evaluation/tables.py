@@ -26,13 +26,10 @@ _FIGURES = {
     "agreement": "agreement",
 }
 _COUNTS = {"cannot_run": "cannot run", "skipped": "skipped", "untried": "untried"}
-_STAR_NOTE = (
-    "* Leaves out the picks that are untried. The geomean and the time ratio also leave out those "
-    "that cannot run or were skipped, which count as 0 in the mean"
-)
+_STAR_NOTE = "* Leaves out the picks that have no timing"
 _BOUNDS_NOTE = (
-    "The range is that of the mean, if the untried picks reach from none to all of the best speed. "
-    "The 95% interval allows for that too"
+    "The mean leaves out only the untried picks, and counts the others as 0. Its range is from all "
+    "untried picks at 0 to all at 1, and the 95% interval allows for that too"
 )
 _RANGES_NOTE = (
     "This selector uses size ranges, as `select` and `deploy` do. library.yaml and logic.yaml "

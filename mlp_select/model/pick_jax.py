@@ -57,7 +57,7 @@ UNITS_FIRST = Ops(
 
 # These are the most terms that a unit of each group has. More groups would pad less, but each
 # is compiled apart.
-_GROUP_LIMITS = (1, 4, 16, 64, 256)
+_GROUP_LIMITS = (1, 2, 4, 8, 16, 64, 256)
 # A term costs about as much as this many multiply-adds of a matrix product.
 _TERM_COST = 4
 
@@ -75,7 +75,6 @@ class SparseBlock(NamedTuple):
 
     hidden: tuple[_UnitGroup, ...]  # These read the block's inputs.
     outputs: tuple[_UnitGroup, ...]  # These read its inputs, followed by its hidden units.
-    positions: Array  # Where each of the block's outputs is among those of the groups.
 
     @property
     def macs(self) -> int:
@@ -97,24 +96,42 @@ def _grouped(layer: Layer) -> tuple[tuple[_UnitGroup, ...], np.ndarray]:
     return tuple(groups), np.argsort(group_of, kind="stable")
 
 
-def _sparse(block: Block) -> SparseBlock:
+def _sparse(block: Block) -> tuple[SparseBlock, np.ndarray]:
+    """Return a block's sparse form, and the order in which that gives the outputs."""
     hidden, order = _grouped(block.linear1)
     linear2 = Layer(block.linear2.kernel[order], block.linear2.bias)
     outputs, order = _grouped(joined(block._replace(linear2=linear2)))
-    return SparseBlock(hidden, outputs, np.argsort(order).astype(np.int32))
+    return SparseBlock(hidden, outputs), order
 
 
-def sparse_blocks(blocks: Sequence[Block]) -> tuple[SparseBlock, ...]:
-    """Return the sparse form of as many of the first blocks as are faster that way."""
+def _reading_in_order(network: Network, block: int, order: np.ndarray) -> Network:
+    """Return the network in which a block, or else the last layer, has its inputs in `order`."""
+
+    def reordered(layer: Layer) -> Layer:
+        return Layer(layer.kernel[order], layer.bias)
+
+    if block == len(blocks := list(network.blocks)):
+        return network._replace(dense=reordered(network.dense))
+    linear1, linear2, res = blocks[block]
+    blocks[block] = Block(reordered(linear1), linear2, reordered(res))
+    return network._replace(blocks=tuple(blocks))
+
+
+def sparse_blocks(network: Network, most: int) -> tuple[tuple[SparseBlock, ...], Network]:
+    """Return the sparse form of as many of the first blocks as are faster that way, up to `most`.
+
+    Also return the network whose later layers read those blocks' outputs in their new order.
+    """
     found = []
-    for block in blocks:
-        sparse = _sparse(block)
+    for number in range(most):
+        sparse, order = _sparse(block := network.blocks[number])
         longest = max(len(group.rows) for group in (*sparse.hidden, *sparse.outputs))
         is_faster = _TERM_COST * sparse.macs <= sum(layer.kernel.size for layer in block)
         if not is_faster or longest > _GROUP_LIMITS[-1]:
             break
         found.append(sparse)
-    return tuple(found)
+        network = _reading_in_order(network, number + 1, order)
+    return tuple(found), network
 
 
 def _take(x: jax.Array, rows: Array) -> jax.Array:
@@ -135,7 +152,7 @@ def apply_sparse_block(block: SparseBlock, x: jax.Array) -> jax.Array:
     hidden = [_apply_group(group, x) for group in block.hidden]
     units = jax.lax.optimization_barrier(jnp.concatenate([x, *hidden]))
     outputs = jnp.concatenate([_apply_group(group, units) for group in block.outputs])
-    return _take(jax.lax.optimization_barrier(outputs), block.positions)
+    return jax.lax.optimization_barrier(outputs)
 
 
 # This takes a pytree of arrays and problems `[rows, dimensions]`, and returns `[rows, ...]`.
@@ -148,6 +165,7 @@ _CPU_STEP = 2032
 _LENGTHS = (16, 128, 1008, 2 * _CPU_STEP, 16 * _CPU_STEP)  # Rows in one device's call.
 _MOST_ON_ONE_DEVICE = _LENGTHS[2]
 _ROWS = "rows"
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # A CPU with narrower ones uses those.
 
 
 def _in_steps(function: RowFunction, arrays: object, sizes: jax.Array) -> jax.Array:
@@ -162,12 +180,14 @@ def _in_steps(function: RowFunction, arrays: object, sizes: jax.Array) -> jax.Ar
 
 
 @cache
-def _compiled(function: RowFunction, mesh: Mesh | None) -> Callable[[object, Array], jax.Array]:
+def _compiled(
+    function: RowFunction, mesh: Mesh | None, *, is_outermost: bool = False
+) -> Callable[[object, Array], jax.Array]:
     def run(arrays: object, sizes: jax.Array) -> jax.Array:
         return _in_steps(function, arrays, sizes)
 
-    if mesh is None:
-        return jax.jit(run)
+    if mesh is None:  # Only the outermost `jit` may have options.
+        return jax.jit(run, compiler_options=_WIDE_VECTORS if is_outermost else None)
     whole, split = PartitionSpec(), PartitionSpec(_ROWS)
     return jax.jit(jax.shard_map(run, mesh=mesh, in_specs=(whole, split), out_specs=split))
 
@@ -179,7 +199,7 @@ def _start(
     padded = np.ones((length, sizes.shape[1]), np.int32)
     padded[: len(sizes)] = as_int32(sizes)
     if shares == 1:
-        return _compiled(function, None)(arrays, padded)
+        return _compiled(function, None, is_outermost=True)(arrays, padded)
     mesh = Mesh(np.array(jax.local_devices()), (_ROWS,))
     whole = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec()))
     split = jax.device_put(padded, NamedSharding(mesh, PartitionSpec(_ROWS)))
@@ -219,6 +239,7 @@ def over_sizes(function: RowFunction, arrays: object, sizes: Array) -> jax.Array
 # From this many problems on, a CPU skips the zeros of the first blocks. That code is compiled for
 # one network only, while all networks of the same widths share the plain code.
 _MANY_SIZES = 100_000
+_MOST_UNROLLED = 64  # That code also has a step for each kernel, if there are no more than this.
 
 
 @jax.tree_util.register_dataclass
@@ -255,8 +276,16 @@ def _rules_and_sizes(arrays: _Arrays, sizes: jax.Array) -> tuple[Rule, tuple[jax
     return rules, tuple(sizes.astype(jnp.int32).T[:, :, None])
 
 
-def _argmax(scores: jax.Array) -> jax.Array:
+def _argmax(scores: jax.Array, *, is_unrolled: bool) -> jax.Array:
     """Return the argmax of `[kernels, rows]`, in a way that a CPU vectorises, unlike `argmax`."""
+    if is_unrolled:  # This is one pass and not three, but takes longer to compile.
+        best, position = scores[0], jnp.zeros(scores.shape[1], jnp.float32)
+        for kernel, own in enumerate(scores[1:], start=1):
+            best, position = (
+                jnp.where(own > best, own, best),
+                jnp.where(own > best, kernel, position),
+            )
+        return jax.lax.optimization_barrier(position).astype(jnp.int32)
     positions = jax.lax.broadcasted_iota(jnp.float32, scores.shape, 0)
     is_top = scores == scores.max(axis=0, keepdims=True)
     return jnp.where(is_top, positions, len(scores) - 1).min(axis=0).astype(jnp.int32)
@@ -299,7 +328,9 @@ def _pick(arrays: _Arrays, problems: jax.Array) -> jax.Array:
     valid = _meets_constraints(arrays, problems)
     if arrays.validity is not None:
         scores = jnp.where(jnp.transpose(valid), scores, -jnp.inf)
-    positions = top = _argmax(scores)
+    positions = top = _argmax(
+        scores, is_unrolled=bool(arrays.sparse) and len(scores) <= _MOST_UNROLLED
+    )
 
     def with_fallback() -> jax.Array:
         accepts = passes(*_rules_and_sizes(arrays, problems)) & valid
@@ -342,11 +373,12 @@ class JaxPicker:
     def _without_zeros(self) -> _Arrays:
         weights = jax.device_get((self._arrays.network, self._arrays.ranges))
         network, ranges = without_unused_units(*weights)
+        sparse, network = sparse_blocks(network, ranges.block if ranges else len(network.blocks))
         arrays = replace(
             self._arrays,
             network=network,
             ranges=ranges,
-            sparse=sparse_blocks(network.blocks[: ranges.block if ranges else None]),
+            sparse=sparse,
             unread_features=tuple(np.flatnonzero(~features_read(network)).tolist()),
         )
         with jax.ensure_compile_time_eval():

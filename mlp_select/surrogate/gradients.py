@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 
 # Level 1 compiles in 0.6 of the default's time, and its code is as fast.
-COMPILER_OPTIONS = {"xla_backend_optimization_level": 1}
+COMPILER_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+# XLA's older code generator saves a quarter of a fit. Later releases no longer have it.
+if jax.__version_info__ < (0, 11):
+    COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 COMPILING = threading.Lock()  # Fits in other threads wait for the code and do not compile it too.
 
 # XLA on a CPU splits a longer sum over rows among its threads, so that the rounding would depend on

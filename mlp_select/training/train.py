@@ -14,7 +14,6 @@ from mlp_select.data.sources import Data, ReadOptions
 from mlp_select.errors import InputError, option
 from mlp_select.evaluation.evaluate import evaluate
 from mlp_select.evaluation.folds import folds_of, places_of
-from mlp_select.evaluation.report import render_report
 from mlp_select.evaluation.scores import FEW_GAPS, PLAIN, SELECTOR, Evaluation, clamp_ceiling
 from mlp_select.files.text import PathLike
 from mlp_select.model.selector import Selector, require_network
@@ -86,6 +85,8 @@ class Trained:
         Raises:
             InputError: The folder holds a selector and `force` is not set, or is not a folder.
         """
+        from mlp_select.evaluation.report import render_report  # It loads matplotlib.
+
         report = render_report(self.selector, self.held_out or self.measured, self.warnings)
         save(self.selector, folder, force=force, report=report)
 

@@ -69,7 +69,11 @@ def test_timings_that_a_prior_has_guided_keep_it(tmp_path):
     for table in tables:
         assert table.prior.speed.tolist() == prior.speed.tolist()
     selector = ms.fit(tables[-2], TINY.replace(steps=300))
-    assert [selector.select(n=n, dtype="bf16") for n in (50, 5000, 50_000)] == ["fast", "safe", "safe"]
+    assert [selector.select(n=n, dtype="bf16") for n in (50, 5000, 50_000)] == [
+        "fast",
+        "safe",
+        "safe",
+    ]
 
     (tmp_path / "own.prior").write_bytes(b"\x81\xa7unknown\x01")
     with pytest.raises(ms.InputError, match=r"own\.prior: the prior is damaged; delete this file"):
