@@ -82,20 +82,20 @@ def _named_inputs(problems: np.ndarray, space: ms.Space) -> np.ndarray:
     return np.column_stack([logs, aligned, logs.sum(axis=1), *flags])
 
 
-def forest_inputs(sizes: np.ndarray, space: ms.Space | None = None) -> np.ndarray:
-    """Return the forest's inputs. A GEMM's size is clamped, as it is for the network."""
-    if space is not None and not space.is_gemm:
+def forest_inputs(sizes: np.ndarray, space: ms.Space, *, clamped: bool = False) -> np.ndarray:
+    """Return the forest's inputs. If `clamped`, it sees a GEMM's size as Tensile's network does."""
+    if not space.is_gemm:
         return _named_inputs(sizes, space)
-    clamped = np.minimum(sizes[:, [0, 1, 3]], 16384)
-    m, n, k = np.log2(clamped).T
-    aligned = np.log2(np.minimum(clamped & -clamped, 256))
+    seen = np.minimum(sizes[:, [0, 1, 3]], 16384) if clamped else sizes[:, [0, 1, 3]]
+    m, n, k = np.log2(seen).T
+    aligned = np.log2(np.minimum(seen & -seen, 256))
     return np.column_stack([m, n, k, m - n, m - k, n - k, m + n, m + k, n + k, m + n + k, aligned])
 
 
-def fit_forest(benchmarks: ms.Benchmarks) -> ExtraTreesRegressor:
+def fit_forest(benchmarks: ms.Benchmarks, *, clamped: bool = True) -> ExtraTreesRegressor:
     """Fit 200 extremely randomised trees that predict every kernel's efficiency."""
-    forest = ExtraTreesRegressor(200, random_state=0)
-    return forest.fit(forest_inputs(benchmarks.sizes, benchmarks.space), efficiency(benchmarks))
+    inputs = forest_inputs(benchmarks.sizes, benchmarks.space, clamped=clamped)
+    return ExtraTreesRegressor(200, random_state=0).fit(inputs, efficiency(benchmarks))
 
 
 def median_seconds(

@@ -76,9 +76,11 @@ def one_fold(run: Run, fold: int) -> Result:
             own[PLAIN] = ms.load(Path(folder, "library.yaml")).replace(ranges=None)
     scores = {name: ms.evaluate(x, test, baselines=False).efficiency for name, x in own.items()}
     scores |= {name: x.efficiency for name, x in baseline_outcomes(train, test).items()}
-    if run.forest:
-        picked = fit_forest(train).predict(forest_inputs(test.sizes, test.space)).argmax(axis=1)
-        scores["forest"] = test.efficiency[np.arange(len(picked)), picked]
+    forests = {"forest": False} | ({"forest on clamped sizes": True} if train.space.is_gemm else {})
+    for name, clamped in forests.items() if run.forest else ():
+        inputs = forest_inputs(test.sizes, test.space, clamped=clamped)
+        picked = fit_forest(train, clamped=clamped).predict(inputs).argmax(axis=1)
+        scores[name] = test.efficiency[np.arange(len(picked)), picked]
     return Result(
         scores, selector.network.macs, len(selector.ranges.boxes if selector.ranges else ())
     )
@@ -118,13 +120,14 @@ def main() -> None:
     parser.add_argument("--config", default="default", help="a YAML file or a preset")
     parser.add_argument("--max-macs", type=int, help="another budget of multiply-adds")
     parser.add_argument("--no-forest", action="store_true", help="save the time of the forest")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the fits")
     parser.add_argument("--split", type=int, help="the seed of a fresh split")
     parser.add_argument("--share", type=float, default=1, help="train on this share of the timings")
     parser.add_argument("--jobs", type=int, default=1, help="fits to run at once")
     args = parser.parse_args()
     names = ALL_TABLES if "all" in args.tables else args.tables
     config = ms.load_config(args.config)
-    config = config.replace(max_macs=args.max_macs or config.max_macs)
+    config = config.replace(max_macs=args.max_macs or config.max_macs, seed=args.seed)
     with_forest = () if args.no_forest else WITH_FOREST
     runs = [Run(read_table(x), config, args.split, args.share, x in with_forest) for x in names]
     results = zip(names, five_fold(runs, args.jobs), strict=True)

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import peers
@@ -37,7 +38,8 @@ from mlp_select.model.network import without_unused_units
 from mlp_select.model.pick_jax import sparse_blocks
 from mlp_select.rocm.logic_file import read_logic
 
-BUDGETS = (7_000, 30_000, 100_000)
+# The first network has about 7,000 multiply-adds, the second is the default, and the last is large.
+CONFIGS = (ms.Config(max_macs=7000), ms.Config(), ms.Config(blocks="160x160,160x80", encoder=True))
 C_FLAGS = ("-O2", "-O2 -march=native")
 WHOLE_JOBS = ("job", "ours", "peer", "its time", "our time over the peer's")
 
@@ -76,6 +78,11 @@ def macs_done(network: ms.Network) -> int:
 def million(selectors: Selectors) -> None:
     """Time `pick` on a million sizes, against ONNX Runtime, NumPy and a large matrix product."""
     sizes, matrix = random_sizes(1_000_000), np.ones((3000, 3000), np.float32)
+    on_device, square = jax.device_put(matrix), jax.jit(partial(jnp.matmul, precision="highest"))
+    products: dict[str, Callable[[], object]] = {
+        "NumPy's product": lambda: matrix @ matrix,
+        "XLA's product": lambda: square(on_device, on_device).block_until_ready(),
+    }
     print_header(
         "multiply-adds",
         "really done",
@@ -84,8 +91,7 @@ def million(selectors: Selectors) -> None:
         "ONNX Runtime",
         "NumPy",
         "times ONNX Runtime",
-        "share of the matmul rate",
-        "the same, of those really done",
+        "share of the matmul rate, of those really done",
         "picks that differ",
     )
     for selector in selectors:
@@ -97,17 +103,16 @@ def million(selectors: Selectors) -> None:
             "numpy": in_best_chunks(peers.numpy_picker(network), sizes),
         }
         differ = np.sum(np.asarray(jobs["ours"]()) != jobs["onnx"]())
-        seconds = median_seconds({**jobs, "matmul": lambda: matrix @ matrix}, 15, pause=0.3)
-        rate = len(matrix) ** 3 / seconds["matmul"]
-        share = network.macs * len(sizes) / seconds["ours"] / rate
+        seconds = median_seconds(jobs | products, 15, pause=0.3)
+        rate = len(matrix) ** 3 / min(seconds[name] for name in products)
+        share = macs_done(network) * len(sizes) / seconds["ours"] / rate
         print_row(
             [
                 f"{network.macs:,}",
                 f"{macs_done(network):,}",
-                *(f"{seconds[name]:.2f} s" for name in jobs),
+                *(f"{seconds[name]:.3f} s" for name in jobs),
                 f"{seconds['onnx'] / seconds['ours']:.2f}",
                 f"{share:.0%} of {2e-9 * rate:.0f} GFLOP/s",
-                f"{share * macs_done(network) / network.macs:.0%}",
                 differ,
             ]
         )
@@ -232,6 +237,9 @@ def loading() -> None:
 
 
 def main() -> None:
+    # This setting can hold NumPy to older instructions than the CPU has, and is read at its import.
+    if os.environ.pop("OPENBLAS_CORETYPE", None):
+        os.execv(sys.executable, [sys.executable, *sys.argv])
     picking = {job.__name__: job for job in (million, in_c, one_size, compiles, start_up)}
     others = {job.__name__: job for job in (reading, loading)}
     names = [*picking, *others]
@@ -246,7 +254,7 @@ def main() -> None:
     print(f"{time.strftime('%Y-%m-%d')}, jax {jax.__version__} on {device}, {cores} cores")
     selectors = [ms.load(path) for path in arguments.selectors]
     if not selectors and picking.keys() & arguments.only:
-        selectors = [ms.fit(read_table("a100-mixed"), ms.Config(max_macs=x)) for x in BUDGETS]
+        selectors = [ms.fit(read_table("a100-mixed"), config) for config in CONFIGS]
     for name in arguments.only:
         if name in picking:
             picking[name](selectors)

@@ -11,7 +11,7 @@ trees: 90
 steps: null
 batch_size: 256
 learning_rate: 0.01
-weight_decay: 0.1
+weight_decay: 0.2
 temperature: 0.02
 regret_weight: 20.0
 seed: 0

@@ -1,7 +1,7 @@
 """The alignments that a table shows its kernels to need, such as an M that 8 divides.
 
 A selector holds them as it holds stated constraints. They differ from those in that Tensile's files
-may be written without them, since the network itself is trained to respect them too.
+may be written without them, since the network itself is made to respect them too.
 """
 
 import math

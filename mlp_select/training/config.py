@@ -77,7 +77,7 @@ class Config(BaseModel):
     steps: int | None = Field(None, ge=1, le=10_000_000)
     batch_size: int = Field(256, ge=1, le=65_536)
     learning_rate: float = Field(0.01, gt=0)
-    weight_decay: float = Field(0.1, ge=0)
+    weight_decay: float = Field(0.2, ge=0)
     temperature: float = Field(0.02, gt=0)
     regret_weight: float = Field(20.0, ge=0)
     seed: int = Field(0, ge=0, lt=2**32)

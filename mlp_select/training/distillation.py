@@ -8,11 +8,8 @@ import numpy as np
 from mlp_select.model.pick import implied_efficiency
 from mlp_select.model.selector import Selector
 from mlp_select.problems import sampling
-from mlp_select.problems.alignments import Alignment, are_aligned
 from mlp_select.problems.constraints import may_run
 from mlp_select.problems.kernel import Kernel, match
-from mlp_select.problems.sizes import CLAMP
-from mlp_select.problems.space import Space
 from mlp_select.surrogate.targets import Targets
 from mlp_select.surrogate.teacher import Teacher
 from mlp_select.training.config import Config
@@ -33,10 +30,6 @@ _PRIOR_SHARE = 0.5  # The most samples that lie around the problems of a trusted
 _REHEARSAL_SHARE = 0.3  # Share of the draws in fine-tuning that the old network labels.
 _REHEARSAL_OCTAVES = 1.5  # The old network labels problems this far from all new measurements.
 _LEAST_REHEARSED = 1000
-_CLAMPED_SHARE = (
-    0.05  # The least share of the draws past the clamp, if a kernel needs an alignment.
-)
-_LEAST_CLAMPED = 200
 
 
 class TrainingSet(NamedTuple):
@@ -127,34 +120,6 @@ def distilled(
     each_sample *= (1 - share) / each_sample.sum()
     weights = np.bincount(inverse, np.concatenate([share * targets.weights, each_sample]))
     return TrainingSet(sizes, efficiency, weights)
-
-
-def with_alignments(
-    labelled: TrainingSet,
-    alignments: Sequence[Alignment],
-    kernels: Sequence[Kernel],
-    space: Space,
-    rng: np.random.Generator,
-) -> TrainingSet:
-    """Label each pair that is not aligned as unable to run, and add sizes at Tensile's clamp.
-
-    Those teach the plain network to avoid the kernels there, also if no size is that large.
-    """
-    positions = sorted({space.names.index(x.dimension) for x in alignments if space.is_gemm})
-    for position in positions:
-        count = max(int(len(labelled.sizes) * _CLAMPED_SHARE), _LEAST_CLAMPED)
-        lengths, cap = labelled.sizes[:, position], CLAMP[position]
-        if labelled.weights[lengths >= cap].sum() < _CLAMPED_SHARE:
-            # Each has the labels of a size that is among the largest, or at times of any size.
-            shares = labelled.weights * (np.minimum(lengths, cap) / cap) ** 0.5
-            copies = labelled.take(rng.choice(len(lengths), count, p=shares / shares.sum()))
-            copies.sizes[:, position] = cap + copies.sizes[:, position] % cap
-            labelled = labelled.join(
-                copies._replace(weights=np.full(count, _CLAMPED_SHARE / count))
-            )
-    names, dimensions = [x.name for x in kernels], list(labelled.sizes.T[:, :, None])
-    aligned = are_aligned(alignments, space, names, dimensions)
-    return labelled._replace(efficiency=labelled.efficiency * aligned)
 
 
 def with_rehearsal(

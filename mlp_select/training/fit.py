@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ from mlp_select.surrogate.targets import Targets, targets_for
 from mlp_select.surrogate.teacher import Teacher, fit_teacher
 from mlp_select.surrogate.transfer import fit_prior
 from mlp_select.training import distillation, fine_tuning, kernel_subset, size_ranges
+from mlp_select.training.clamp_guard import guarded_dimensions, with_guard
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import encoder_plans
@@ -49,8 +49,9 @@ _SAMPLES_FOR_A_SIZE = 150
 _STEPS_FOR_A_SIZE = 6
 _LEAST_STEPS = 400
 # Each tree of a forest sees only some thousands of problems, so in a larger table its labels blur
-# what the network could learn from the measurements. Past this many problems it labels fewer.
-_FOREST_ROWS = 8000
+# what the network could learn from the measurements. Past this many problems it labels fewer, and
+# the weights decay less.
+_LARGE_TABLE = 8000
 _MOST_STEPS = 5000
 _MOST_STEPS_WITH_NAMED_DIMENSIONS = 3000
 # A winner is one fact for each problem, where timings are one for each kernel. On the gfx90a logic
@@ -58,9 +59,11 @@ _MOST_STEPS_WITH_NAMED_DIMENSIONS = 3000
 _WINNERS_EFFORT = 1 / 3  # Share of the trees and of the samples.
 _MOST_STEPS_FOR_WINNERS = 1400
 
-# Tensile ignores the runner-up, but other callers fall back to it. On the convolutions this weight
-# costs the first pick nothing.
-_RANKING_WEIGHT = 0.1
+# Tensile ignores the runner-up, but other callers fall back to it. Learning the whole order also
+# shows where kernels do not apply, which improves the first pick on both tables of convolutions.
+_RANKING_WEIGHT = 1.0
+# `deploy` reads speeds off a GEMM's logits, so it gets little of that, and only with constraints.
+_RANKING_WEIGHT_FOR_GEMMS = 0.1
 # A network that ends further than this below its teacher is too small. On the real GEMM tables a
 # small one loses up to 0.006, and on the simulated ones, where tiles rule, over 0.02.
 _MOST_LOST = 0.01
@@ -81,6 +84,11 @@ class _Distilled(NamedTuple):
 
 def _effort(benchmarks: Benchmarks) -> float:
     return 1 if benchmarks.kind == "timings" else _WINNERS_EFFORT
+
+
+def _need_for_help(benchmarks: Benchmarks) -> float:
+    """Return 1 for most tables, and less for one that is large enough to teach by itself."""
+    return min(_LARGE_TABLE / len(benchmarks.sizes), 1)
 
 
 def _teacher(
@@ -152,13 +160,14 @@ def _distil(
     else:
         most = math.ceil(config.samples * _effort(benchmarks))
         if not teacher.blend.model:
-            most = math.ceil(most * min(_FOREST_ROWS / len(known_sizes), 1) ** 2)
+            most = math.ceil(most * _need_for_help(benchmarks) ** 2)
         samples = min(most, _SAMPLES_FOR_A_SIZE * len(known_sizes))
         labelled = distillation.distilled(teacher, chosen, samples, prior_sizes, rng)
     if init is not None:
         labelled = distillation.with_rehearsal(labelled, known_sizes, kernels, init, config, rng)
-    if alignments:
-        labelled = distillation.with_alignments(labelled, alignments, kernels, targets.space, rng)
+    names, dimensions = [kernel.name for kernel in kernels], list(labelled.sizes.T[:, :, None])
+    aligned = are_aligned(alignments, targets.space, names, dimensions)
+    labelled = labelled._replace(efficiency=labelled.efficiency * aligned)
 
     used = np.union1d(np.arange(pinned), labelled.efficiency.argmax(axis=1))
     return _Distilled(
@@ -177,6 +186,12 @@ def _most_steps(benchmarks: Benchmarks, problems: int) -> int:
     return min(max(_STEPS_FOR_A_SIZE * problems, _LEAST_STEPS), most)
 
 
+def _ranking_weight(benchmarks: Benchmarks) -> float:
+    if not benchmarks.space.is_gemm:
+        return _RANKING_WEIGHT
+    return _RANKING_WEIGHT_FOR_GEMMS if benchmarks.constraints else 0
+
+
 def _train(
     benchmarks: Benchmarks,
     distilled: _Distilled,
@@ -189,26 +204,25 @@ def _train(
     config, space = optimisation.config, benchmarks.space
     can_shift = space.is_gemm and config.ranges and len(start.network.blocks) > start.frozen
     names = [kernel.name for kernel in kernels]
-    is_hidden = partial(hidden_by_clamp, alignments, space, names)
     # A pick takes no invalid kernel, so the network need not learn to avoid one. But Tensile knows
     # no constraint, so its network must, wherever it can see them.
     sizes = training_set.sizes
     invalid = ~are_aligned(alignments, space, names, list(sizes.T[:, :, None]))
     if space.is_gemm:
-        invalid = invalid & is_hidden(sizes)
+        invalid = invalid & hidden_by_clamp(alignments, space, names, sizes)
     elif benchmarks.constraints:
         invalid = invalid | ~may_run(benchmarks.constraints, space, kernels, sizes)
-    cover_all = bool(is_hidden(sizes).any())
-    boxes = size_ranges.choose_boxes(training_set, rng, cover_all) if can_shift else ()
-    training_set = training_set._replace(
-        efficiency=np.where(invalid, INVALID, training_set.efficiency)
+    is_guarded = bool(guarded_dimensions(alignments, space))
+    boxes = size_ranges.choose_boxes(training_set, rng, is_guarded) if can_shift else ()
+    efficiency = np.where(invalid, INVALID, training_set.efficiency)
+    training_set, withheld = size_ranges.withhold(
+        training_set._replace(efficiency=efficiency), boxes, rng
     )
-    training_set, withheld = size_ranges.withhold(training_set, boxes, rng)
-    network, ranges, curve = train_student(
-        start, training_set, is_hidden(training_set.sizes), space, boxes, optimisation, rng
-    )
+    network, ranges, curve = train_student(start, training_set, space, boxes, optimisation, rng)
     network = mask_logits(network, is_excluded(kernels, benchmarks.excluded))
-    ranges = ranges and size_ranges.keep_useful(ranges, network, withheld)
+    ranges = ranges and size_ranges.keep_useful(ranges, network, withheld, is_guarded)
+    if is_guarded:
+        network, ranges = with_guard(network, ranges, alignments, names)
     return Student(network, ranges, curve)
 
 
@@ -220,15 +234,16 @@ def _starts(
     rng: np.random.Generator,
 ) -> Iterator[Start]:
     """Yield the networks to try, from the smallest up."""
-    kernels, training_set, known_sizes, *_, cu_count = distilled
+    kernels, training_set, known_sizes, alignments, _, cu_count = distilled
     if init is not None:
         yield inherited_network(init, kernels, config)
         return
     every_plan = encoder_plans(known_sizes, training_set, kernels, cu_count, rng)
     plans = list(every_plan) if benchmarks.space.is_gemm else []
     scaler = fit_scaler(benchmarks.sizes, benchmarks.space)
+    spare = len(guarded_dimensions(alignments, benchmarks.space))
     for macs in budgets_to_try(config, len(known_sizes), plans):
-        yield new_network(scaler, plans, training_set, config, macs)
+        yield new_network(scaler, plans, training_set, config, macs, spare)
 
 
 def constrained(benchmarks: Benchmarks, stated: Constraints, init: Selector | None) -> Benchmarks:
@@ -290,10 +305,13 @@ def fit(
     with one_blas_thread():
         distilled = _distil(benchmarks, config, init, prior, teacher_rng)
         optimisation = Optimisation(
-            config.replace(learning_rate=config.learning_rate * (_FINE_TUNING_RATE if init else 1)),
+            config.replace(
+                learning_rate=config.learning_rate * (_FINE_TUNING_RATE if init else 1),
+                weight_decay=config.weight_decay * _need_for_help(benchmarks),
+            ),
             _most_steps(benchmarks, len(distilled.known_sizes)),
             loss,
-            0 if benchmarks.space.is_gemm and not benchmarks.constraints else _RANKING_WEIGHT,
+            _ranking_weight(benchmarks),
             progress or (lambda _: None),
         )
         for start in _starts(benchmarks, distilled, init, config, student_rng):

@@ -67,15 +67,16 @@ def choose_boxes(
     must `cover_all` such sizes. That is so if they serve kernels which the plain network avoids.
     """
     past = training_set.sizes >= np.array(CLAMP)
-    if not past.any():
+    if not (past.any() or cover_all):
         return ()
-    rows = thinned(training_set.take(np.flatnonzero(past.any(axis=1))), _MOST_ROWS, rng)
+    rows = training_set.take(np.flatnonzero(past.any(axis=1)))
+    rows = thinned(rows, _MOST_ROWS, rng) if past.any() else rows
     uncut, rest = [], Box()
     for dimension in np.argsort(-past.sum(axis=0), kind="stable").tolist():
         rest, box = _halves(rest, dimension, CLAMP[dimension])
         uncut.append(box)
     cuts = {box: _best_cut(box, rows) for box in uncut}
-    uncut = [x for x in uncut if not (cover_all and (box_numbers([x], rows.sizes) == 0).any())]
+    uncut = [] if cover_all else uncut
     while len(cuts.keys() - uncut) <= MOST_BOXES - 2:
         box = max(cuts, key=lambda x: cuts[x].gain)
         if cuts[box].gain < _LEAST_GAIN:
@@ -94,8 +95,13 @@ def withhold(
     return training_set.take(~withheld), training_set.take(withheld)
 
 
-def keep_useful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Ranges | None:
-    """Keep the boxes in which the withheld sizes get better picks than from the plain network."""
+def keep_useful(
+    ranges: Ranges, network: Network, withheld: TrainingSet, cover_all: bool
+) -> Ranges | None:
+    """Keep the boxes in which the withheld sizes get better picks than from the plain network.
+
+    To `cover_all`, the other boxes stay too, but add nothing.
+    """
 
     def reached(network: Network, rows: TrainingSet) -> float:
         logits = forward(network, GEMM, GEMM.split(rows.sizes))
@@ -107,5 +113,8 @@ def keep_useful(ranges: Ranges, network: Network, withheld: TrainingSet) -> Rang
         rows = withheld.take(numbers == number)
         if reached(ranges.folded(network, number), rows) > reached(network, rows):
             kept.append(number)
+    if cover_all:
+        is_kept = np.isin(np.arange(len(ranges.boxes)), kept)[:, None]
+        return Ranges(ranges.linear1 * is_kept, ranges.res * is_kept, ranges.boxes, ranges.block)
     boxes = tuple(ranges.boxes[i] for i in kept)
     return Ranges(ranges.linear1[kept], ranges.res[kept], boxes, ranges.block) if kept else None

@@ -31,6 +31,7 @@ from mlp_select.model.network import (
 from mlp_select.model.selector import Selector
 from mlp_select.problems.kernel import Kernel, match
 from mlp_select.problems.space import GEMM, Space
+from mlp_select.training.clamp_guard import without_guard
 from mlp_select.training.config import Config
 from mlp_select.training.distillation import TrainingSet
 from mlp_select.training.encoder import EncoderPlan, build_encoder
@@ -99,7 +100,12 @@ def _head_widths() -> Iterator[Widths]:
 
 
 def _within_budget(
-    encoders: Iterable[tuple[Block, ...]], features: int, kernels: int, config: Config, macs: int
+    encoders: Iterable[tuple[Block, ...]],
+    features: int,
+    kernels: int,
+    config: Config,
+    macs: int,
+    spare: int,
 ) -> tuple[tuple[Block, ...], Widths]:
     """Return the first encoder that leaves enough for the trained blocks, and their widths."""
     for encoder in encoders:
@@ -107,7 +113,8 @@ def _within_budget(
         if len(fixed) + len(config.blocks or ()) > limits.BLOCKS:
             continue
         options = [*_head_widths(), []] if config.blocks is None else [config.blocks]
-        costs = [count_macs(features, [*fixed, *widths], kernels) for widths in options]
+        wider = ([(x, out + spare) for x, out in (*fixed, *widths)] for widths in options)
+        costs = [count_macs(features, widths, kernels) for widths in wider]
         room = min(macs, DEFAULT_MACS) if config.max_macs is None else macs
         last_layer = kernels * _LAST_WIDTH if kernels > _LAST_WIDTH else 0
         if not encoder or count_macs(features, fixed, 0) <= _ENCODER_SHARE * (room - last_layer):
@@ -126,8 +133,12 @@ def new_network(
     training_set: TrainingSet,
     config: Config,
     macs: int,
+    spare: int,
 ) -> Start:
-    """Return the scaler, the best encoder that `macs` affords, and random blocks after it."""
+    """Return the scaler, the best encoder that `macs` affords, and random blocks after it.
+
+    There is room left for `spare` more outputs in each block.
+    """
 
     def encoders() -> Iterator[tuple[Block, ...]]:
         if config.blocks is None if config.encoder is None else config.encoder:
@@ -135,7 +146,7 @@ def new_network(
         yield ()
 
     (_, efficiency, weights), features = training_set, len(scaler[0])
-    encoder, widths = _within_budget(encoders(), features, efficiency.shape[1], config, macs)
+    encoder, widths = _within_budget(encoders(), features, efficiency.shape[1], config, macs, spare)
     inputs = len(encoder[-1].res.bias) if encoder else features
     head = random_network(inputs, widths, efficiency.shape[1], seed=config.seed)
     mean = weights.astype(np.float32) @ efficiency / weights.sum()
@@ -149,7 +160,7 @@ def inherited_network(init: Selector, kernels: Sequence[Kernel], config: Config)
         raise InputError(
             f"{option('init')} keeps its network's shape; blocks and encoder cannot be set"
         )
-    network = jax.device_get(init.network)
+    network = without_guard(jax.device_get(init.network))
     macs = count_macs(len(network.mean), network.widths, len(kernels))
     if config.max_macs is not None and macs > config.max_macs:
         raise InputError(
@@ -237,16 +248,12 @@ def encode(network: Network, blocks: int, sizes: np.ndarray, space: Space = GEMM
 def train_student(
     start: Start,
     training_set: TrainingSet,
-    only_in_boxes: np.ndarray,
     space: Space,
     boxes: Sequence[Box],
     optimisation: Optimisation,
     rng: np.random.Generator,
 ) -> Student:
-    """Train the blocks of `start` that are not its encoder, and the biases for each of `boxes`.
-
-    The plain network learns that the pairs in the mask `only_in_boxes` cannot run.
-    """
+    """Train the blocks of `start` that are not its encoder, and the biases for each of `boxes`."""
     network, frozen, is_new = start
     encoded = encode(network, frozen, training_set.sizes, space)
     whitening, width = fit_whitening(encoded), encoded.shape[1]
@@ -274,12 +281,7 @@ def train_student(
         x, box = inputs.take(rows, axis=0), numbers[rows]
         shown = np.flatnonzero((box >= 0) & (rng.random(count) >= _RANGE_DROPOUT))
         x[shown, width + box[shown]] = 1
-        y = efficiency.take(rows, axis=0)
-        if only_in_boxes.any():
-            avoided = only_in_boxes[rows]
-            avoided[shown] = False
-            y[:, :kernels][avoided] = 0
-        return x, y
+        return x, efficiency.take(rows, axis=0)
 
     model = MLPNet(_resized(head, all_inputs, all_widths, all_kernels), None, encoder_blocks=0)
     curve = train_model(model, draw, optimisation)

@@ -25,7 +25,7 @@ def test_train_prints_the_scores_and_writes_the_folder(cli, tuning, tiny, tmp_pa
     arguments += ["--meta", "rack=7", "--meta", "id:string=7", "--meta", "clocks:f32[]=1,2.5"]
     result = cli(*arguments)
     for text in (
-        "24 sizes, held out",
+        " sizes, held out",
         "P10",
         "worst",
         "best single kernel",

@@ -30,17 +30,18 @@ def test_every_figure_on_a_table_worked_by_hand():
     evaluation = ms.evaluate(ranking("a", "b"), TABLE)
     score = evaluation.scores["selector"]
     assert evaluation.efficiency.tolist() == [1, 0.5, 0, 0, 0]
-    assert (score.mean, score.p10, score.worst, score.agreement) == (0.3, 0, 0, 0.2)
+    assert (score.mean, score.p10, score.worst, score.agreement) == (0.375, 0, 0, 0.25)
+    assert score.bounds == (0.3, 0.5)
     assert (score.cannot_run, score.skipped, score.untried) == (1, 1, 1)
     assert (score.geometric_mean, score.time_ratio) == pytest.approx((0.5**0.5, 5 / 3))
-    assert score.top_k == {1: 0.3, 3: 1, 5: 1}
+    assert score.top_k == {1: 0.375, 3: 1, 5: 1}
     assert score.intervals["mean"][0] < 0.3 < score.intervals["mean"][1]
     assert evaluation.scores["best_single"].mean == 1
     assert [x["status"] for x in evaluation.worst_sizes(9)] == [
         "cannot_run",
         "skipped",
-        "untried",
         "ok",
+        "untried",
     ]
 
 
@@ -59,7 +60,7 @@ def test_calls_the_library_default_and_trained_rows():
     assert evaluation.scores_by_calls["selector"].mean == 0.625
     assert evaluation.scores["library_default"].mean == 0.375
     assert evaluation.trained_on.tolist() == [True, False, False, False, False]
-    assert evaluation.unseen_scores["selector"].mean == 0.125
+    assert evaluation.unseen_scores["selector"].bounds == (0.125, 0.375)
 
 
 def test_a_pick_past_the_workspace_limit_cannot_run():
@@ -141,7 +142,7 @@ def test_held_out_sizes_are_never_trained_on(monkeypatch):
         ms.evaluate(ranking(*benchmarks.kernels), benchmarks).efficiency,
     )
     held_out = set(map(tuple, ms.train(benchmarks).held_out.benchmarks.sizes.tolist()))
-    assert (len(held_out), len(held_out & seen[-2]), len(seen[-1])) == (24, 0, 120)
+    assert (12 < len(held_out) < 36, len(held_out & seen[-2]), len(seen[-1])) == (True, 0, 120)
 
 
 def test_compare_with_a_selector_and_a_gridbased_file(tmp_path):

@@ -40,16 +40,23 @@ def test_every_way_to_pick_takes_the_fast_kernel_just_where_it_runs(selector, tm
 
 @pytest.mark.parametrize("most_octave", [12, 17])
 def test_tensiles_network_avoids_the_kernel_past_the_clamp(most_octave, tmp_path):
-    ms.export(ms.fit(table(most_octave), CONFIG), tmp_path / "library.yaml", to="library")
-    plain = ms.load(tmp_path / "library.yaml")
-    fast = int(plain.pick([1000, 512, 1, 1024]))
-    assert fast not in plain.pick([[m, n, 1, 1024] for m in (1001, 50257) for n in range(64, 2400)])
+    selector = ms.fit(table(most_octave), CONFIG)
+    ms.export(selector, tmp_path / "library.yaml", to="library")
+    plain, fast = ms.load(tmp_path / "library.yaml"), selector.kernels.index("aligned")
+    assert plain.pick([[m, 512, 1, 1024] for m in (1000, 1001)]).tolist() == [fast, 0]
+    sizes = np.random.default_rng(0).integers((2048, 1, 1, 1), 30_000, (5000, 4)) * (8, 1, 1, 1)
+    assert fast not in plain.pick(sizes) and selector.select(128_256, 512, 1024) == "aligned"
+    assert selector.network.macs <= 12_000
 
 
 def test_fine_tuning_keeps_an_alignment_until_a_timing_refutes_it(selector):
     whole, config = table(), CONFIG.replace(steps=20, samples=500)
     aligned = whole.take(whole.sizes[:, 0] % 8 == 0)
-    assert ms.fit(aligned, config, init=selector).alignments == selector.alignments
+    tuned = ms.fit(aligned, config, init=selector)
+    assert (tuned.alignments, tuned.network.widths) == (
+        selector.alignments,
+        selector.network.widths,
+    )
     mended = replace(whole, speed=np.where(whole.speed < 0, 100, whole.speed))
     assert ms.fit(mended, config, init=selector).alignments == ()
 

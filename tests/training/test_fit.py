@@ -170,13 +170,20 @@ def test_the_smallest_tables(sizes, kernels, tmp_path):
     assert "little to learn" in trained.warnings[0]
 
 
-@pytest.mark.parametrize("macs", [24, 500, 7000, 100_000])
-def test_the_network_fits_its_budget(macs):
-    assert (
-        0.7 * macs
-        < ms.fit(ms.simulate(40, 12), QUICK.replace(steps=1, max_macs=macs)).network.macs
-        <= macs
-    )
+@pytest.mark.parametrize(
+    ("most", "used"), [(24, 24), (500, 500), (7000, 7000), (None, 12_000), (100_000, 40_000)]
+)
+def test_the_network_fits_its_budget(most, used):
+    selector = ms.fit(ms.simulate(40, 12), QUICK.replace(steps=1, max_macs=most))
+    assert 0.7 * used < selector.network.macs <= used
+
+
+def test_a_network_that_is_too_small_for_its_table_gets_the_whole_budget():
+    sizes = [[m, n, 1, 64] for m in range(64, 2000, 64) for n in range(64, 2000, 64)]
+    config = QUICK.replace(steps=1000, samples=0, max_macs=None)
+    at_random = np.random.default_rng(0).uniform(1, 2, (len(sizes), 8))
+    easy, hard = (ms.Benchmarks(sizes, x, [*"abcdefgh"]) for x in (np.sort(at_random), at_random))
+    assert ms.fit(easy, config).network.macs <= 12_000 < ms.fit(hard, config).network.macs <= 30_000
 
 
 def test_given_blocks_are_the_network():

@@ -51,10 +51,12 @@ def test_boxes_are_few_disjoint_and_only_where_they_gain():
     sizes = rng.integers(1, 200_000, (4000, 4)) * [1, 1, 0, 0] + [0, 0, 1, 64]
     winners = (sizes[:, 0] // 25_000 + sizes[:, 1] // 25_000) % 16
     rows = TrainingSet(sizes, np.eye(16, dtype="f")[winners], np.full(4000, 1 / 4000))
-    boxes = choose_boxes(rows, rng)
+    boxes = choose_boxes(rows, rng, cover_all=False)
     assert MOST_BOXES // 2 < len(boxes) <= MOST_BOXES
     assert not any(a.intersection(b) for a, b in itertools.combinations(boxes, 2))
-    assert choose_boxes(rows._replace(efficiency=np.eye(16, dtype="f")[0 * winners]), rng) == ()
+    assert (
+        choose_boxes(rows._replace(efficiency=np.eye(16, dtype="f")[0 * winners]), rng, False) == ()
+    )
 
 
 @pytest.mark.parametrize("dimension", [0, 1, 3])
