@@ -82,7 +82,6 @@ def preferred(scores: np.ndarray, blends: Sequence[Blend] = BLENDS) -> Blend:
 # These were chosen on the A100 tables, whole and thinned, with checks on the others.
 _UNTRIED_DISCOUNT = 0.3  # The share of its score that a kernel loses if it was never tried.
 _FEW_TIMINGS = 20  # With this many timings, a quarter of that discount is left.
-_SHARPENINGS = 2
 _OVERALL_WEIGHT = 1e-3  # The weight of a kernel's overall mean, beside 1 for similar problems.
 _MODEL_CHANCE_WEIGHT = 0.1  # The weight of the kernel model's chance of running, beside the same.
 
@@ -166,9 +165,7 @@ class Teacher(NamedTuple):
             chance = (ran + weight * by_model) / (tried + weight)
         else:
             chance = self.failure_forest.average(targets.known, sizes)
-        for _ in range(_SHARPENINGS):  # Limits are sharp, and averaging blurs them.
-            chance = chance**2 * (3 - 2 * chance)
-        return chance
+        return chance**2 * (3 - 2 * chance)  # Limits are sharp, and averaging blurs them.
 
 
 def confidence(targets: Targets) -> np.ndarray:

@@ -306,6 +306,7 @@ def doubled(x, platform, *, block):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 def test_a_pallas_kernel_is_tuned_in_interpret_mode_and_lowers_for_accelerators(platform, tiny):
     x, grid = np.random.default_rng(0).normal(size=(96, 128)).astype("f"), {"block": [8, 32, 64]}
     options = {"key": lambda x, platform: {"n": len(x)}, "timer": lambda x: 1 / x.config["block"]}

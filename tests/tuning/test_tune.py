@@ -270,6 +270,7 @@ def test_an_earlier_builds_folder_guides_the_search_but_is_not_reported(tune, gp
     result = tune("--from", "old", "--json").json
     assert [x.problem.device.revision for x in priors] == ["1a2b3c4d"]
     assert {x["revision"] for x in timings()} == {result["build"]} == {"5e6f7a8b"}
+    assert ms.read_benchmarks("out").prior.speed.size == priors[0].speed.size
     assert "nowhere" in tune("--from", "nowhere", "--dry-run").err
 
 
