@@ -1,4 +1,4 @@
-# This preset is for large tables. Its network is about the size that AMD ships, and trains longer.
+# This preset is for large tables. Its network may reach the size that AMD ships, and trains longer.
 max_macs: 100000
 samples: 200000
 steps: 20000

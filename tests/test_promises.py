@@ -21,7 +21,7 @@ from mlp_select.cli import app
 from mlp_select.tuning.timings_file import open_timings
 
 READING = "--unit --problem-type --gpu --exclude --solutions"
-READING += " --library --kernel-columns --triton-key --dims --pool"
+READING += " --library --kernel-columns --triton-key --dims --pool --time-column"
 TIMING = "--tp --tokens --decode-weight --devices --rotating --iterations --initialization"
 TIMING += " --match-log --no-match-log"
 TARGET = "--architecture --cu-count --tensile-version --device-name"
@@ -270,3 +270,9 @@ def test_a_folder_of_format_version_4_keeps_its_constraints(root, tmp_path):
 def test_heavy_libraries_load_only_when_needed(python, folder, code, absent):
     loaded = python("-c", f"import sys; {code}; print(*sys.modules)", folder).out.split()
     assert not set(absent.split()) & set(loaded)
+
+
+def test_timings_with_their_prior_open_whole():
+    table = ms.read_benchmarks(Path(__file__).parent / "fixtures/format-4/guided")
+    assert (table.prior.kernels, table.prior.device.cu_count) == (("fast", "safe"), 104)
+    assert table.prior.speed.tolist() == [[4, 2], [4, 2], [-1, 2], [-1, 2]]

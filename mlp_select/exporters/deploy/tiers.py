@@ -86,7 +86,7 @@ def trusted_boxes(measured: np.ndarray) -> list[Box]:
 
 _SAMPLES = 3000  # Tiers are compared at this many likely sizes.
 _SAMPLE_OCTAVES = 1  # Those lie this near to measured sizes, which covers the trusted margin.
-_MOST_ROWS = 32  # Each row is a copy of the network, of about 270 kB, so a selector's are limited.
+_MOST_ROWS = 32  # Each row is a copy of the network, of 100 to 270 kB, so they are limited.
 _LEAST_GAIN = 2e-4  # One more row must add this much mean efficiency.
 _STOCK_EFFICIENCY = 0.8  # This is a guess at the stock picks. A tier that seems worse is not added.
 _USUAL_TEMPERATURE = 0.02  # This is training's default, for a selector that records none.
