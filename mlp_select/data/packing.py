@@ -1,14 +1,15 @@
 """Tables that are packed into other files: a selector's timings, and the prior of a search.
 
-A selector carries timings in its card, so that it can be deployed without its data.
-Deploying needs each measured size's best kernels, kept in the network or not, and the speed of
-whichever kernel the stock library turns out to pick there. The exports that list calls need the
-measured winners, so that they never replace one by a prediction.
+A selector carries timings in its card, so that it can be deployed without its data. Deploying needs
+each measured size's best kernels, kept in the network or not, and the speed of whichever kernel the
+stock library turns out to pick there. The exports that list calls need the measured winners, so
+that they never replace one by a prediction.
 """
 
 import operator
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -150,7 +151,9 @@ def store_prior(timings: Path, problem: Problem, prior: Benchmarks) -> None:
         "cu_count": prior.device.cu_count,
         "timings": pack_timings(part),
     }
-    stored = _stored_priors(path := prior_path(timings))
+    path, stored = prior_path(timings), {}
+    with suppress(InputError):  # A damaged file is replaced.
+        stored = _stored_priors(path)
     if stored.get(problem.type_label) != entry:
         write_file(path, msgpack.packb(stored | {problem.type_label: entry}), force=True)
 

@@ -297,7 +297,7 @@ def fit(
     ('small', 'large')
     """
     config, benchmarks = config or Config(), constrained(benchmarks, constraints, init)
-    prior = prior or benchmarks.prior
+    prior, report = prior or benchmarks.prior, progress or (lambda _: None)
     if init is not None:
         benchmarks, init = fine_tuning.reconciled(benchmarks, init)
         benchmarks = replace(benchmarks, constraints=(*benchmarks.constraints, *init.constraints))
@@ -312,12 +312,15 @@ def fit(
             _most_steps(benchmarks, len(distilled.known_sizes)),
             loss,
             _ranking_weight(benchmarks),
-            progress or (lambda _: None),
+            report,
         )
         for start in _starts(benchmarks, distilled, init, config, student_rng):
             student = _train(benchmarks, distilled, start, optimisation, student_rng)
             if student.curve[-1] <= _MOST_LOST or len(student.curve) < _ROUNDS_TO_JUDGE:
                 break
+            optimisation = optimisation._replace(
+                progress=lambda _: report(1)
+            )  # It never goes back.
 
     kernels = distilled.kernels
     masked = np.flatnonzero(is_excluded(kernels, benchmarks.excluded))

@@ -112,7 +112,8 @@ def _within_budget(
         fixed = _widths_of(encoder)
         if len(fixed) + len(config.blocks or ()) > limits.BLOCKS:
             continue
-        options = [*_head_widths(), []] if config.blocks is None else [config.blocks]
+        given = [(hidden, max(out - spare, 1)) for hidden, out in config.blocks or ()]
+        options = [*_head_widths(), []] if config.blocks is None else [given]
         wider = ([(x, out + spare) for x, out in (*fixed, *widths)] for widths in options)
         costs = [count_macs(features, widths, kernels) for widths in wider]
         room = min(macs, DEFAULT_MACS) if config.max_macs is None else macs

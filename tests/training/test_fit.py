@@ -120,13 +120,21 @@ def test_untried_is_not_the_same_as_cannot_run():
     assert share_of_k0(-1) < 0.3
 
 
-def test_general_kernels_come_first_and_rules_are_learnt(tuned):
+def test_general_kernels_come_first_and_rules_are_learnt(tuned, tuning):
     assert tuned.kernels[:2] == (NAMES[2], NAMES[3])
     assert NAMES[4] not in tuned.kernels  # it adds nothing
     sizes = random_sizes(2000)
     runs = can_run_table([x.rule for x in tuned.solutions], sizes)
     assert not runs[:, tuned.kernels.index(NAMES[1])].all()
-    assert runs[np.arange(len(sizes)), np.asarray(tuned.pick(sizes))].mean() > 0.985
+    # One seed's share moves by a point, so three are averaged.
+    others = [ms.fit(ms.read_benchmarks(tuning), TINY.replace(seed=seed)) for seed in (1, 2)]
+    shares = [
+        can_run_table([x.rule for x in own.solutions], sizes)[
+            range(2000), np.asarray(own.pick(sizes))
+        ]
+        for own in (tuned, *others)
+    ]
+    assert np.mean(shares) > 0.99
 
 
 def test_a_kernel_is_dominated_only_by_a_rival_that_runs_wherever_it_does():
@@ -183,7 +191,10 @@ def test_a_network_that_is_too_small_for_its_table_gets_the_whole_budget():
     config = QUICK.replace(steps=1000, samples=0, max_macs=None)
     at_random = np.random.default_rng(0).uniform(1, 2, (len(sizes), 8))
     easy, hard = (ms.Benchmarks(sizes, x, [*"abcdefgh"]) for x in (np.sort(at_random), at_random))
-    assert ms.fit(easy, config).network.macs <= 12_000 < ms.fit(hard, config).network.macs <= 30_000
+    shares = []
+    small, large = ms.fit(easy, config), ms.fit(hard, config, progress=shares.append)
+    assert small.network.macs <= 12_000 < large.network.macs <= 30_000
+    assert shares == sorted(shares)
 
 
 def test_given_blocks_are_the_network():

@@ -78,6 +78,9 @@ def test_timings_that_a_prior_has_guided_keep_it(tmp_path):
     (tmp_path / "own.prior").write_bytes(b"\x81\xa7unknown\x01")
     with pytest.raises(ms.InputError, match=r"own\.prior: the prior is damaged; delete this file"):
         ms.read_benchmarks(tmp_path / "own.csv")
+    (tmp_path / "shared/timings.prior").write_text("garbage")
+    ms.Tuner(["fast", "safe"], prior=prior, timings=tmp_path / "shared")
+    assert ms.read_benchmarks(tmp_path / "shared").prior is not None
 
 
 @pytest.mark.parametrize(("transposes", "code"), [("TN", 0), ("NN", 2)])
