@@ -314,12 +314,15 @@ def test_a_pallas_kernel_is_tuned_in_interpret_mode_and_lowers_for_accelerators(
     np.testing.assert_array_equal(jax.jit(function, static_argnums=1)(x, "cpu"), 2 * x)
     assert function.best_config == {"block": 32}  # The block of 64 leaves rows out.
     selector = ms.fit(ms.read_benchmarks(function.timings_folder), ms.load_config(tiny))
+    # To lower for a GPU that is not there, later releases of JAX must be told which one.
+    gpu = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=gpu if platform == "cuda" else None)
     for own in (function, tuned(doubled, grid, selector=selector, **options)):
         program = jax.jit(lambda x, own=own: own(x, platform))
         unchecked = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
-        module = jax.export.export(program, platforms=[platform], disabled_checks=unchecked)(
-            x
-        ).mlir_module()
+        export = jax.export.export(program, platforms=[platform], disabled_checks=unchecked)
+        with jax.sharding.use_abstract_mesh(mesh):
+            module = export(x).mlir_module()
         assert "custom_call" in module and own.best_config == {"block": 32}
 
 
