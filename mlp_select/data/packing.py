@@ -6,7 +6,6 @@ stock library turns out to pick there. The exports that list calls need the meas
 that they never replace one by a prediction.
 """
 
-import operator
 import re
 import zlib
 from contextlib import suppress
@@ -171,8 +170,8 @@ def stored_prior(timings: Path, problem: Problem, space: Space) -> Benchmarks | 
         )
     except _DAMAGE:
         raise InputError(f"{path}: the prior is damaged; delete this file") from None
-    names = ({name.casefold() for name in x.names} for x in (own, space))
-    return prior if own.is_gemm == space.is_gemm and operator.eq(*names) else None
+    has_same_names = set(map(str.casefold, own.names)) == set(map(str.casefold, space.names))
+    return prior if own.is_gemm == space.is_gemm and has_same_names else None
 
 
 def kept_prior(

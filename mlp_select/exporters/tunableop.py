@@ -242,8 +242,9 @@ def _keyed(
     for row in rows:
         keyed[row.operator, row.signature].append((row.call, serving(row.call, offered)))
     copied = {row.call.problem.family for row in rows}
+    device = Device(plain_architecture(validators.get("GCN_ARCH_NAME", "")))
     for stated, own in served_calls(workload, offered):
-        call = as_served(stated, Device(plain_architecture(validators.get("GCN_ARCH_NAME", ""))))
+        call = as_served(stated, device)
         if call.problem.family not in copied and (key := key_of(call, validators)):
             keyed[key].append((call, own))
     return keyed

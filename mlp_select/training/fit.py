@@ -153,10 +153,10 @@ def _distil(
     chosen, pinned = kernel_subset.choose_kernels(
         benchmarks, columns, teacher, prior_sizes, config, init, rng
     )
-    kernels = [kernels[i] for i in chosen]
-    alignments = _alignments(targets.of_kernels(chosen), kernels, init)
+    targets, kernels = targets.of_kernels(chosen), [kernels[i] for i in chosen]
+    alignments = _alignments(targets, kernels, init)
     if teacher is None:
-        labelled = distillation.measured(targets.of_kernels(chosen))
+        labelled = distillation.measured(targets)
     else:
         most = math.ceil(config.samples * _effort(benchmarks))
         if not teacher.blend.model:
@@ -170,11 +170,12 @@ def _distil(
     labelled = labelled._replace(efficiency=labelled.efficiency * aligned)
 
     used = np.union1d(np.arange(pinned), labelled.efficiency.argmax(axis=1))
+    used_names = {names[i] for i in used}
     return _Distilled(
         tuple(kernels[i] for i in used),
         labelled._replace(efficiency=labelled.efficiency[:, used]),
         known_sizes,
-        tuple(x for x in alignments if x.kernel in {kernels[i].name for i in used}),
+        tuple(x for x in alignments if x.kernel in used_names),
         bool(len(prior_sizes)),
         teacher.cu_count if teacher else None,
     )

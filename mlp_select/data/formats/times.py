@@ -54,8 +54,7 @@ def numeric_columns(table: InputTable, layout: Layout) -> list[int]:
 def _rival_columns(table: InputTable, layout: Layout, unit: str | None) -> list[int]:
     """Return the numeric columns, without those whose whole numbers look like indices or counts."""
     columns = numeric_columns(table, layout)
-    numbers = pd.DataFrame({i: table.numbers(i)[0] for i in columns})
-    numbers = numbers.where((numbers > 0) & (numbers < np.inf))
+    numbers = _all_times(table, columns)
     share_with_decimals = (numbers % 1 > 0).sum() / numbers.count()
     typical = numbers.loc[:, share_with_decimals > 0.5].median(axis=1)
     header = table.header
@@ -133,11 +132,15 @@ def _parsed(name: str, *, bare_numbers: bool) -> _Name:
     return _Name(subject, max(statistics, default=_PLAIN))
 
 
+def _all_times(table: InputTable, columns: Sequence[int]) -> pd.DataFrame:
+    """Return these columns, with NaN for whatever is no timing."""
+    numbers = pd.DataFrame({i: table.numbers(i)[0] for i in columns})
+    return numbers.where((numbers > 0) & (numbers < np.inf))
+
+
 def first_times(table: InputTable, columns: Sequence[int]) -> pd.DataFrame:
     """Return these columns of the first rows, with NaN for whatever is no timing."""
-    head = table.head(FIRST_ROWS)
-    numbers = pd.DataFrame({i: head.numbers(i)[0] for i in columns})
-    return numbers.where((numbers > 0) & (numbers < np.inf))
+    return _all_times(table.head(FIRST_ROWS), columns)
 
 
 def are_in_order(times: pd.DataFrame) -> bool:

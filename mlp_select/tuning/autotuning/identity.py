@@ -19,11 +19,12 @@ import numpy as np
 
 # What is in these packages goes by its name. Their versions are recorded apart, or do not matter.
 _KNOWN_PACKAGES = {"jax", "jaxlib", "flax", "numpy", "mlp_select", *sys.stdlib_module_names}
+_KNOWN_PACKAGES -= {"__main__"}
 _PLAIN = (type(None), numbers.Number, str, bytes, np.dtype, np.generic, enum.Enum, range)
 
 
 def _is_known(module: object) -> bool:
-    return str(module).partition(".")[0] in _KNOWN_PACKAGES - {"__main__"}
+    return str(module).partition(".")[0] in _KNOWN_PACKAGES
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -101,8 +101,8 @@ class _Checked:
         return digest((call.dimensions(), name)) in self._digests
 
     def add(self, call: Call, name: str) -> None:
-        if not self.has(call, name):
-            self._digests.add(entry := digest((call.dimensions(), name)))
+        if (entry := digest((call.dimensions(), name))) not in self._digests:
+            self._digests.add(entry)
             with suppress(OSError):  # The next run then checks again.
                 if self._folder and self._file:
                     self._folder.mkdir(parents=True, exist_ok=True)
